@@ -1,0 +1,1 @@
+from data import *  # noqa: F403

@@ -1,0 +1,17 @@
+import os
+import tempfile
+
+from hypothesis import settings
+
+# Set before any library reads them. Child processes inherit them.
+_scratch = tempfile.TemporaryDirectory(prefix="headlab-tests-")
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    HEADLAB_CACHE=_scratch.name,
+    OMP_NUM_THREADS="1",  # the models are tiny, and the test workers share the cores
+)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
