@@ -1,0 +1,117 @@
+"""The one place that reads and writes a model. docs/checkpoints.md describes the format."""
+
+import os
+import pickle
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headlab.data import Tokenizer
+from headlab.errors import UserError
+from headlab.files import atomic_write
+from headlab.model import GPT, ModelConfig
+
+__all__ = ["load", "save"]
+
+FORMAT_VERSION = 1
+StrPath = str | os.PathLike[str]
+
+
+def load(model: StrPath) -> tuple[GPT, Tokenizer]:
+    """A run's folder, a .ckpt file, or a Hugging Face folder or id: in eval mode, fp32, CPU."""
+    path = find(model)
+    if path is None:
+        from headlab.pretrained import load_pretrained
+
+        return load_pretrained(os.fspath(model))
+    saved = read(path)
+    try:
+        config = ModelConfig(**saved["config"])
+        return GPT.from_weights(config, saved["weights"]), Tokenizer.from_dict(saved["tokenizer"])
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise UserError(f"{path} is damaged: its parts do not fit together ({error})") from error
+
+
+def save(path: StrPath, model: GPT, tokenizer: Tokenizer) -> None:
+    """Write a model to a .ckpt file. Saved as DIR/last.ckpt, it makes DIR a MODEL."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    write(Path(path), pack(model.config, model.state_dict(), tokenizer))
+
+
+def find(model: StrPath) -> Path | None:
+    """The checkpoint file that MODEL names. None when it can only be a Hugging Face model."""
+    path = Path(model).expanduser()
+    if path.is_file():
+        return path
+    if (path / "last.ckpt").is_file():
+        return path / "last.ckpt"
+    if path.is_dir() and not (path / "config.json").is_file():
+        runs = sorted(str(found.parent) for found in path.glob("*/last.ckpt"))
+        hint = f" Choose one of its runs: {', '.join(runs)}" if runs else ""
+        raise UserError(f"{path} holds no last.ckpt and no Hugging Face config.json.{hint}")
+    local = path.suffix == ".ckpt" or len(path.parts) > 2 or path.is_absolute()
+    if not path.exists() and (local or (len(path.parts) == 2 and path.parent.is_dir())):
+        raise UserError(
+            f"{path} does not exist. Give a run's folder, a .ckpt file, "
+            "or a Hugging Face folder or id"
+        )
+    return None
+
+
+def newest(folder: Path = Path("runs")) -> Path:
+    found = list(folder.rglob("last.ckpt"))
+    if not found:
+        raise UserError(
+            f"there is no checkpoint under {folder}/. Train first, or give --ckpt MODEL"
+        )
+    return max(found, key=lambda path: path.stat().st_mtime_ns)
+
+
+def pack(
+    config: ModelConfig, weights: Mapping[str, Tensor], tokenizer: Tokenizer
+) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "config": asdict(config),
+        "tokenizer": tokenizer.to_dict(),
+        # Copies, since saving a view would save all of the tensor behind it.
+        "weights": {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()},
+    }
+
+
+def write(path: Path, contents: dict[str, Any]) -> None:
+    with atomic_write(path) as file:
+        try:
+            torch.save(contents, file)
+        except RuntimeError as error:  # torch reports a full disk as an error in its zip writer
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
+def read(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        if file.read(4) != b"PK\x03\x04":
+            raise UserError(f"{path} is not a headlab checkpoint. Give a .ckpt file or a folder")
+        file.seek(0)
+        try:
+            saved = torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise UserError(
+                f"{path} holds Python objects, and unpickling those can run any code. "
+                "headlab loads only tensors and plain values"
+            ) from error
+        except (RuntimeError, EOFError, OSError, ValueError) as error:
+            raise UserError(f"{path} is truncated or damaged. Use another copy of it") from error
+    if not isinstance(saved, dict) or not isinstance(saved.get("format_version"), int):
+        raise UserError(f"{path} is not a headlab checkpoint: it has no format version")
+    if saved["format_version"] > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {saved['format_version']}, and this headlab reads up to "
+            f"{FORMAT_VERSION}. Upgrade headlab"
+        )
+    return saved

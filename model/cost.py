@@ -1,0 +1,52 @@
+"""What a shape costs. Each figure is read off the real modules, built without their memory."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from .config import ModelConfig, ModelError
+from .gpt import GPT
+from .layers import Linear
+
+
+def skeleton(config: ModelConfig) -> GPT:
+    with torch.device("meta"):
+        return GPT(config, seed=None)
+
+
+def count_parameters(config: ModelConfig) -> int:
+    return sum(parameter.numel() for parameter in skeleton(config).parameters())
+
+
+def cache_elements_per_token(config: ModelConfig) -> int:
+    """Over all layers."""
+    return sum(math.prod(attention.cache_shape()) for attention in skeleton(config).attentions)
+
+
+def forward_flops(config: ModelConfig, tokens: int) -> int:
+    """FLOPs of one sequence: two for each multiply-add, with the whole tokens × tokens square."""
+    model = skeleton(config)
+    weights = sum(module.weight.numel() for module in model.modules() if isinstance(module, Linear))
+    mixing = sum(layer.heads * (layer.key_dim + layer.head_dim) for layer in model.attentions)
+    return 2 * tokens * (weights + model.head_weight.numel() + tokens * mixing)
+
+
+def match_mha_parameters(config: ModelConfig) -> ModelConfig:
+    """Resize the MLP so that the total is MHA's at this width, where attention has 4·D² a layer."""
+    one_head = replace(
+        config, attention="grouped", heads=1, kv_heads=1, latent_dim=None, rope_dim=None
+    )
+    target = count_parameters(replace(one_head, head_dim=config.width))
+    now = count_parameters(config)
+    per_unit = count_parameters(replace(config, mlp_width=config.mlp_width + 1)) - now
+    exact = config.mlp_width + (target - now) / per_unit
+    if exact < 1:
+        raise ModelError(
+            "match=params cannot work: this attention alone outweighs an MHA layer with its MLP. "
+            "Use fewer or smaller heads, or match=none"
+        )
+    # Matrix products like round sizes. Take the roundest that is within 0.1% of the total.
+    widths = [max(1, round(exact / multiple)) * multiple for multiple in (64, 32, 16, 8, 4, 2, 1)]
+    close = (width for width in widths if abs(width - exact) * per_unit <= 0.001 * target)
+    return replace(config, mlp_width=config.mlp_width if now == target else next(close, widths[-1]))

@@ -1,0 +1,156 @@
+"""Choosing tokens, and the decoding loop."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from .cache import Span
+from .config import ModelError
+from .gpt import GPT
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise ModelError(f"temperature must be 0 (greedy) or more, not {self.temperature}")
+        if self.top_k < 0:
+            raise ModelError(f"top-k must be 0 (off) or more, not {self.top_k}")
+        if not 0 < self.top_p <= 1:
+            raise ModelError(f"top-p must be above 0 and at most 1 (off), not {self.top_p}")
+        if not 0 <= self.seed < 2**63:
+            raise ModelError(f"seed must be from 0 to 2**63 - 1, not {self.seed}")
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """The distribution (B, V) that is drawn from, at a temperature above 0."""
+        logits = logits.float()
+        # With the top logit at 0, a tiny temperature cannot overflow.
+        logits = (logits - logits.amax(-1, keepdim=True)) / max(self.temperature, 1e-30)
+        if 0 < self.top_k < logits.size(-1):
+            top, kept = logits.topk(self.top_k)
+            logits = torch.full_like(logits, -math.inf).scatter(-1, kept, top)
+        p = logits.softmax(-1)
+        if self.top_p < 1:
+            ranked, order = p.sort(descending=True)
+            ranked[:, 1:] *= ranked.cumsum(-1)[:, :-1] < self.top_p
+            p = p.scatter(-1, order, ranked / ranked.sum(-1, keepdim=True))
+        return p
+
+    def choose(self, logits: Tensor, generators: Sequence[torch.Generator]) -> list[int]:
+        if self.temperature == 0:
+            return logits.argmax(-1).tolist()
+        # One draw from the row's own generator, so that its neighbours cannot change its text.
+        draws = torch.cat([1 - torch.rand(1, 1, generator=generator) for generator in generators])
+        total = self.probabilities(logits).cumsum(-1)
+        return (total < draws.to(total.device) * total[:, -1:]).sum(-1).tolist()
+
+
+class Generation:
+    """Iterate to get each step's new tokens as {row: token}. Call `stop(row)` to end a row.
+
+    When a row's context is full, it keeps its last half and is prefilled again from position 0.
+    """
+
+    def __init__(
+        self,
+        model: GPT,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int,
+        sampling: Sampling,
+        *,
+        vocab_size: int | None = None,  # the tokenizer's, where the model's is padded
+        use_cache: bool = True,
+        compiled: bool = False,  # decode with one static graph: on CUDA, a CUDA graph
+    ) -> None:
+        if max_new_tokens < 0:
+            raise ModelError(f"max-new-tokens must be 0 or more, not {max_new_tokens}")
+        if not prompts or not all(prompts):
+            raise ModelError("every prompt needs at least one token")
+        self.model, self.sampling, self.vocab_size = model, sampling, vocab_size
+        self.max_new_tokens = max_new_tokens
+        self.device = model.head_weight.device
+        self.windows = [list(prompt[-model.config.context :]) for prompt in prompts]
+        self.active = set(range(len(prompts)))
+        capacity = max(map(len, self.windows)) + max_new_tokens
+        self.cache = model.new_cache(len(prompts), capacity) if use_cache else None
+        self.graph = None
+        if compiled and self.cache:
+            for layer in self.cache.layers:  # or CUDA graphs would not write to them in place
+                torch._dynamo.mark_static_address(layer)
+            mode = "reduce-overhead" if self.device.type == "cuda" else None
+            self.graph = torch.compile(self.static_step, mode=mode, fullgraph=True, dynamic=False)
+        self.prefill_tokens, self.prefill_seconds = 0, 0.0
+        self.decode_tokens, self.decode_seconds = 0, 0.0
+
+    def stop(self, row: int) -> None:
+        self.active.discard(row)
+
+    def __iter__(self) -> Iterator[dict[int, int]]:
+        context = self.model.config.context
+        generators = [torch.Generator().manual_seed(self.sampling.seed) for _ in self.windows]
+        for step in range(self.max_new_tokens):
+            if not self.active:
+                return
+            began = time.perf_counter()
+            with torch.inference_mode():
+                logits = self.next_logits()[:, : self.vocab_size]
+                tokens = self.sampling.choose(logits, generators)  # waits for the device
+            if step == 0:
+                self.prefill_tokens = sum(map(len, self.windows))
+                self.prefill_seconds = time.perf_counter() - began
+            else:
+                self.decode_tokens += len(self.active)
+                self.decode_seconds += time.perf_counter() - began
+            for row in self.active:
+                window = self.windows[row]
+                if len(window) == context:
+                    del window[: context - context // 2]
+                window.append(tokens[row])
+            yield {row: tokens[row] for row in sorted(self.active)}
+
+    def next_logits(self) -> Tensor:
+        """(B, V). A row whose cache holds all but its newest token decodes; the others prefill."""
+        cache, rows = self.cache, range(len(self.windows))
+        decoding = [r for r in self.active if cache and 0 < cache.lengths[r] == self.length(r) - 1]
+        if cache and decoding:
+            # The others ride along in one slot that is read by no one, or rewritten below.
+            spare = min(cache.lengths[row] for row in decoding)
+            cache.lengths = [cache.lengths[row] if row in decoding else spare for row in rows]
+            ids = torch.tensor([window[-1:] for window in self.windows], device=self.device)
+            if self.graph:
+                logits = self.graph(ids, cache.advance(1).positions.expand_as(ids).contiguous())
+            else:
+                logits = self.model(ids, cache)[:, 0]
+        else:
+            logits = self.model.head_weight.new_zeros(len(rows), self.model.config.vocab_size)
+        # Neighbouring rows of one length are prefilled together.
+        waiting = self.active.difference(decoding)
+        for length, run in groupby(rows, lambda row: self.length(row) if row in waiting else 0):
+            if length:
+                first, *others = run
+                last = first + 1 + len(others)
+                ids = torch.tensor(self.windows[first:last], device=self.device)
+                share = cache.restart(first, last) if cache else None
+                logits[first:last] = self.model(ids, share, last_only=True)[:, 0]
+                if cache and share:
+                    cache.lengths[first:last] = share.lengths
+        return logits
+
+    def length(self, row: int) -> int:
+        return len(self.windows[row])
+
+    def static_step(self, ids: Tensor, positions: Tensor) -> Tensor:
+        """One decoding step whose shapes never change: it reads the whole cache through a mask."""
+        assert self.cache
+        span = Span(positions, self.cache.capacity, None)
+        return self.model.logits(self.model.features(ids, self.cache, span))[:, 0]

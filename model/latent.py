@@ -1,0 +1,72 @@
+"""Multi-head latent attention (MLA), as in DeepSeek-V2.
+
+Further shapes: c the latent's width, r the rotary key's. A head's query and key are d + r wide.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .attention import Attention, attend
+from .cache import LayerCache
+from .config import ModelConfig
+from .layers import Linear, RMSNorm
+from .rope import Rotation, rotate
+
+LATENT_NORM_EPS = 1e-6  # DeepSeek's value, which its config cannot change
+
+
+class LatentAttention(Attention):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        assert config.latent_dim and config.rope_dim
+        self.latent_dim, self.rope_dim = config.latent_dim, config.rope_dim
+        values = self.heads * self.head_dim
+        self.qkv = Linear(
+            config.width,
+            config.bias,
+            q=values,
+            q_rope=self.heads * self.rope_dim,
+            k_rope=self.rope_dim,
+            latent=self.latent_dim,
+        )
+        self.latent_norm = RMSNorm(self.latent_dim, LATENT_NORM_EPS)
+        self.expand = Linear(self.latent_dim, False, k=values, v=values)
+        self.out = Linear(values, config.bias, out=config.width)
+
+    def cache_shape(self) -> tuple[int, int, int]:
+        return 1, len(self.groups), self.latent_dim + self.rope_dim
+
+    def compress(self, x: Tensor, rotation: Rotation | None) -> tuple[Tensor, ...]:
+        """Queries (B, H, T, d) and (B, H, T, r); the latent (B, 1, T, c); its key (B, 1, T, r)."""
+        H, d, r = self.heads, self.head_dim, self.rope_dim
+        q, rotary, latent = self.qkv(x).split([H * d, (H + 1) * r, self.latent_dim], -1)
+        q_rope, k_rope = rotate(rotary.unflatten(-1, (H + 1, r)), rotation).split([H, 1], 2)
+        latent = self.latent_norm(latent).type_as(q)[:, :, None]
+        return tuple(t.transpose(1, 2) for t in (q.unflatten(-1, (H, d)), q_rope, latent, k_rope))
+
+    def decompress(self, *compressed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, q_rope, latent, k_rope = compressed
+        kv = self.expand(latent[:, 0]).unflatten(-1, (2, self.heads, self.head_dim))
+        k, v = (part.transpose(1, 2) for part in kv.unbind(2))
+        return torch.cat([q, q_rope], -1), torch.cat([k, k_rope.expand_as(q_rope)], -1), v
+
+    def project(self, x: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
+        return self.decompress(*self.compress(x, rotation))
+
+    def mix(self, x: Tensor, rotation: Rotation | None, cache: LayerCache | None) -> Tensor:
+        q, q_rope, latent, k_rope = self.compress(x, rotation)
+        if cache is not None:
+            (seen,) = cache.extend(torch.cat([latent, k_rope], -1))  # (B, 1, S, c + r)
+            if cache.span.start != 0:
+                return self.absorbed(q, q_rope, seen, cache.mask)
+        q, k, v = self.decompress(q, q_rope, latent, k_rope)
+        # The fused kernel wants values as wide as keys.
+        return attend(q, k, F.pad(v, (0, self.rope_dim)), None, self.scale)[..., : self.head_dim]
+
+    def absorbed(self, q: Tensor, q_rope: Tensor, seen: Tensor, mask: Tensor | None) -> Tensor:
+        """MQA on the cache itself: the expansion moves to the query and past the weighted sum."""
+        to_key, to_value = self.expand.weight.view(2, self.heads, self.head_dim, -1)  # (H, d, c)
+        q = torch.cat([torch.einsum("bhtd,hdc->bhtc", q, to_key), q_rope], -1)
+        mixed = attend(q, seen, seen, mask, self.scale)[..., : self.latent_dim]
+        return torch.einsum("bhtc,hdc->bhtd", mixed, to_value)

@@ -1,0 +1,63 @@
+"""The small layers. Their weights start empty: `GPT` seeds or loads them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from . import kernels
+from .config import ModelConfig
+
+
+class Linear(nn.Module):
+    """One or more matrices that read the same input, stored stacked so that one product runs all.
+
+    Seeding, Muon and export treat each of the named `parts` as a matrix of its own.
+    """
+
+    def __init__(self, inputs: int, bias: bool, **parts: int) -> None:
+        super().__init__()
+        self.parts = parts
+        outputs = sum(parts.values())
+        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.linear(x, self.weight, self.bias)
+
+
+class Embedding(nn.Module):
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(rows, width))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.weight)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.rms_norm(x, self.weight, self.eps)
+
+
+def make_norm(config: ModelConfig) -> nn.Module:
+    norm = nn.LayerNorm if config.block == "gpt2" else RMSNorm
+    return norm(config.width, config.norm_eps)
+
+
+class MLP(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.gated = config.block == "llama"
+        parts = dict.fromkeys(["gate", "up"] if self.gated else ["up"], config.mlp_width)
+        self.up = Linear(config.width, config.bias, **parts)
+        self.down = Linear(config.mlp_width, config.bias, down=config.width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.up(x)
+        out: Tensor = self.down(kernels.swiglu(x) if self.gated else F.gelu(x, approximate="tanh"))
+        return out

@@ -1,0 +1,22 @@
+"""Rotary positions in the transformers layout: feature i pairs with feature i + d/2."""
+
+import torch
+from torch import Tensor
+
+Rotation = tuple[Tensor, Tensor]  # cosines and signed sines, each (B or 1, T, 1, d)
+
+
+def rotation(positions: Tensor, dim: int, base: float) -> Rotation:
+    """The angles for `positions` (B or 1, T). They stay fp32 whatever the model's precision."""
+    exponents = torch.arange(0, dim, 2, device=positions.device, dtype=torch.float32) / dim
+    angles = positions[..., None, None] * (1.0 / base**exponents)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def rotate(x: Tensor, by: Rotation | None) -> Tensor:
+    """Turn x (B, T, heads, d). A model with learned positions passes None."""
+    if by is None:
+        return x
+    cos, sin = by
+    return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin).type_as(x)

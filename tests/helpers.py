@@ -1,0 +1,53 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from headlab.model import GPT, ModelConfig
+
+ROOT = Path(__file__).parent.parent
+
+KINDS = {
+    "mha": {"kv_heads": 8},
+    "gqa": {"kv_heads": 2},
+    "mqa": {"kv_heads": 1},
+    "mla": {"kv_heads": None, "attention": "latent", "latent_dim": 12, "rope_dim": 4},
+}
+
+
+def small_config(kind="gqa", **changes):
+    shape = {"vocab_size": 257, "context": 32, "layers": 2, "width": 32, "mlp_width": 48}
+    return ModelConfig(**shape | {"heads": 8, "head_dim": 8} | KINDS[kind] | changes)
+
+
+def random_model(kind="gqa", seed=0, **changes):
+    """Weights large enough that attention is far from flat, with no norm or bias at its default."""
+    model = GPT(small_config(kind, **changes), seed=None)
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            parameter.copy_(0.25 * noise + name.endswith("norm.weight"))
+    return model.eval()
+
+
+def random_ids(*shape, seed=0, high=256):
+    return torch.randint(high, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def python(*arguments, cwd=ROOT, ok=True, env=None, timeout=600):
+    """Run Python as a user would. `ok=False` expects a refusal with no traceback."""
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert (result.returncode == 0) == ok, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr, result.stderr
+    return result
