@@ -1,0 +1,2 @@
+# The standard library of the Python that is running: no download.
+name: python

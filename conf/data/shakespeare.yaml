@@ -1,0 +1,2 @@
+# Tiny Shakespeare, 1.1 MB, downloaded once.
+name: shakespeare

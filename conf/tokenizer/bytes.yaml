@@ -1,0 +1,2 @@
+# One token a UTF-8 byte.
+kind: bytes

@@ -1,0 +1,2 @@
+# One token a character, from both splits.
+kind: char

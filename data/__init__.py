@@ -1,0 +1,20 @@
+"""Text to batches: sources → spool → tokenizer → token store → windows."""
+
+from .config import DataConfig, TokenizerConfig
+from .corpus import Corpus, prepare
+from .messages import DataError
+from .sources import read_text
+from .tokenizer import Tokenizer
+from .windows import eval_windows, train_batch
+
+__all__ = [
+    "Corpus",
+    "DataConfig",
+    "DataError",
+    "Tokenizer",
+    "TokenizerConfig",
+    "eval_windows",
+    "prepare",
+    "read_text",
+    "train_batch",
+]

@@ -1,0 +1,87 @@
+"""The `data.*` and `tokenizer.*` settings."""
+
+import codecs
+from dataclasses import dataclass
+
+from .messages import DataError
+
+PRESETS = ("python", "shakespeare", "wikitext", "tinystories", "fineweb_edu")
+TOKENIZERS = ("bpe", "char", "bytes", "gpt2")
+FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet")
+DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|"}
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    name: str = "python"  # the preset; `path` or `hub` replaces it
+    path: str | None = None  # a file, a folder or a glob
+    val_path: str | None = None  # the same, for validation; nothing is then held out
+    hub: str | None = None  # the id of a Hugging Face data set
+    subset: str | None = None  # its configuration
+    split: str = "train"
+    val_split: str | None = None  # None: the preset's, else part of `split` is held out
+    column: str | None = None  # None: found when evident
+    encoding: str | None = None  # None: detected for each file
+    delimiter: str | None = None  # of a CSV file; None: detected
+    header: int | None = None  # the line of a CSV file's header, 0 if it has none; None: detected
+    format: str | None = None  # None: from each file's extension
+    val_fraction: float | None = None  # None: 10%, and at most 1 MB of whole documents
+    max_tokens: int | None = None  # of training text; None: the preset's limit, if it has one
+
+    def __post_init__(self) -> None:
+        if self.name not in PRESETS:
+            raise DataError(
+                f"data.name={self.name} is not a preset. Choose from {', '.join(PRESETS)}, "
+                "or give data.path or data.hub."
+            )
+        for key in ("path", "val_path", "hub"):
+            if getattr(self, key) == "":
+                raise DataError(f"data.{key} is empty. Give it a value or leave it out.")
+        if self.path and self.hub:
+            raise DataError("data.path and data.hub are both set. Keep one.")
+        streamed = self.hub or not (self.path or self.name in ("python", "shakespeare"))
+        if not streamed and (self.subset or self.val_split or self.split != "train"):
+            raise DataError("data.subset, data.split and data.val_split need data.hub.")
+        given = [key for key in ("val_path", "val_split", "val_fraction") if getattr(self, key)]
+        if len(given) > 1:
+            raise DataError(f"data.{given[0]} and data.{given[1]} are both set. Keep one.")
+        if self.val_fraction is not None and not 0 < self.val_fraction < 1:
+            raise DataError(f"data.val_fraction={self.val_fraction} must be between 0 and 1.")
+        if self.max_tokens is not None and self.max_tokens < 1:
+            raise DataError(f"data.max_tokens={self.max_tokens} must be at least 1.")
+        if self.header is not None and self.header < 0:
+            raise DataError(f"data.header={self.header} must be a line number, or 0 for none.")
+        if self.format not in (None, *FORMATS):
+            raise DataError(f"data.format={self.format} must be one of {', '.join(FORMATS)}.")
+        if self.delimiter not in (None, *DELIMITERS, *DELIMITERS.values()):
+            raise DataError(
+                f"data.delimiter={self.delimiter} must be one of {', '.join(DELIMITERS)}."
+            )
+        if self.encoding is not None:
+            try:
+                "".encode(codecs.lookup(self.encoding).name)
+            except LookupError:
+                raise DataError(
+                    f"data.encoding={self.encoding} is not an encoding. "
+                    "Try utf-8, utf-16, cp1252, cp1251, shift_jis or gb18030."
+                ) from None
+
+
+@dataclass(frozen=True)
+class TokenizerConfig:
+    kind: str = "bpe"
+    vocab_size: int = 1024  # for bpe only, end-of-text included
+
+    def __post_init__(self) -> None:
+        if self.kind not in TOKENIZERS:
+            raise DataError(f"tokenizer.kind={self.kind} must be one of {', '.join(TOKENIZERS)}.")
+        if self.kind == "bpe" and self.vocab_size < 257:
+            raise DataError(
+                f"tokenizer.vocab_size={self.vocab_size} must be at least 257: "
+                "the 256 bytes and end-of-text."
+            )
+        if self.kind != "bpe" and self.vocab_size != TokenizerConfig.vocab_size:
+            raise DataError(
+                f"tokenizer={self.kind} has a size of its own. "
+                "Leave out tokenizer.vocab_size, or use tokenizer=bpe."
+            )
