@@ -62,15 +62,6 @@ def find(model: StrPath) -> Path | None:
     return None
 
 
-def newest(folder: Path = Path("runs")) -> Path:
-    found = list(folder.rglob("last.ckpt"))
-    if not found:
-        raise UserError(
-            f"there is no checkpoint under {folder}/. Train first, or give --ckpt MODEL"
-        )
-    return max(found, key=lambda path: path.stat().st_mtime_ns)
-
-
 def pack(
     config: ModelConfig, weights: Mapping[str, Tensor], tokenizer: Tokenizer
 ) -> dict[str, Any]:

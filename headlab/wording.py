@@ -1,0 +1,31 @@
+"""Sizes and commands as a person reads and types them."""
+
+import shlex
+from pathlib import Path
+
+IN_CHECKOUT = not (Path(__file__).parent / "model").is_dir()
+
+
+def command_line(command: str, *arguments: object) -> str:
+    """What to type to run a command, in a checkout or where headlab is installed."""
+    if not IN_CHECKOUT:
+        program = ["headlab", command]
+    elif command in ("train", "sample"):
+        script = Path(__file__).parent.parent / f"{command}.py"
+        program = ["python", short_path(script)]
+    else:
+        program = ["python", "-m", "headlab", command]
+    return shlex.join([*program, *map(str, arguments)])
+
+
+def short_path(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def size(count: float) -> str:
+    """Bytes in binary units."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} TiB"
