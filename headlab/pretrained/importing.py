@@ -1,0 +1,152 @@
+"""A Hugging Face model, as a GPT and its tokenizer."""
+
+import json
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from headlab.data import DataError, Tokenizer
+from headlab.errors import UserError
+from headlab.model import GPT, ModelConfig
+
+from .configs import import_config
+from .source import Source, read_json
+from .weights import Link, links
+
+# Constants that older versions of transformers saved with the weights.
+BUFFERS = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+DEFAULT_EOS = {"gpt2": 50256, "llama": 2, "mistral": 2, "deepseek_v3": 1}
+
+
+def load_pretrained(folder_or_id: str) -> tuple[GPT, Tokenizer]:
+    """In eval mode, fp32, on the CPU. A model that is refused has no weights downloaded."""
+    source = Source(folder_or_id)
+    theirs = read_json(source.need("config.json", "Give a model in transformers' format"))
+    try:
+        config = import_config(theirs)
+    except UserError as error:
+        raise UserError(f"cannot load {source.name}: in its config.json, {error}") from None
+    tokenizer = read_tokenizer(source, theirs)
+    if tokenizer.vocab_size > config.vocab_size:
+        raise UserError(
+            f"the tokenizer of {source.name} has {tokenizer.vocab_size:,} tokens, but its "
+            f"config.json has vocab_size {config.vocab_size:,}. Use the model's own tokenizer.json"
+        )
+    interleaved = config.kind == "mla" and bool(theirs.get("rope_interleave", True))
+    return GPT.from_weights(config, read_weights(source, config, interleaved)), tokenizer
+
+
+def read_tokenizer(source: Source, theirs: dict[str, Any]) -> Tokenizer:
+    cure = "Write one with transformers: AutoTokenizer.from_pretrained(MODEL).save_pretrained(DIR)"
+    path = source.need("tokenizer.json", cure)
+    contents = read_json(path)
+    eos = theirs.get("eos_token_id", DEFAULT_EOS[theirs["model_type"]])
+    eos = eos[0] if isinstance(eos, list) and eos else eos
+    try:
+        special = {token["id"]: token["content"] for token in contents["added_tokens"]}
+        eot = special.get(eos)
+    except (KeyError, TypeError):
+        raise UserError(f"{path} is damaged, or eos_token_id is not an id. {cure}") from None
+    # A model with a tokenizer of its own often keeps its family's default id in config.json.
+    if eot is None and (settings := source.find("tokenizer_config.json")):
+        eot = read_json(settings).get("eos_token")
+        eot = eot.get("content") if isinstance(eot, dict) else eot
+    if not isinstance(eot, str):
+        raise UserError(
+            f"{source.name} names no end-of-text token. Set eos_token_id in its config.json to "
+            "the id of a special token, or eos_token in its tokenizer_config.json"
+        )
+    try:
+        return Tokenizer.from_huggingface(json.dumps(contents, ensure_ascii=False), eot)
+    except DataError as error:
+        raise UserError(f"cannot load {source.name}: {error}") from None
+
+
+def weight_files(source: Source) -> list[Path]:
+    path = source.find("model.safetensors", "model.safetensors.index.json")
+    if path is None:
+        raise UserError(
+            f"{source.name} has no model.safetensors. headlab does not read pytorch_model.bin, a "
+            "pickle that can run code, or other formats. Convert it with transformers: "
+            "AutoModelForCausalLM.from_pretrained(MODEL).save_pretrained(DIR)"
+        )
+    if path.suffix != ".json":
+        return [path]
+    shards = read_json(path).get("weight_map")
+    if not isinstance(shards, dict) or any(Path(str(s)).name != s for s in shards.values()):
+        raise UserError(f"{path} needs a weight_map from tensor names to files beside it")
+    return [source.need(shard, "Its index lists it") for shard in sorted(set(shards.values()))]
+
+
+def read_weights(source: Source, config: ModelConfig, interleaved: bool) -> dict[str, Tensor]:
+    with torch.device("meta"):
+        skeleton = GPT(config, seed=None)
+    table, shapes = dict(links(skeleton, interleaved)), skeleton.state_dict()
+    stored = open_tensors(source, "transformer." if config.block == "gpt2" else "model.")
+    if config.tie_embeddings and (head := stored.pop("lm_head.weight", None)) is not None:
+        embedding = next(name for name, link in table.items() if link.ours == "embed.weight")
+        if not torch.equal(stored.setdefault(embedding, head), head):
+            raise UserError(
+                f"{source.name} ties its embeddings, but its lm_head.weight differs from "
+                f"{embedding}. Set tie_word_embeddings to false in its config.json"
+            )
+    check_tensors(source, stored, table, shapes)
+    weights = {name: torch.empty(tensor.shape) for name, tensor in shapes.items()}
+    for name, link in table.items():
+        link.write(weights, stored.pop(name))
+    return weights
+
+
+def open_tensors(source: Source, prefix: str) -> dict[str, Tensor]:
+    """Memory-mapped, and named as in the model with a head: a bare decoder has no prefix."""
+    tensors = {}
+    for path in weight_files(source):
+        try:
+            with safe_open(path, "pt") as file:
+                for key in file.offset_keys():
+                    name = key if key.startswith((prefix, "lm_head.")) else prefix + key
+                    if name in tensors:
+                        raise UserError(f"{source.name} holds {name} twice. Use another copy")
+                    if not BUFFERS.search(name):
+                        tensors[name] = file.get_tensor(key)
+        except SafetensorError as error:
+            raise UserError(
+                f"{path} is truncated or damaged, or a Git LFS pointer ({error}). Fetch it again"
+            ) from None
+    return tensors
+
+
+def check_tensors(
+    source: Source, stored: dict[str, Tensor], table: dict[str, Link], shapes: dict[str, Tensor]
+) -> None:
+    problems = []
+    if missing := table.keys() - stored.keys():
+        problems.append(f"it lacks {some(missing)}")
+    if extra := stored.keys() - table.keys():
+        problems.append(f"it has no place for {some(extra)}")
+    for name in () if problems else table:
+        tensor, wanted = stored[name], table[name].read(shapes).shape
+        if tensor.dtype not in FLOATS:
+            raise UserError(
+                f"{name} of {source.name} is {tensor.dtype}, and headlab does not load quantised "
+                "weights. Use the original"
+            )
+        if tensor.shape != wanted:
+            problems.append(f"{name} has shape {list(tensor.shape)}, not {list(wanted)}")
+            break
+    if problems:
+        raise UserError(
+            f"the weights of {source.name} do not fit its config.json: {'; '.join(problems)}. "
+            "Use a complete copy of a causal language model"
+        )
+
+
+def some(names: Collection[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(sorted(names)[:3]) + more
