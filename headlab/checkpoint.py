@@ -28,7 +28,10 @@ def load(model: StrPath) -> tuple[GPT, Tokenizer]:
         from headlab.pretrained import load_pretrained
 
         return load_pretrained(os.fspath(model))
-    saved = read(path)
+    return unpack(read(path), path)
+
+
+def unpack(saved: Mapping[str, Any], path: Path) -> tuple[GPT, Tokenizer]:
     try:
         config = ModelConfig(**saved["config"])
         return GPT.from_weights(config, saved["weights"]), Tokenizer.from_dict(saved["tokenizer"])
@@ -69,9 +72,13 @@ def pack(
         "format_version": FORMAT_VERSION,
         "config": asdict(config),
         "tokenizer": tokenizer.to_dict(),
-        # Copies, since saving a view would save all of the tensor behind it.
-        "weights": {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()},
+        "weights": {name: compact(tensor.detach().cpu()) for name, tensor in weights.items()},
     }
+
+
+def compact(tensor: Tensor) -> Tensor:
+    """Saving a view would save all of the tensor behind it."""
+    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
 
 
 def write(path: Path, contents: dict[str, Any]) -> None:

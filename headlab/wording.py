@@ -22,6 +22,12 @@ def short_path(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
+def offline_hint(folder: Path, pattern: str) -> str:
+    runs = f"{shlex.quote(short_path(folder))}/{pattern}/offline-run-*"
+    first = short_path(max(folder.glob(f"{pattern}/offline-run-*")))
+    return f"W&B is offline. Upload: wandb sync {runs}  View: wandb leet {shlex.quote(first)}"
+
+
 def size(count: float) -> str:
     """Bytes in binary units."""
     for unit in ("B", "KiB", "MiB", "GiB"):

@@ -5,7 +5,7 @@ d head size, V vocabulary.
 """
 
 from .cache import KVCache
-from .config import ModelConfig, ModelError
+from .config import ModelConfig, ModelError, default_kv_heads, divisors
 from .cost import cache_elements_per_token, count_parameters, forward_flops, match_mha_parameters
 from .generate import Generation, Sampling
 from .gpt import GPT
@@ -19,6 +19,8 @@ __all__ = [
     "Sampling",
     "cache_elements_per_token",
     "count_parameters",
+    "default_kv_heads",
+    "divisors",
     "forward_flops",
     "match_mha_parameters",
 ]

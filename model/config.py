@@ -11,6 +11,12 @@ def divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
 
 
+def default_kv_heads(heads: int) -> int:
+    """GQA's default: the divisor nearest a quarter of `heads`, and not MQA if that can be helped."""
+    proper = divisors(heads)[1:-1] or [1]
+    return min(proper, key=lambda kv_heads: abs(kv_heads - heads / 4))
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     vocab_size: int

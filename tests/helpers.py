@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -51,3 +52,9 @@ def python(*arguments, cwd=ROOT, ok=True, env=None, timeout=600):
     assert (result.returncode == 0) == ok, result.stdout + result.stderr
     assert "Traceback" not in result.stderr, result.stderr
     return result
+
+
+def wandb_records(run_dir):
+    """The records of one offline run (a wandb/offline-run-* folder), as W&B's own tool reads them."""
+    lines = python("-m", "wandb", "leet", "inspect", "--json", run_dir).stdout.splitlines()
+    return [json.loads(line) for line in lines]

@@ -1,0 +1,2 @@
+# Grouped-query attention: query heads share kv_heads KV heads.
+kind: gqa

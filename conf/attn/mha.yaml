@@ -1,0 +1,2 @@
+# Multi-head attention: a KV head for each query head.
+kind: mha

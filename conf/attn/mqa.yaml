@@ -1,0 +1,2 @@
+# Multi-query attention: one KV head.
+kind: mqa

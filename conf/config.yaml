@@ -1,0 +1,55 @@
+# Every key can be overridden: python train.py attn=mqa train.steps=2000
+# The types are in headlab/training/settings.py.
+defaults:
+  - schema
+  - _self_
+  - attn: gqa
+  - model: tiny
+  - data: python
+  - tokenizer: bpe
+  - optimizer: muon
+  - trainer: auto
+  - study: null
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+heads: 8
+kv_heads: null  # GQA: the divisor of heads nearest a quarter of it
+head_dim: null  # model.width / heads
+match: none  # params: size the MLP so that the total equals MHA's
+
+train:  # counted in optimizer steps
+  steps: 700
+  batch_size: 16  # sequences a step, over all devices
+  micro_batch_size: null  # the most that a device takes at once; gradients accumulate
+  lr: null  # from the optimizer and the width
+  warmup_steps: null  # 5% of the steps
+  schedule: linear  # after the warm-up: linear, cosine or inverse_sqrt
+  clip: 1.0  # the gradient's largest norm; 0 is off
+  label_smoothing: 0.0
+  activation_checkpointing: false
+  log_every: 10
+  eval_every: 175
+  eval_tokens: 262144  # at most, along the way; the last step takes the whole split
+  save_every: 175
+  stop_after: null  # pause here, and leave the schedule as it is
+
+compile: false
+seed: 0
+out: null  # runs/<time>-<name>
+resume: null  # a run's folder
+init: null  # a model to start from
+
+wandb:
+  mode: auto  # online when logged in, else offline; or online, offline, disabled
+  project: null  # $WANDB_PROJECT, else headlab
+  entity: null
+  group: null  # in a sweep, its folder's name
+
+hydra:  # headlab writes the run folders itself
+  run: {dir: .}
+  sweep: {dir: "${out}", subdir: .}
+  output_subdir: null
+  help:
+    header: "Train a model. Add -m to sweep over comma-separated values."

@@ -1,0 +1,10 @@
+# @package _global_
+# One width cut into more and smaller heads, as in Table 3 (A) of the Transformer paper.
+defaults:
+  - override /attn: mha
+study: heads
+train: {steps: 350, eval_every: 175}
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params: {seed: "0,1,2", heads: "1,2,4,8,16,32"}

@@ -1,0 +1,109 @@
+"""Generation in terms of text: prompts in, pieces out, with stop strings."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from headlab.data import Tokenizer
+from headlab.errors import UserError
+from headlab.model import GPT, Generation, Sampling
+
+
+def to_device(model: GPT, name: str) -> GPT:
+    """On CUDA in bf16 where the card has it: flash attention needs half precision."""
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present = [*["cuda"][: len(gpus)], *gpus, *["mps"][: torch.backends.mps.is_available()], "cpu"]
+    if name not in ("auto", *present):
+        raise UserError(f"--device {name} is not here. Use one of {', '.join(present)}")
+    device = torch.device(present[0] if name == "auto" else name)
+    half = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    return model.to(device, torch.bfloat16 if half else torch.float32)
+
+
+class Row:
+    """One prompt's continuation. Text that may yet turn into a stop string is held back."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: str, stops: Sequence[str]) -> None:
+        self.prompt, self.stops = prompt, stops
+        self.prompt_ids = tokenizer.encode(prompt) or [tokenizer.eot_id]
+        self.token_ids: list[int] = []
+        self.text = self.held = ""
+        self.stopped = False
+        self.stream = tokenizer.stream()
+
+    def push(self, token: int) -> str:
+        self.token_ids.append(token)
+        return self.release(self.stream.push(token), final=False)
+
+    def flush(self) -> str:
+        return "" if self.stopped else self.release(self.stream.flush(), final=True)
+
+    def release(self, piece: str, final: bool) -> str:
+        text = self.held + piece
+        cuts = [text.index(stop) for stop in self.stops if stop in text]
+        self.stopped = bool(cuts)
+        if not cuts and not final:
+            cuts = [i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self.stops)]
+        cut = min(cuts, default=len(text))
+        self.text += text[:cut]
+        self.held = text[cut:]
+        return text[:cut]
+
+
+class Completions:
+    """Iterate to get (row, piece of text) as the text is made."""
+
+    def __init__(
+        self,
+        model: GPT,
+        tokenizer: Tokenizer,
+        prompts: Sequence[str],
+        max_new_tokens: int,
+        sampling: Sampling,
+        *,
+        stops: Sequence[str] = (),
+        stop_at_eot: bool = True,
+        use_cache: bool = True,
+        compiled: bool = False,
+    ) -> None:
+        if "" in stops:
+            raise UserError("--stop needs at least one character")
+        if compiled and not use_cache:
+            raise UserError("--compile decodes with the cache: leave out --no-cache")
+        self.rows = [Row(tokenizer, prompt, stops) for prompt in prompts]
+        self.end_id = tokenizer.eot_id if stop_at_eot else None
+        ids, context = [row.prompt_ids for row in self.rows], model.config.context
+        if max(map(len, ids)) > context:
+            print(f"The model sees only the last {context:,} tokens of a prompt.", file=sys.stderr)
+        self.generation = Generation(
+            model,
+            ids,
+            max_new_tokens,
+            sampling,
+            vocab_size=tokenizer.vocab_size,
+            use_cache=use_cache,
+            compiled=compiled,
+        )
+
+    def __iter__(self) -> Iterator[tuple[int, str]]:
+        for tokens in self.generation:
+            for index, token in tokens.items():
+                yield index, self.rows[index].push(token)
+                if self.rows[index].stopped or token == self.end_id:
+                    self.generation.stop(index)
+        for index, row in enumerate(self.rows):
+            yield index, row.flush()
+
+    def result(self) -> dict[str, Any]:
+        made = self.generation
+        return {
+            "samples": [
+                {"prompt": row.prompt, "text": row.text, "token_ids": row.token_ids}
+                for row in self.rows
+            ],
+            "prefill_tokens_per_second": made.prefill_tokens / (made.prefill_seconds or 1),
+            "decode_tokens_per_second": made.decode_tokens / (made.decode_seconds or 1),
+            "kv_cache_bytes": made.cache.nbytes if made.cache else 0,
+        }

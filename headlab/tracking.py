@@ -1,0 +1,66 @@
+"""Starting a W&B run that never prompts or hangs."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import wandb
+
+from headlab.errors import UserError
+
+CONNECT_SECONDS = 20
+UPLOAD_SECONDS = 120  # at the end; what is left stays on disk for `wandb sync`
+
+
+def start_run(
+    *,
+    mode: str,
+    project: str | None,
+    entity: str | None,
+    group: str | None,
+    name: str,
+    job_type: str,
+    folder: Path,
+    config: Mapping[str, Any],
+    run_id: str | None = None,
+) -> wandb.Run:
+    """Mode `auto` follows W&B's own settings, and is offline without a login or a network."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+
+    def start(mode: Any) -> wandb.Run:
+        return wandb.init(
+            mode=mode,
+            project=project or os.environ.get("WANDB_PROJECT", "headlab"),
+            entity=entity,
+            group=group,
+            name=name,
+            job_type=job_type,
+            dir=folder,
+            config=dict(config),
+            id=run_id,
+            resume="allow" if mode == "online" and run_id else None,
+            settings=wandb.Settings(
+                silent=True,
+                console="off",
+                init_timeout=CONNECT_SECONDS if mode == "online" else 300,
+                finish_timeout=UPLOAD_SECONDS,
+            ),
+        )
+
+    try:
+        wanted = wandb.setup(wandb.Settings(silent=True)).settings.mode if mode == "auto" else mode
+        if wanted in ("offline", "dryrun", "disabled"):
+            return start(wanted)
+        if wandb.login(prompt=False, verify=False):
+            run = start("online")
+            print(f"W&B: {run.url}", flush=True)
+            return run
+        if mode == "online":
+            raise UserError("wandb.mode=online needs a login: run `wandb login`, or use offline")
+    except wandb.Error as error:
+        if mode != "auto":
+            raise UserError(f"W&B could not start: {error}") from error
+        print(f"W&B could not start online, so this run is offline: {error}", file=sys.stderr)
+    return start("offline")

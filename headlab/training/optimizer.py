@@ -1,0 +1,126 @@
+"""Muon and AdamW as one optimizer, and the learning-rate schedule.
+
+Lightning would count two optimizers' steps twice, and switch off clipping and accumulation.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from headlab.model import GPT
+
+from . import settings
+from .shards import local, shard_like, whole
+
+STACK_ELEMENTS = 1 << 24  # matrices of one shape are orthogonalised together, up to this size
+
+
+def learning_rate(train: settings.Train, step: int) -> float:
+    """For step 1 to `train.steps`."""
+    assert train.lr is not None and train.warmup_steps is not None
+    if step <= train.warmup_steps:
+        return train.lr * step / train.warmup_steps
+    if train.schedule == "inverse_sqrt":
+        return train.lr * math.sqrt(max(1, train.warmup_steps) / step)
+    left = (train.steps - step + 1) / (train.steps - train.warmup_steps)
+    return train.lr * (left if train.schedule == "linear" else math.sin(left * math.pi / 2) ** 2)
+
+
+def orthogonalise(x: Tensor) -> Tensor:
+    """Bring the singular values of each matrix in x (N, rows, columns) near 1, by Newton-Schulz."""
+    if x.size(1) > x.size(2):
+        return orthogonalise(x.mT).mT
+    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    if x.is_cuda and torch.cuda.get_device_capability(x.device)[0] >= 8:
+        x = x.bfloat16()  # enough for this; elsewhere bf16 is emulated, and far slower
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(
+            x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
+        )
+    return x
+
+
+class MuonAdamW(torch.optim.Optimizer):
+    def __init__(self, model: GPT, config: settings.Optimizer) -> None:
+        self.config = config
+        self.named = {name: p for name, p in model.named_parameters() if p.numel()}
+        stacks = defaultdict(list)  # (rows of each logical matrix, columns) -> weights
+        if config.kind == "muon":
+            for module in model.modules():
+                if hasattr(module, "parts") and module.weight.numel():
+                    stacks[tuple(module.parts.values()), module.weight.size(1)].append(
+                        module.weight
+                    )
+        groups: list[dict[str, Any]] = []
+        for (parts, _), weights in stacks.items():
+            count = max(1, STACK_ELEMENTS // weights[0].numel())
+            for first in range(0, len(weights), count):
+                groups.append({"params": weights[first : first + count], "parts": list(parts)})
+        taken = {id(weight) for group in groups for weight in group["params"]}
+        rest = [p for p in self.named.values() if id(p) not in taken]
+        groups.append({"params": [p for p in rest if p.ndim > 1]})
+        groups.append({"params": [p for p in rest if p.ndim == 1], "weight_decay": 0.0})
+        super().__init__(groups, {"lr": 0.0, "weight_decay": config.weight_decay, "parts": None})
+        for group in self.param_groups:
+            for p in group["params"]:
+                self.state[p]["mean"] = torch.zeros_like(p)
+                if not group["parts"]:
+                    self.state[p]["square"] = torch.zeros_like(p)
+                    self.state[p]["step"] = torch.zeros((), device=p.device)
+
+    def named_state(self) -> dict[str, Tensor]:
+        """Keyed by name, so that it fits any number of devices and either strategy."""
+        return {
+            f"{name}/{key}": tensor
+            for name, p in self.named.items()
+            for key, tensor in self.state[p].items()
+        }
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        with torch.no_grad():
+            for group in self.param_groups:
+                params = [p for p in group["params"] if p.grad is not None]
+                if params:
+                    (self.muon if group["parts"] else self.adamw)(params, group)
+        return loss
+
+    def muon(self, params: list[Any], group: dict[str, Any]) -> None:
+        momentum, nesterov = self.config.momentum, []
+        for p in params:
+            mean = self.state[p]["mean"].lerp_(p.grad, 1 - momentum)
+            nesterov.append(whole(p.grad.lerp(mean, momentum)))
+        updates = torch.stack(nesterov)
+        for matrices in updates.split(group["parts"], 1):  # Q, K and V apart
+            # Scaled to the size of an AdamW update, so that one learning rate serves both.
+            matrices.copy_(orthogonalise(matrices)).mul_(0.2 * max(matrices.shape[1:]) ** 0.5)
+        for p, update in zip(params, updates, strict=True):
+            p.mul_(1 - group["lr"] * group["weight_decay"])
+            p.add_(shard_like(p, update), alpha=-group["lr"])
+
+    def adamw(self, params: list[Any], group: dict[str, Any]) -> None:
+        means, squares, steps = (
+            [local(self.state[p][key]) for p in params] for key in ("mean", "square", "step")
+        )
+        adamw(
+            [local(p) for p in params],
+            [local(p.grad) for p in params],
+            means,
+            squares,
+            [],
+            steps,
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            beta1=self.config.betas[0],
+            beta2=self.config.betas[1],
+            eps=self.config.eps,
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+        )
