@@ -1,0 +1,84 @@
+"""Reading a Universal Dependencies treebank."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from headlab.errors import UserError
+
+
+@dataclass(frozen=True)
+class Word:
+    form: str
+    space_before: bool
+    governor: int | None  # its index in the sentence; None for the root
+    relation: str  # without its subtype: nmod:poss is nmod
+
+
+Sentence = list[Word]
+Row = tuple[str, list[str]]  # where it stands, and its ten fields
+
+
+def read_conllu(path: str) -> list[Sentence]:
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise UserError(f"{path} is not a file. Give --conllu a treebank's .conllu file")
+    data = file.read_bytes()
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line} is not UTF-8. Save the file as UTF-8") from None
+    sentences = [words for rows in split_sentences(text, path) if (words := parse_sentence(rows))]
+    if not any(word.governor is not None for words in sentences for word in words):
+        raise UserError(f"{path} holds no dependency arcs. Give a parsed CoNLL-U file")
+    return sentences
+
+
+def split_sentences(text: str, path: str) -> Iterator[list[Row]]:
+    rows: list[Row] = []
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+        if not line.strip():
+            yield rows
+            rows = []
+        elif not line.startswith("#"):
+            where, fields = f"{path}, line {number}", line.strip().split("\t")
+            if len(fields) != 10:
+                raise UserError(
+                    f"{where}: CoNLL-U has 10 tab-separated fields a line, not {len(fields)}"
+                )
+            rows.append((where, [field.strip() for field in fields]))
+    yield rows
+
+
+def parse_sentence(rows: list[Row]) -> Sentence:
+    forms = [fields[1] for _, fields in rows if fields[0].isdecimal()]
+    words: Sentence = []
+    glued = {0}  # the words with no space before them
+    for where, (index, form, _, _, _, _, head, relation, _, misc) in rows:
+        if re.fullmatch(r"\d+\.\d+", index):  # an empty node has no text
+            continue
+        if span := re.fullmatch(r"(\d+)-(\d+)", index):
+            first, last = map(int, span.groups())
+            if "".join(forms[first - 1 : last]) == form:  # do + n't, but not de + el for del
+                glued.update(range(first, last))
+        else:
+            last = len(words) + 1
+            if index != str(last):
+                raise UserError(
+                    f"{where}: expected word {last}, not {index!r}. "
+                    "Words count from 1, and a blank line ends a sentence"
+                )
+            if not head.isdecimal() or int(head) > len(forms) or int(head) == last:
+                raise UserError(
+                    f"{where}: HEAD must be 0 or the number of another of the sentence's "
+                    f"{len(forms)} words, not {head!r}"
+                )
+            governor = int(head) - 1 if int(head) else None
+            words.append(Word(form, last - 1 not in glued, governor, relation.partition(":")[0]))
+        if "SpaceAfter=No" in misc.split("|"):
+            glued.add(last)
+    return words

@@ -1,0 +1,71 @@
+"""Learning which heads to drop: hard-concrete gates with an L0 penalty (Voita et al. 2019)."""
+
+import math
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+from tqdm import trange
+
+from headlab.errors import UserError
+from headlab.model import GPT
+
+from .probes import Head, frozen, gated, head_names
+
+TEMPERATURE, LOW, HIGH = 0.33, -0.1, 1.1
+START, GATE_LR = 2.0, 0.1  # the logit of a gate that is mostly open; Adam's rate for the logits
+STIFFNESS, DRIFT = 10.0, 1.0  # how the penalty answers the excess of open gates, and its sum
+BATCH_TOKENS = 512
+
+
+def sample_gates(logits: Tensor, rows: int, generator: torch.Generator) -> Tensor:
+    """(rows, N). Stretched past 0 and 1 and then clipped, a gate is often exactly shut or open."""
+    noise = torch.rand(rows, len(logits), generator=generator).logit(1e-6).to(logits.device)
+    return (torch.sigmoid((logits + noise) / TEMPERATURE) * (HIGH - LOW) + LOW).clamp(0, 1)
+
+
+def open_probability(logits: Tensor) -> Tensor:
+    """The chance that each gate is not 0. Their sum is the expected L0 norm."""
+    return torch.sigmoid(logits - TEMPERATURE * math.log(-LOW / HIGH))
+
+
+def gate_order(
+    model: GPT, windows: Tensor, count: int, steps: int, lr: float, seed: int
+) -> list[Head]:
+    """The `count` heads whose gates close furthest. Trains `model` in place, unless `lr` is 0.
+
+    The penalty's weight is steered so that the share asked for closes. For the last quarter of the
+    steps the choice is fixed, and the weights adapt to the model that will be saved.
+    """
+    names, device = head_names(model), model.head_weight.device
+    generator = torch.Generator().manual_seed(seed)
+    logits = torch.full((len(names),), START, device=device, requires_grad=True)
+    gate_optimizer = torch.optim.Adam([logits], GATE_LR)
+    optimizer = torch.optim.Adam(model.parameters(), lr)
+    rows = max(1, BATCH_TOKENS // (windows.size(1) - 1))
+    learning = steps - steps // 4 if lr else steps
+    at_first, at_last = open_probability(logits).mean().item(), 1 - count / len(names)
+    summed_excess = 0.0
+    for step in trange(steps, desc="gates", leave=False, disable=None):
+        batch = windows[torch.randperm(len(windows), generator=generator)[:rows]].to(device)
+        if step < learning:
+            gates = sample_gates(logits, len(batch), generator)
+            share_open = open_probability(logits).mean()
+            target = at_first + (at_last - at_first) * min(1, 2 * (step + 1) / learning)
+            excess = share_open.item() - target
+            summed_excess = max(0, summed_excess + excess)
+            penalty = max(0, STIFFNESS * excess + DRIFT * summed_excess) * share_open
+        else:
+            gates = torch.ones_like(logits).index_fill(0, logits.argsort(stable=True)[:count], 0)
+            gates, penalty = gates[None], logits.new_zeros(())
+        with gated(model, gates), nullcontext() if lr else frozen(model):
+            loss = model(batch[:, :-1], targets=batch[:, 1:])[0] / batch[:, 1:].numel()
+            (loss + penalty).backward()
+        if not loss.isfinite():
+            raise UserError(f"the loss became {loss.item()} at step {step + 1}. Lower --lr")
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.param_groups[0]["lr"] = lr * min(1, (step + 1) / 10, 4 * (1 - step / steps))
+        for each in (gate_optimizer, optimizer):
+            each.step()
+            each.zero_grad()
+    return [names[index] for index in logits.argsort(stable=True)[:count].tolist()]

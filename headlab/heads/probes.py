@@ -1,0 +1,96 @@
+"""Hooks that look inside a model. They are gone afterwards, so no other path pays for them."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from headlab.errors import UserError
+from headlab.model import GPT
+
+Head = tuple[int, int]  # layer, head
+
+
+def head_names(model: GPT) -> list[Head]:
+    """(layer, head) for each of the N heads, counted from 0."""
+    layers = enumerate(model.attentions)
+    return [(layer, head) for layer, attention in layers for head in range(attention.heads)]
+
+
+def heads_per_layer(model: GPT) -> list[int]:
+    return [attention.heads for attention in model.attentions]
+
+
+def check_model(model: GPT) -> None:
+    if not head_names(model):
+        raise UserError("this model has no heads left. Give the one that it was pruned from")
+    if not all(weight.isfinite().all() for weight in model.parameters()):
+        raise UserError("this model has weights that are NaN or infinite. Give an earlier one")
+
+
+@torch.no_grad()
+def attention_patterns(model: GPT, ids: Tensor) -> Tensor:
+    """Attention weights (B, N, T, T) for ids (B, T), on the CPU. A row is one query's weights."""
+    ids = ids.to(model.head_weight.device)
+    future = torch.ones(ids.size(1), ids.size(1), dtype=torch.bool, device=ids.device).triu(1)
+    layers = []
+
+    def record(attention: Any, arguments: tuple[Any, ...]) -> None:
+        q, k, _ = attention.project(*arguments[:2])
+        if k.size(1) != q.size(1):
+            k = k.repeat_interleave(torch.tensor(attention.groups, device=k.device), 1)
+        scores = (q @ k.mT).float() * attention.scale
+        layers.append(scores.masked_fill_(future, -math.inf).softmax(-1).cpu())
+
+    with ExitStack() as hooks:
+        for attention in model.attentions:
+            if attention.heads:
+                hooks.enter_context(attention.register_forward_pre_hook(record))
+        model(ids, last_only=True)
+    return torch.cat(layers, 1)
+
+
+@torch.no_grad()
+def residual_stream(model: GPT, ids: Tensor) -> Tensor:
+    """The terms of the stream, (1 + 2L, B, T, D): the embedding, then attention and MLP in turn."""
+    terms: list[Tensor] = []
+    with ExitStack() as hooks:
+        first = model.blocks[0]
+        hooks.enter_context(first.register_forward_pre_hook(lambda _, args: terms.append(args[0])))
+        for block in model.blocks:
+            for part in (block.get_submodule("attn"), block.get_submodule("mlp")):
+                hooks.enter_context(part.register_forward_hook(lambda _, __, y: terms.append(y)))
+        model(ids.to(model.head_weight.device), last_only=True)
+    return torch.stack(terms)
+
+
+@contextmanager
+def gated(model: GPT, gates: Tensor) -> Iterator[None]:
+    """Multiply each head's output by its gate. `gates` is (B, N), or (1, N) for all rows."""
+
+    def scale(gate: Tensor, _: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+        heads = arguments[0].unflatten(-1, (gate.size(1), -1))  # (B, T, H, d)
+        return (heads * gate[:, None, :, None]).flatten(2)
+
+    with ExitStack() as hooks:
+        shares = gates.split(heads_per_layer(model), 1)
+        for attention, gate in zip(model.attentions, shares, strict=True):
+            if attention.heads:
+                hooks.enter_context(attention.out.register_forward_pre_hook(partial(scale, gate)))
+        yield
+
+
+@contextmanager
+def frozen(model: GPT) -> Iterator[None]:
+    """No gradients for the weights, which halves the cost of a backward pass."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    model.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)

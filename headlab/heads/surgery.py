@@ -1,0 +1,51 @@
+"""Cutting heads out of the weights."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from headlab.errors import UserError
+from headlab.model import GPT, ModelConfig
+
+from .probes import Head, head_names
+
+
+def kv_head_of(config: ModelConfig, layer: int) -> list[int]:
+    """The KV head that each query head of a layer reads."""
+    return [group for group, size in enumerate(config.group_sizes(layer)) for _ in range(size)]
+
+
+def remove_heads(model: GPT, heads: Iterable[Head]) -> GPT:
+    """A copy without these (layer, head)s. A KV head goes with the last head that reads it."""
+    gone, config = set(heads), model.config
+    if unknown := gone.difference(head_names(model)):
+        raise UserError("the model has no head {}.{}".format(*min(unknown)))
+    weights = {name: weight.clone() for name, weight in model.state_dict().items()}
+    groups = []
+    for layer, attention in enumerate(model.attentions):
+        reads = kv_head_of(config, layer)
+        queries = [(layer, head) not in gone for head in range(attention.heads)]
+        left = [group for group, stays in zip(reads, queries, strict=True) if stays]
+        sizes = [left.count(group) for group in range(len(attention.groups))]
+        groups.append(tuple(size for size in sizes if size))
+        if all(queries):
+            continue
+        # MLA expands a key and a value for each query head, from a latent that all of them share.
+        keys = queries if config.attention == "latent" else [size > 0 for size in sizes]
+        kept = {"q": queries, "q_rope": queries, "k": keys, "v": keys}
+        prefix = f"blocks.{layer}.attn"
+        for name, module in attention.named_children():
+            if parts := getattr(module, "parts", None):
+                rows = torch.cat([spread(kept.get(part, [True]), n) for part, n in parts.items()])
+                for key, _ in module.named_parameters(f"{prefix}.{name}"):
+                    weights[key] = weights[key][rows]
+        out = f"{prefix}.out.weight"
+        weights[out] = weights[out][:, spread(queries, weights[out].size(1))]
+    return GPT.from_weights(replace(config, groups=tuple(groups)) if gone else config, weights)
+
+
+def spread(kept: list[bool], features: int) -> Tensor:
+    """One flag a head becomes one for each of the head's features."""
+    return torch.tensor(kept).repeat_interleave(features // len(kept))
