@@ -1,5 +1,7 @@
 """Models in other tools' formats: Hugging Face in and out, GGUF out."""
 
+from .gguf_export import export_gguf
+from .hf_export import export_huggingface
 from .importing import load_pretrained
 
-__all__ = ["load_pretrained"]
+__all__ = ["export_gguf", "export_huggingface", "load_pretrained"]

@@ -184,7 +184,8 @@ def export_config(config: ModelConfig) -> dict[str, Any]:
             raise UserError(
                 f"transformers' GPT-2 has only MHA with heads × head_dim = width. This model has "
                 f"GPT-2's block with {config.kind.upper()}, {config.heads} heads of "
-                f"{config.head_dim} and width {config.width}. The default block exports in any shape"
+                f"{config.head_dim} and width {config.width}. "
+                "The default block exports in any shape"
             )
         family = "gpt2"
         theirs = {"resid_pdrop": config.dropout, "embd_pdrop": config.dropout, "attn_pdrop": 0.0}

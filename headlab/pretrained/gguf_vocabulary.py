@@ -1,0 +1,107 @@
+"""A tokenizer in llama.cpp's terms. It reads no tokenizer.json: it knows some kinds by name."""
+
+import json
+import re
+from typing import Any
+
+import tokenizers
+
+from headlab.data import Tokenizer
+from headlab.errors import UserError
+
+from .hf_export import start_token
+
+LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+GPT2_WORDS = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
+SPACE_MARK = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+# llama.cpp's name for a way to split text, and the same steps in a tokenizer.json.
+BYTE_LEVEL: dict[str, list[dict[str, Any]]] = {
+    "gpt-2": [GPT2_WORDS],
+    "smollm": [{"type": "Digits", "individual_digits": True}, GPT2_WORDS],
+    "llama-bpe": [
+        {"type": "Split", "pattern": {"Regex": LLAMA3_WORDS}, "behavior": "Isolated"},
+        GPT2_WORDS | {"use_regex": False},
+    ],
+}
+SENTENCEPIECE: list[list[dict[str, Any]]] = [
+    [{"type": "Prepend", "prepend": "▁"}, SPACE_MARK],
+    [{"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}],
+    [{"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": False}],
+]
+
+
+def add_vocabulary(writer: Any, tokenizer: Tokenizer) -> None:
+    from gguf import TokenType
+
+    text = tokenizer.to_huggingface()
+    spec = json.loads(tokenizers.Tokenizer.from_str(text).to_str())  # in today's spelling
+    if spec["model"]["type"] != "BPE":
+        raise refusal(f"is a {spec['model']['type']} model, not BPE")
+    tokens = [f"[PAD{index}]" for index in range(tokenizer.vocab_size)]
+    types = [TokenType.UNUSED] * len(tokens)
+    for token, index in spec["model"]["vocab"].items():
+        tokens[index], types[index] = token, TokenType.NORMAL
+    merges = spec["model"]["merges"]
+    steps = flattened(spec["normalizer"]) + flattened(spec["pre_tokenizer"])
+    name = next((name for name, known in BYTE_LEVEL.items() if same_steps(steps, known)), None)
+
+    if tokenizer.kind == "char":
+        tokens[:-1], merges = characters_as_bytes(tokens[:-1])
+        name = "gpt-2"
+    if name:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(name)
+        # The list may not be empty. No byte is spelled ▁, so that merge never applies.
+        writer.add_token_merges([" ".join(pair) for pair in merges] or ["▁ ▁"])
+    elif spec["model"]["byte_fallback"] and any(same_steps(steps, s) for s in SENTENCEPIECE):
+        writer.add_tokenizer_model("llama")
+        writer.add_tokenizer_pre("default")
+        writer.add_add_space_prefix(True)
+        # It joins the pair whose result scores highest, so an earlier merge gets a higher score.
+        scores = {"".join(pair): -float(rank) for rank, pair in reversed([*enumerate(merges)])}
+        writer.add_token_scores([scores.get(token, -1e9) for token in tokens])
+        for index, token in enumerate(tokens):
+            if re.fullmatch("<0x[0-9A-F]{2}>", token):
+                types[index] = TokenType.BYTE
+    else:
+        kinds = ", ".join(step["type"] for step in steps) or "no steps"
+        raise refusal(f"splits text ({kinds}) unlike GPT-2's, SmolLM's, Llama 2's and Llama 3's")
+
+    for added in spec["added_tokens"]:
+        tokens[added["id"]] = added["content"]
+        types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    bos = start_token(text)
+    writer.add_bos_token_id(tokenizer.eot_id if bos is None else bos)
+    writer.add_eos_token_id(tokenizer.eot_id)
+    writer.add_add_bos_token(bos is not None)
+    writer.add_add_eos_token(False)
+
+
+def refusal(reason: str) -> UserError:
+    return UserError(
+        f"llama.cpp would give other token ids: this tokenizer {reason}. Use --format hf"
+    )
+
+
+def flattened(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+    if step is None or step["type"] != "Sequence":
+        return [step] if step else []
+    inner = step.get("normalizers") or step.get("pretokenizers") or []
+    return [leaf for part in inner for leaf in flattened(part)]
+
+
+def same_steps(steps: list[dict[str, Any]], known: list[dict[str, Any]]) -> bool:
+    pairs = zip(steps, known, strict=False)
+    return len(steps) == len(known) and all(step | wanted == step for step, wanted in pairs)
+
+
+def characters_as_bytes(characters: list[str]) -> tuple[list[str], list[tuple[str, str]]]:
+    """A character vocabulary as byte-level BPE whose only merges put characters back together."""
+    speller = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokens = [speller.pre_tokenize_str(character)[0][0] for character in characters]
+    return tokens, sorted({(token[:i], token[i]) for token in tokens for i in range(1, len(token))})

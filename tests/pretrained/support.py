@@ -1,0 +1,128 @@
+"""Small tokenizers and transformers models, made on the spot."""
+
+import argparse
+import functools
+import inspect
+import json
+import sys
+import textwrap
+
+import tokenizers
+import torch
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from headlab.data import Tokenizer
+from headlab.data.bpe import BpeTokenizer
+from headlab.data.tokenizer import CharTokenizer
+from headlab.model import Generation, Sampling
+
+AWKWARD = "It's 2024:  naïve\tcafé, 日本語 🙂 12345\n\n  x = f(1) , I'LL go <|endoftext|> on ."
+CORPUS = inspect.getsource(textwrap) + AWKWARD * 20
+LONG_CORPUS = inspect.getsource(argparse)
+KINDS = ["bytes", "char", "bpe", "digits", "llama2", "metaspace", "llama3"]
+LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@functools.cache
+def make_tokenizer(kind):
+    if kind == "bytes":
+        return Tokenizer.for_bytes()
+    if kind == "char":
+        return CharTokenizer.train([CORPUS.encode()])
+    if kind == "bpe":
+        return BpeTokenizer.train([CORPUS], 500)
+    inner = sentencepiece(kind) if kind in ("llama2", "metaspace") else byte_level(kind)
+    return Tokenizer.from_huggingface(inner.to_str(), "</s>")
+
+
+def byte_level(kind):
+    first = {
+        "digits": pre_tokenizers.Digits(individual_digits=True),
+        "llama3": pre_tokenizers.Split(tokenizers.Regex(LLAMA3_WORDS), "isolated"),
+        "punctuation": pre_tokenizers.Punctuation(),
+    }[kind]
+    inner = tokenizers.Tokenizer(models.BPE(ignore_merges=kind == "llama3"))
+    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind != "llama3")
+    inner.pre_tokenizer = pre_tokenizers.Sequence([first, spell])
+    inner.decoder = decoders.ByteLevel()
+    settings = {"initial_alphabet": spell.alphabet(), "special_tokens": ["</s>"]}
+    trainer = trainers.BpeTrainer(vocab_size=500, show_progress=False, **settings)
+    inner.train_from_iterator([CORPUS], trainer)
+    return inner
+
+
+def sentencepiece(kind):
+    """Llama 2's layout: a mark for spaces, bytes for unknown characters, and <s> in front."""
+    learner = tokenizers.Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.Metaspace()
+    trainer = trainers.BpeTrainer(vocab_size=250, show_progress=False)
+    learner.train_from_iterator(inspect.getsource(textwrap).splitlines(), trainer)
+    learned = json.loads(learner.to_str())["model"]
+    special = ["<unk>", "<s>", "</s>"]
+    tokens = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), *learned["vocab"]]
+    vocab = {token: index for index, token in enumerate(tokens)}
+    merges = [tuple(pair) for pair in learned["merges"]]
+    inner = tokenizers.Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
+    if kind == "llama2":
+        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        inner.normalizer = normalizers.Sequence(steps)
+    else:
+        inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    inner.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    inner.add_special_tokens(special)
+    inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return inner
+
+
+def their_model(family, **settings):
+    """Built by transformers, with weights large enough that attention is far from flat."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    shape = {"vocab_size": 257, "bos_token_id": 256, "eos_token_id": 256}
+    shape |= {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 6}
+    shape |= {"max_position_embeddings": 32}
+    if family != "gpt2":
+        shape |= {"intermediate_size": 40, "num_key_value_heads": 2}
+    if family == "deepseek_v3":
+        shape |= {"num_key_value_heads": 6, "kv_lora_rank": 12, "q_lora_rank": None}
+        shape |= {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | settings))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            gain = parameter.dim() == 1 and name.endswith("weight")
+            parameter.normal_(float(gain), 0.25)
+    return model.eval()
+
+
+def save_theirs(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    (folder / "tokenizer.json").write_text(Tokenizer.for_bytes().to_huggingface(), "utf-8")
+    return folder
+
+
+def edit_json(path, drop=(), **changes):
+    contents = {k: v for k, v in json.loads(path.read_bytes()).items() if k not in drop}
+    path.write_text(json.dumps(contents | changes))
+
+
+@torch.no_grad()
+def assert_same_logits(ours, theirs, ids, tolerance=1e-4):
+    torch.testing.assert_close(ours(ids), theirs(ids).logits, atol=tolerance, rtol=0)
+
+
+def greedy(model, tokenizer, ids, count):
+    steps = Generation(model, [ids], count, Sampling(0), vocab_size=tokenizer.vocab_size)
+    return [step[0] for step in steps]
+
+
+def run_main(command, monkeypatch, capsys, *arguments):
+    """A command's standard output."""
+    monkeypatch.setattr(sys, "argv", ["headlab", *map(str, arguments)])
+    capsys.readouterr()
+    command.main()
+    return capsys.readouterr().out

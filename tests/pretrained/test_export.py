@@ -1,0 +1,134 @@
+import resource
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from headlab.checkpoint import load
+from headlab.data import Tokenizer
+from headlab.errors import UserError
+from headlab.pretrained import export_gguf, export_huggingface
+from tests.helpers import random_ids, random_model
+
+from .support import AWKWARD, CORPUS, KINDS, assert_same_logits, greedy, make_tokenizer
+
+BYTES = Tokenizer.for_bytes()
+BOTH = pytest.mark.parametrize("export", [export_huggingface, export_gguf])
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "family"),
+    [
+        ("mha", {}, "llama"),
+        ("gqa", {"heads": 6, "width": 48}, "llama"),
+        ("gqa", {}, "llama"),
+        ("mqa", {"tie_embeddings": True}, "llama"),
+        ("gqa", {"rope_base": 1e6, "norm_eps": 1e-2}, "llama"),
+        ("gqa", {"heads": 6}, "mistral"),
+        ("gqa", {"groups": ((3,), (3,)), "width": 48}, "llama"),
+        ("mha", {"block": "gpt2", "head_dim": 4, "tie_embeddings": True}, "gpt2"),
+        ("mha", {"block": "gpt2", "head_dim": 4, "norm_eps": 1e-2}, "gpt2"),
+        ("mla", {}, "deepseek_v3"),
+        ("mla", {"layers": 4, "heads": 3, "rope_base": 1e6, "norm_eps": 1e-2}, "deepseek_v3"),
+        ("mla", {"groups": ((5,), (5,)), "tie_embeddings": True}, "deepseek_v3"),
+    ],
+)
+def test_transformers_gives_the_same_logits_and_the_model_comes_back(
+    tmp_path, kind, changes, family
+):
+    model = random_model(kind, **changes)
+    export_huggingface(model, BYTES, tmp_path)
+    theirs, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert theirs.config.model_type == family
+    assert not any(report.values())
+    assert_same_logits(model, theirs, random_ids(2, 32))
+    prompt = random_ids(1, 5)
+    generated = theirs.generate(prompt, max_new_tokens=20, eos_token_id=None)
+    assert generated[0, 5:].tolist() == greedy(model, BYTES, prompt[0].tolist(), 20)
+    back, _ = load(tmp_path)
+    torch.testing.assert_close(back.state_dict(), model.state_dict(), atol=0, rtol=0)
+    assert model.config.groups or back.config == model.config
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("attention", ["gqa", "mla"])
+def test_transformers_gives_the_same_token_ids(tmp_path, kind, attention):
+    tokenizer = make_tokenizer(kind)
+    export_huggingface(random_model(attention, vocab_size=512), tokenizer, tmp_path)
+    theirs, back = AutoTokenizer.from_pretrained(tmp_path), load(tmp_path)[1]
+    start = [1] if kind in ("llama2", "metaspace") else []
+    for text in (AWKWARD, CORPUS[:2000]):
+        ids = tokenizer.encode(text)
+        assert theirs.encode(text) == start + ids
+        assert theirs.decode(ids) == text
+        assert back.encode(text) == ids
+    assert theirs.eos_token_id == back.eot_id == tokenizer.eot_id
+    assert len(theirs) == tokenizer.vocab_size
+
+
+def test_transformers_never_draws_padding(tmp_path):
+    export_huggingface(random_model(vocab_size=2000), BYTES, tmp_path)
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert theirs.generate(random_ids(4, 3), max_new_tokens=20).max() < 257
+
+
+def test_the_weights_are_as_readable_as_the_other_files(tmp_path):
+    export_huggingface(random_model(), BYTES, tmp_path)
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("kind", "changes", "reason"),
+    [
+        ("gqa", {"groups": ((4, 4), (4,))}, "pruned unevenly"),
+        ("gqa", {"groups": ((4, 3), (4, 3))}, "pruned unevenly"),
+        ("mha", {"block": "gpt2"}, "8 heads of 8 and width 32"),
+        ("mla", {"block": "gpt2", "head_dim": 4}, "GPT-2's block with MLA"),
+    ],
+)
+def test_what_a_format_cannot_express_is_refused(tmp_path, export, kind, changes, reason):
+    with pytest.raises(UserError, match=reason):
+        export(random_model(kind, **changes), BYTES, tmp_path / "new" / "out")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_gqa_in_gpt2s_block_is_refused_for_transformers(tmp_path):
+    with pytest.raises(UserError, match="GPT-2's block with GQA"):
+        export_huggingface(random_model(block="gpt2", head_dim=4), BYTES, tmp_path)
+
+
+def test_a_tokenizer_that_llama_cpp_would_misread_is_refused(tmp_path):
+    with pytest.raises(UserError, match="Punctuation"):
+        export_gguf(random_model(vocab_size=512), make_tokenizer("punctuation"), tmp_path / "m")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_gguf_names_its_missing_package(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    with pytest.raises(UserError, match="pip install"):
+        export_gguf(random_model(), BYTES, tmp_path / "m.gguf")
+
+
+@BOTH
+@pytest.mark.parametrize("kind", ["gqa", "mla"])
+def test_exporting_leaves_the_model_alone_and_overwrites_nothing(tmp_path, export, kind):
+    model = random_model(kind)
+    export(model, BYTES, tmp_path / "out")
+    torch.testing.assert_close(model.state_dict(), random_model(kind).state_dict(), atol=0, rtol=0)
+    with pytest.raises(UserError, match="already exists"):
+        export(model, BYTES, tmp_path / "out")
+
+
+@BOTH
+def test_a_write_that_fails_halfway_leaves_nothing(tmp_path, export):
+    model = random_model(mlp_width=20_000)  # 15 MB
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10**7, limits[1]))
+    try:
+        with pytest.raises(OSError, match="could not write"):
+            export(model, BYTES, tmp_path / "out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(tmp_path.iterdir()) == []

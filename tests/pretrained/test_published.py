@@ -1,0 +1,79 @@
+"""Real models from Hugging Face, against transformers."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.activations import NewGELUActivation
+
+from headlab.checkpoint import load
+from headlab.commands import evaluate
+from headlab.pretrained import export_gguf, export_huggingface
+
+from . import llama_cpp
+from .support import CORPUS, assert_same_logits, greedy, run_main
+
+pytestmark = pytest.mark.slow
+TEXT = CORPUS.replace("<|endoftext|>", "")  # which transformers would read as the special token
+PROMPT = "In 1969, the first people to walk on the Moon"
+
+
+@pytest.fixture(scope="module", params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+def pair(request):
+    name = request.param
+    model, tokenizer = load(name)
+    theirs = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    ids = AutoTokenizer.from_pretrained(name).encode(TEXT, add_special_tokens=False)
+    return SimpleNamespace(name=name, model=model, tokenizer=tokenizer, theirs=theirs, ids=ids)
+
+
+def test_token_ids(pair):
+    assert pair.tokenizer.encode(TEXT) == pair.ids
+    assert pair.tokenizer.decode(pair.ids) == TEXT
+
+
+@torch.no_grad()
+def test_logits(pair, monkeypatch):
+    ids = torch.tensor([pair.ids[:256]])
+    ours = pair.model(ids)
+    # GPT-2's logits reach 340, and transformers' step-by-step GELU rounds unlike PyTorch's fused
+    # one. That alone moves a few of them by 1.04e-3, so the strict check fuses theirs too.
+    torch.testing.assert_close(ours, pair.theirs(ids).logits, atol=1e-3, rtol=1e-6)
+    monkeypatch.setattr(NewGELUActivation, "forward", lambda _, x: F.gelu(x, approximate="tanh"))
+    torch.testing.assert_close(ours, pair.theirs(ids).logits, atol=1e-3, rtol=0)
+
+
+def test_fifty_greedy_tokens(pair):
+    prompt = pair.tokenizer.encode(PROMPT)
+    generated = pair.theirs.generate(torch.tensor([prompt]), max_new_tokens=50, do_sample=False)
+    assert greedy(pair.model, pair.tokenizer, prompt, 50) == generated[0, len(prompt) :].tolist()
+
+
+def test_evaluate(pair, tmp_path, monkeypatch, capsys):
+    (tmp_path / "text.txt").write_text(TEXT, "utf-8")
+    arguments = ["--text", tmp_path / "text.txt", "--context", 32, "--max-tokens", 96, "--json"]
+    result = json.loads(run_main(evaluate, monkeypatch, capsys, "--ckpt", pair.name, *arguments))
+    windows = torch.tensor(pair.ids[:97]).unfold(0, 33, 32).contiguous()
+    with torch.no_grad():
+        loss = pair.theirs(windows, labels=windows).loss.item()
+    assert result["loss"] == pytest.approx(loss, abs=1e-4)
+
+
+def test_export_gives_back_the_original(pair, tmp_path):
+    export_huggingface(pair.model, pair.tokenizer, tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path).encode(TEXT) == pair.ids
+    back = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_same_logits(pair.model, back, torch.tensor([pair.ids[:32]]), 1e-3)
+    (tmp_path / "model.safetensors").unlink()  # pytest keeps its folders, and this is 500 MB
+
+
+def test_llama_cpp(pair, tmp_path):
+    export_gguf(pair.model, pair.tokenizer, path := tmp_path / "model.gguf")
+    try:
+        assert llama_cpp.tokenize(path, TEXT) == pair.ids
+        llama_cpp.assert_same_greedy_text(path, pair.model, pair.tokenizer, PROMPT, 20)
+    finally:
+        path.unlink()
