@@ -1,0 +1,88 @@
+"""Group runs by their settings, say whether the groups really differ, and write a report."""
+
+import argparse
+import math
+import sys
+import time
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from headlab.commands.common import make_parser, print_json
+from headlab.errors import terminal
+from headlab.wording import short_path
+
+MARGIN = 0.02
+
+
+def nats(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be 0 or more, not {text!r}")
+    return float(text)
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = make_parser("compare", __doc__)
+    add = parser.add_argument
+    add("folders", nargs="+", metavar="DIR", help="a run's folder, or a folder with runs under it")
+    add(
+        "--baseline",
+        metavar="GROUP",
+        help="a group's name, or words that fit one, such as gqa or heads=8 "
+        "(default: MHA, else the first group)",
+    )
+    add(
+        "--margin",
+        type=nats,
+        default=MARGIN,
+        help=f"a gap in nats a token that is too small to matter (default: {MARGIN})",
+    )
+    add("--out", help="the report's folder (default: DIR/report; for several, runs/<time>-compare)")
+    add("--wandb", action="store_true", help="log the table and charts into the runs' W&B group")
+    add(
+        "--no-measure",
+        action="store_true",
+        help="skip recall and decoding speed, which load the checkpoints",
+    )
+    return parser.parse_args(argv)
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse(argv)
+
+    from headlab.studies import charts, comparison, report, reruns, runs, tables
+
+    folders = [Path(folder).expanduser() for folder in args.folders]
+    result = comparison.compare(runs.find_runs(folders), args.baseline, args.margin)
+    if args.out:
+        out = Path(args.out).expanduser()
+    elif len(folders) == 1:
+        out = folders[0] / "report"
+    else:
+        out = Path("runs", time.strftime("%Y%m%d-%H%M%S-compare"))
+    report.claim(out)
+
+    if not args.no_measure:
+        from headlab.studies.measure import measure
+
+        measure(result)
+    flags = ["--baseline", args.baseline] if args.baseline else []
+    flags += ["--margin", str(args.margin)] if args.margin != MARGIN else []
+    commands = reruns.commands(result, folders, flags)
+    pictures = charts.draw_charts(result)
+    title = ", ".join(folder.resolve().name for folder in folders[:3]) + ", …" * (len(folders) > 3)
+    page = report.write_report(result, pictures, commands, title, out).absolute()
+
+    if args.json:
+        print_json(tables.as_json(result) | {"commands": commands, "report": str(page)})
+    else:
+        print(f"{tables.as_text(result, commands)}\n\nReport: {short_path(page)}", flush=True)
+    if args.wandb:
+        from headlab.studies.publish import log_to_wandb
+
+        with redirect_stdout(sys.stderr):  # stdout may be JSON
+            print(log_to_wandb(result, pictures, page, title))
+
+
+if __name__ == "__main__":
+    with terminal():
+        main()

@@ -1,0 +1,164 @@
+"""The attention layers of any decoder, from its Hugging Face config.json."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from headlab.errors import UserError
+
+from .families import count_rest, has_qkv_bias
+from .fields import Fields
+from .shape import Layer, Shape, grouped, latent
+
+FULL, WINDOW, STATE = "full", "window", "state"
+LAYER_TYPES = {
+    **dict.fromkeys(("full_attention", "attention", "global", "hybrid", "*"), FULL),
+    **dict.fromkeys(("sliding_attention", "chunked_attention", "local"), WINDOW),
+    **dict.fromkeys(("linear_attention", "mamba", "recurrent", "conv", "mlp", "moe"), STATE),
+    **dict.fromkeys("ME-", STATE),  # as hybrid_override_pattern spells them
+}
+ENCODERS = ("MaskedLM", "ForImageClassification")
+
+
+def from_config(config: Mapping[str, Any], source: str) -> Shape:
+    notes = []
+    for key in ("thinker_config", "text_config", "llm_config", "language_config"):
+        if isinstance(config.get(key), dict):
+            config = config[key]
+            notes.append(f"Only the language model under {key} is counted.")
+    if config.get("is_encoder_decoder") or any(
+        name in str(config.get("architectures")) for name in ENCODERS
+    ):
+        raise UserError(f"{source} is not a decoder-only model, and plan covers only those")
+    if isinstance(config.get("attn_config"), dict):  # MPT and DBRX
+        config = {**config["attn_config"], **config}
+    fields = Fields(config, source)
+
+    types = layer_types(fields)
+    if sharing := fields.optional("num_kv_shared_layers"):
+        types = types[:-sharing]
+        notes.append(f"The last {sharing} layers read the cache of earlier ones, and add none.")
+    layers = [read_layer(fields, i, kind) for i, kind in enumerate(types) if kind != STATE]
+    if not layers:
+        raise UserError(f"{source} has no attention layer, so it has no KV cache")
+    if STATE in types:
+        notes.append(
+            f"{types.count(STATE)} of {len(types)} layers have no attention. "
+            "What state they keep does not grow with the context, and is not counted."
+        )
+    for window, many in Counter(layer.window for layer in layers if layer.window).items():
+        notes.append(
+            f"{many} of {len(types)} layers keep only the last {window:,} tokens. "
+            "A runtime that does not trim them needs the figure for a token × the context."
+        )
+    if fields.get("index_head_dim"):
+        notes.append("The keys of the sparse attention's indexer are not counted.")
+    if fields.get("quantization_config"):
+        notes.append("The model is quantised, and its weights are sized here at --dtype.")
+    try:
+        rest = count_rest(fields, layers)
+    except UserError as reason:
+        rest = None
+        notes.append(f"Parameters and FLOPs are not counted: {str(reason).split('. ')[0]}.")
+    return Shape(
+        tuple(layers),
+        fields.optional("hidden_size"),
+        has_qkv_bias(fields),
+        fields.optional("max_position_embeddings") or None,
+        rest,
+        tuple(notes),
+    )
+
+
+def layer_types(fields: Fields) -> list[str]:
+    named = fields.get("layer_types") or fields.get("hybrid_override_pattern")
+    if isinstance(named, list | str):
+        if unknown := [name for name in named if str(name) not in LAYER_TYPES]:
+            raise UserError(
+                f"{fields.source} has layers of type {unknown[0]!r}, and plan does not know what "
+                "those cache. Describe the model with --layers, --heads, --kv-heads and --head-dim"
+            )
+        if fields.optional("num_hidden_layers") not in (0, len(named)):
+            raise UserError(
+                f"{fields.source} lists the types of {len(named)} layers, and has "
+                f"{fields.number('num_hidden_layers')}. Correct one of the two"
+            )
+        return [LAYER_TYPES[name] for name in named]
+    return [layer_type(fields, layer) for layer in range(fields.number("num_hidden_layers"))]
+
+
+def layer_type(fields: Fields, layer: int) -> str:
+    """For the files that give a rule in place of a list."""
+    if period := fields.optional("attn_layer_period"):
+        return FULL if layer % period == fields.optional("attn_layer_offset") else STATE
+    if period := fields.optional("full_attention_interval"):
+        return STATE if (layer + 1) % period else FULL
+    for key in ("attn_layer_indices", "full_attn_idxs"):
+        if isinstance(listed := fields.get(key), list):
+            return FULL if layer in listed else STATE
+    if isinstance(cycle := fields.get("block_types"), list):
+        return WINDOW if cycle[layer % len(cycle)] == "attention" else STATE
+    if isinstance(listed := fields.get("hybrid_layer_pattern"), list):
+        return WINDOW if listed[layer] else FULL
+    if fields.get("use_sliding_window") is False:
+        return FULL
+    if fields.get("use_sliding_window") and fields.family in ("qwen2", "qwen3"):
+        return WINDOW if layer >= fields.optional("max_window_layers") else FULL
+    if isinstance(cycle := fields.get("sliding_window_pattern"), str) and cycle:  # as in LLLG
+        return WINDOW if cycle[layer % len(cycle)] == "L" else FULL
+    period = fields.optional("sliding_window_pattern")
+    return FULL if period and (layer + 1) % period == 0 else WINDOW
+
+
+def read_layer(fields: Fields, index: int, kind: str) -> Layer:
+    fields = Fields(fields.values | overrides(fields, index, kind), fields.source)
+    width, heads = fields.optional("hidden_size"), fields.number("num_attention_heads", index)
+    value_dim = fields.optional("v_head_dim")
+    if latent_dim := fields.optional("kv_lora_rank"):  # its num_key_value_heads means nothing
+        layer = latent(
+            width,
+            heads,
+            fields.optional("qk_nope_head_dim") or fields.number("v_head_dim"),
+            latent_dim,
+            fields.optional("qk_rope_head_dim"),
+            value_dim,
+            fields.optional("q_lora_rank"),
+        )
+    else:
+        head_dim = fields.optional("head_dim", index) or fields.number("hidden_size") // heads
+        shared = kv_heads(fields, index) or heads
+        if heads % shared or not head_dim:
+            raise UserError(
+                f"{fields.source}: {heads} heads of size {head_dim} cannot share {shared} KV "
+                "heads. Correct the file"
+            )
+        layer = grouped(width, heads, shared, head_dim, has_qkv_bias(fields), value_dim)
+    if kind == FULL:
+        return layer
+    window = fields.optional("attention_chunk_size") or fields.optional("sliding_window", index)
+    return replace(layer, window=window or None)
+
+
+def overrides(fields: Fields, index: int, kind: str) -> dict[str, Any]:
+    """Where a layer's heads differ from the file's main ones."""
+    if isinstance(listed := fields.get("per_layer_config"), dict):
+        return next((own for key, own in listed.items() if str(key).zfill(9) == f"{index:09}"), {})
+    if kind == WINDOW:
+        return {key[4:]: value for key, value in fields.values.items() if key.startswith("swa_")}
+    found = {"head_dim": fields.get("global_head_dim")}
+    if fields.get("attention_k_eq_v") is not False:
+        found["num_key_value_heads"] = fields.get("num_global_key_value_heads")
+    return {key: value for key, value in found.items() if value}
+
+
+def kv_heads(fields: Fields, layer: int) -> int:
+    """0 where the file does not say, which means MHA."""
+    if fields.get("multi_query_attention"):  # ChatGLM
+        return fields.number("multi_query_group_num")
+    # Falcon-7B sets multi_query and, in some copies, num_kv_heads = 71 too. Falcon-40B ignores it.
+    if fields.get("multi_query") is not None and not fields.get("new_decoder_architecture"):
+        return 1 if fields.get("multi_query") else 0
+    if fields.get("attn_type") == "multiquery_attention":
+        return 1
+    return fields.optional("num_key_value_heads", layer)

@@ -1,0 +1,46 @@
+"""Decoding speed against the length of the context, for several models side by side."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import median
+
+from headlab.model import GPT, Generation, Sampling, cache_elements_per_token
+
+CONTEXTS = (128, 512, 2048, 8192)
+BATCH = 8
+STEPS = 8
+ROUNDS = 5
+LARGEST_CACHE = 2**30  # bytes; longer contexts are left out
+
+
+def decode_speeds(models: Sequence[GPT]) -> list[dict[int, float]]:
+    """For each model, tokens a second over all rows, by context."""
+    elements = max(cache_elements_per_token(model.config) for model in models)
+    contexts = [n for n in CONTEXTS if 4 * elements * BATCH * n <= LARGEST_CACHE] or [CONTEXTS[0]]
+    models = [with_context(model, contexts[-1] + STEPS + 1) for model in models]
+    speeds: list[dict[int, float]] = [{} for _ in models]
+    for context in contexts:
+        # The models take turns, so that a busy moment on the machine slows them all.
+        rounds = [[decode_speed(model, context) for model in models] for _ in range(ROUNDS)]
+        for found, timings in zip(speeds, zip(*rounds, strict=True), strict=True):
+            found[context] = median(timings)
+    return speeds
+
+
+def with_context(model: GPT, context: int) -> GPT:
+    """The same layers with room for more positions: right for timing, and for nothing else."""
+    weights = model.state_dict()
+    if model.embed_positions is not None:
+        weights["embed_positions.weight"] = model.embed_positions.weight[:1].expand(context, -1)
+    return GPT.from_weights(replace(model.config, context=context), weights)
+
+
+def decode_speed(model: GPT, context: int) -> float:
+    generation = Generation(model, [[0] * context] * BATCH, STEPS + 1, Sampling(temperature=0))
+    assert generation.cache
+    # A step costs the same whatever the cache holds, so it is declared full and not prefilled.
+    # The first step, which Generation counts as the prefill, is then a warm-up.
+    generation.cache.lengths = [context - 1] * BATCH
+    for _ in generation:
+        pass
+    return generation.decode_tokens / generation.decode_seconds

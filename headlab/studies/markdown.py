@@ -1,0 +1,34 @@
+"""Tables that line up in a terminal and can be pasted into Markdown."""
+
+import re
+
+Table = dict[str, list[str]]  # columns by title; the first names the rows
+
+WORDS = ("Verdict", "Heads", "Group")  # the columns, besides the first, that are not figures
+
+
+def markdown(table: Table) -> str:
+    columns = []
+    for index, (title, cells) in enumerate(table.items()):
+        texts = [printable(text).replace("|", r"\|") for text in (title, *cells)]
+        width = max(3, *map(len, texts))
+        left = index == 0 or title in WORDS
+        head, *body = (text.ljust(width) if left else text.rjust(width) for text in texts)
+        columns.append([head, "-" * (width - 1) + ("-" if left else ":"), *body])
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
+
+
+def printable(text: str) -> str:
+    """A name cannot break a line or steer the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
+
+
+def count(value: float | None) -> str:
+    """As in 2.36M."""
+    if value is None:
+        return ""
+    for suffix in ("", "k", "M", "G"):
+        if value < 999.5:
+            return f"{value:.3g}{suffix}"
+        value /= 1000
+    return f"{value:.3g}T"

@@ -1,0 +1,93 @@
+"""What training did not record: recall and decoding speed, measured from the checkpoints."""
+
+from statistics import fmean
+
+import torch
+from tqdm import tqdm
+
+from headlab import checkpoint
+from headlab.data import DataConfig, Tokenizer, TokenizerConfig, prepare
+from headlab.errors import UserError, is_user_error
+from headlab.evaluation import Tokens
+from headlab.model import GPT
+
+from . import decoding, recall
+from .comparison import Comparison, Row
+from .runs import Run
+from .statistics import estimate
+
+SHORTEST_CONTEXT = 8
+
+
+def measure(result: Comparison) -> None:
+    """Fill in the rows. What cannot be measured becomes a warning."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    runs = [(row, run) for row in result.rows for run in row.group.runs.values()]
+    # One set of distances for all groups.
+    context = min(int(run.config.get("model.context", 0)) for _, run in runs)
+    models: dict[Row, GPT] = {}
+    texts: dict[str, Tokens | str] = {}  # by data hash: the validation tokens, or why not
+    unloaded = []
+    for row, run in tqdm(runs, "recall and decoding", unit="run", leave=False, disable=None):
+        try:
+            model, tokenizer = checkpoint.load(run.folder / "last.ckpt")
+        except (ValueError, OSError) as error:
+            unloaded.append(str(error) if (run.folder / "last.ckpt").exists() else f"{run}")
+            continue
+        models.setdefault(row, model.to(device))
+        digest = str(run.summary.get("data_hash"))
+        if digest not in texts:
+            texts[digest] = validation_tokens(run, tokenizer, context)
+        if not isinstance(tokens := texts[digest], str):
+            for distance, score in recall.recall(model, tokens, context).items():
+                row.recall_by_distance.setdefault(distance, {})[run.seed] = score
+
+    if unloaded:
+        result.warnings.append(
+            f"{len(unloaded)} of {len(runs)} runs have no usable last.ckpt, so recall and "
+            f"decoding speed leave them out. The first: {unloaded[0]}"
+        )
+    reasons = {text for text in texts.values() if isinstance(text, str)}
+    result.warnings += [f"Recall is missing: {reason}" for reason in sorted(reasons)]
+    for row in result.rows:
+        if by_seed := [scores.values() for scores in row.recall_by_distance.values()]:
+            row.recall = estimate([fmean(scores) for scores in zip(*by_seed, strict=True)])
+    if any(row.recall for row in result.rows):
+        near, *_, far = recall.distances(context)
+        result.notes.append(
+            f"Recall: nats saved on each token of a span that was seen {near} to {far} "
+            "tokens earlier. 0 is no copying."
+        )
+    if models:
+        for row, speeds in zip(models, decoding.decode_speeds(list(models.values())), strict=True):
+            row.decode_speed = speeds
+        where = f"the CPU (threads: {torch.get_num_threads()})"
+        result.notes.append(
+            f"Decoding: {decoding.BATCH} rows at a context of {result.decode_context:,}, in fp32 "
+            f"on {torch.cuda.get_device_name() if device.type == 'cuda' else where}. "
+            "The context is stretched for timing alone."
+        )
+
+
+def validation_tokens(run: Run, tokenizer: Tokenizer, context: int) -> Tokens | str:
+    """The tokens that the run was validated on, or the reason why they cannot be had."""
+    if context < SHORTEST_CONTEXT:
+        return f"it needs a context of {SHORTEST_CONTEXT} or more."
+    try:
+        # The run's own recipe, so that the tokens come from the cache.
+        recipe = (
+            tokenizer if run.config.get("init") else TokenizerConfig(**run.section("tokenizer"))
+        )
+        data = DataConfig(**run.section("data"))
+        corpus = prepare(data, recipe)
+        if corpus.tokenizer.to_dict() != tokenizer.to_dict():
+            corpus = prepare(data, tokenizer)
+        if corpus.val_hash != run.summary.get("val_hash"):
+            raise UserError("the validation text has changed since training.")
+    except TypeError:
+        return f"{run} has data settings that this version of headlab does not know."
+    except Exception as error:
+        if not is_user_error(error):
+            raise
+        return str(error)
+    return corpus.val

@@ -1,0 +1,48 @@
+"""The comparison as one more W&B run, in the group of the runs that it compares."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import wandb
+
+from headlab.tracking import start_run
+from headlab.wording import offline_hint
+
+from .charts import Chart
+from .comparison import Comparison
+from .tables import record
+
+
+def log_to_wandb(result: Comparison, charts: Sequence[Chart], page: Path, title: str) -> str:
+    """Returns where it went, in words."""
+    runs = [run for row in result.rows for run in row.group.runs.values()]
+    keys = ("wandb.mode", "wandb.project", "wandb.entity", "wandb.group")
+    places = Counter(tuple(map(run.config.get, keys)) for run in runs)
+    mode, project, entity, group = places.most_common(1)[0][0]
+    logged = start_run(
+        # Runs that were kept from W&B are not uploaded now, either.
+        mode=mode if mode in ("auto", "online") else "offline",
+        project=project,
+        entity=entity,
+        group=group or title,
+        name="comparison",
+        job_type="compare",
+        folder=page.parent,
+        config={"baseline": result.baseline.name, "metric": result.metric, "margin": result.margin},
+    )
+    try:
+        records = [record(result, row) for row in result.rows]
+        table = wandb.Table(list(records[0]), [list(row.values()) for row in records])
+        images = {
+            chart.name: wandb.Image(str(page.with_name(f"{chart.name}.png")), caption=chart.caption)
+            for chart in charts
+        }
+        logged.log({"comparison": table, **images})
+        logged.summary["verdicts"] = {row.name: row.verdict for row in result.rows}
+        logged.summary["warnings"] = result.warnings
+        return (
+            offline_hint(page.parent, "wandb") if logged.offline else f"W&B group: {logged.group}"
+        )
+    finally:
+        logged.finish()

@@ -1,0 +1,91 @@
+"""Intervals, verdicts, and how many seeds a verdict needs. docs/compare.md gives the reasons."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from statistics import fmean, stdev
+
+import numpy as np
+from scipy import stats
+
+ALPHA = 0.05  # the chance that any interval in a table of differences misses
+POWER = 0.8  # the chance that the seeds asked for reach a verdict
+FIRST_SEEDS = 3  # asked for where there is no spread to go by
+MOST_SEEDS = 1000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    half_width: float | None  # None: one seed says nothing of the spread
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        half = self.half_width
+        return None if half is None else (self.mean - half, self.mean + half)
+
+
+@dataclass(frozen=True)
+class Difference(Estimate):
+    pairs: dict[int, float]  # the difference at each seed; empty when the groups are not paired
+    spread: float | None  # the standard deviation of one seed's difference
+    seeds: int  # that the interval rests on
+    alpha: float
+
+
+def estimate(values: Collection[float], alpha: float = ALPHA) -> Estimate:
+    """The mean, with Student's interval."""
+    n = len(values)
+    half = None if n < 2 else critical(alpha, n) * stdev(values) / math.sqrt(n)
+    return Estimate(fmean(values), half)
+
+
+def critical(alpha: float, seeds: int) -> float:
+    return float(stats.t.isf(alpha / 2, seeds - 1))
+
+
+def difference(
+    group: Mapping[int, float], baseline: Mapping[int, float], comparisons: int
+) -> Difference:
+    """Group minus baseline, each by seed. The level is shared among `comparisons` (Bonferroni).
+
+    Each difference has its own variance. Pooling them, as Dunnett's test does, gives narrower
+    intervals, and false verdicts as soon as one group is noisier than the others.
+    """
+    alpha = ALPHA / comparisons
+    pairs = {seed: group[seed] - baseline[seed] for seed in group if seed in baseline}
+    fewer = min(len(group), len(baseline))
+    if len(pairs) >= min(2, fewer) and 2 * len(pairs) >= fewer:
+        paired = estimate(pairs.values(), alpha)
+        spread = stdev(pairs.values()) if len(pairs) > 1 else None
+        return Difference(paired.mean, paired.half_width, pairs, spread, len(pairs), alpha)
+    mean = fmean(group.values()) - fmean(baseline.values())
+    if fewer < 2:
+        return Difference(mean, None, {}, None, fewer, alpha)
+    # Welch's standard error with the smaller group's degrees of freedom, which is safe at any
+    # size. His own estimate of them is too generous with two or three seeds.
+    a, b = stdev(group.values()), stdev(baseline.values())
+    error = math.sqrt(a**2 / len(group) + b**2 / len(baseline))
+    return Difference(mean, critical(alpha, fewer) * error, {}, math.hypot(a, b), fewer, alpha)
+
+
+def verdict(gap: Estimate, margin: float) -> str:
+    """For a difference in loss, where lower is better."""
+    if gap.interval is None:
+        return "inconclusive"
+    low, high = gap.interval
+    if -margin <= low and high <= margin:
+        return "equivalent"
+    return "better" if high < 0 else "worse" if low > 0 else "inconclusive"
+
+
+def seeds_needed(gap: Difference, margin: float) -> int | None:
+    """Seeds in all for a likely verdict, if the gap and its spread are as seen. None: too many."""
+    if gap.spread is None:
+        return FIRST_SEEDS
+    # The interval must shrink clear of 0 or inside the margin, whichever comes first.
+    room = max(abs(gap.mean), margin - abs(gap.mean))
+    n = np.arange(gap.seeds + 1, MOST_SEEDS + 1)
+    reach = stats.t.isf(gap.alpha / 2, n - 1) + stats.t.ppf(POWER, n - 1)
+    enough = n[reach * gap.spread / np.sqrt(n) < room]
+    return int(enough[0]) if len(enough) else None

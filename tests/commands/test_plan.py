@@ -1,0 +1,155 @@
+import json
+
+import pytest
+import torch
+
+from headlab import checkpoint
+from headlab.commands.plan import main
+from headlab.data import Tokenizer
+from headlab.errors import UserError
+from headlab.model import count_parameters, forward_flops
+from tests.helpers import KINDS, random_model, small_config
+
+
+def llama(layers, heads, width, inner, **more):
+    shape = {"num_hidden_layers": layers, "num_attention_heads": heads, "hidden_size": width}
+    return {"model_type": "llama", "intermediate_size": inner, "vocab_size": 32000} | shape | more
+
+
+GPT2 = {"model_type": "gpt2", "n_layer": 12, "n_head": 12, "n_embd": 768}
+FALCON = {"model_type": "falcon", "multi_query": True, "num_kv_heads": 71}
+MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+PUBLISHED = {
+    "GPT-2": (GPT2, 36_864),
+    "Llama-1-65B": (llama(80, 64, 8192, 22016), 2_621_440),
+    "Llama-2-70B": (llama(80, 64, 8192, 28672, num_key_value_heads=8), 327_680),
+    "Mistral-7B": (
+        llama(
+            32, 32, 4096, 14336, model_type="mistral", num_key_value_heads=8, sliding_window=4096
+        ),
+        131_072,
+    ),
+    "Falcon-7B": (llama(32, 71, 4544, None, **FALCON), 8_192),
+    "Gemma-7B": (llama(28, 16, 3072, 24576, model_type="gemma", head_dim=256), 458_752),
+    "DeepSeek-V2": (
+        llama(60, 128, 5120, 12288, model_type="deepseek_v2", num_key_value_heads=128, **MLA),
+        69_120,
+    ),
+}
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    def run(model, *flags):
+        if isinstance(model, dict):
+            (tmp_path / "config.json").write_text(json.dumps(model))
+            model = tmp_path / "config.json"
+        main([*map(str, filter(None, [model, *flags])), "--json"])
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_models_bytes_a_token(plan, name):
+    config, expected = PUBLISHED[name]
+    assert plan(config, "--dtype", "fp16")["kv_bytes_per_token"] == expected
+    assert plan({"text_config": config}, "--dtype", "fp32")["kv_bytes_per_token"] == 2 * expected
+
+
+def test_the_cache_grows_with_the_context_until_a_window_caps_it(plan):
+    assert plan(PUBLISHED["Llama-1-65B"][0], "--context", 128_000)["kv_bytes"] == 335_544_320_000
+    mistral = plan(PUBLISHED["Mistral-7B"][0], "--context", 32768, "--batch", 3, "--memory", "24GB")
+    assert (mistral["kv_bytes"], mistral["max_context"]) == (3 * 4096 * 131_072, None)
+    assert mistral["params"] == 7_241_732_096
+
+
+@pytest.mark.parametrize("block", ["llama", "gpt2"])
+@pytest.mark.parametrize("kind", [*KINDS, "pruned"])
+def test_a_checkpoints_plan_is_what_the_model_allocates(plan, tmp_path, kind, block):
+    pruned = {"groups": ((3, 1), ())} if kind == "pruned" else {}
+    model = random_model("gqa" if pruned else kind, block=block, **pruned)
+    checkpoint.save(tmp_path / "run/last.ckpt", model, Tokenizer.for_bytes())
+    for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
+        found = plan(tmp_path / "run", "--context", 20, "--batch", 3, "--dtype", name)
+        assert found["kv_bytes"] == model.to(dtype).new_cache(3, 20).nbytes
+        assert found["weight_bytes"] == sum(p.nbytes for p in model.parameters())
+        assert found["flops_per_token"] * 20 == forward_flops(model.config, 20)
+
+
+@pytest.mark.parametrize("source", ["checkpoint", "flags"])
+def test_the_other_kinds_are_what_those_models_allocate(plan, tmp_path, source):
+    checkpoint.save(tmp_path / "last.ckpt", random_model("mha"), Tokenizer.for_bytes())
+    given = [tmp_path] if source == "checkpoint" else ["--layers", 2, "--heads", 8, "--head-dim", 8]
+    found = plan(*given, "--context", 32, "--dtype", "fp32")["kinds"]
+    for kind in KINDS:
+        sizes = (
+            {"latent_dim": 28} if kind == "mla" else {}
+        )  # with its key, as much as GQA's 2 × 2 × 8
+        assert found[kind]["kv_bytes"] == random_model(kind, **sizes).new_cache(1).nbytes
+        params = count_parameters(small_config(kind, **sizes)) if source == "checkpoint" else None
+        assert found[kind]["params"] == params
+
+
+def test_no_weights_are_read_from_a_checkpoint(plan, tmp_path):
+    model = random_model(vocab_size=100_000)
+    checkpoint.save(tmp_path / "last.ckpt", model, Tokenizer.for_bytes())
+    with torch.profiler.profile(profile_memory=True) as profile:
+        plan(tmp_path)
+    assert max(event.cpu_memory_usage for event in profile.events()) < model.embed.weight.nbytes
+
+
+@pytest.mark.parametrize(("memory", "total"), [("24GB", 24 * 10**9), ("22.5 gib", 45 * 2**29)])
+def test_the_largest_batch_and_context_fit_and_one_more_does_not(plan, memory, total):
+    config = llama(32, 32, 4096, 14336, num_key_value_heads=8, sliding_window=512)
+    config["layer_types"] = ["sliding_attention", "full_attention"] * 16
+    found = plan(config, "--memory", memory, "--context", 8192, "--batch", 4)
+
+    def used(context, batch):
+        other = plan(config, "--context", context, "--batch", batch)
+        return other["kv_bytes"] + other["weight_bytes"]
+
+    assert used(8192, found["max_batch"]) <= total < used(8192, found["max_batch"] + 1)
+    assert used(found["max_context"], 4) <= total < used(found["max_context"] + 1, 4)
+    small = plan(config, "--memory", "1GB")
+    assert (small["fits"], small["max_batch"], small["max_context"]) == (False, 0, 0)
+
+
+def test_an_unknown_family_gets_its_cache_and_no_guess_at_parameters(plan, tmp_path, capsys):
+    found = plan(llama(2, 8, 64, 128, model_type="new"), "--memory", "1MB")
+    assert (found["kv_bytes_per_token"], found["params"]) == (512, None)
+    main([str(tmp_path)])
+    printed = capsys.readouterr().out
+    assert "not counted" in printed and "| Parameters" not in printed and "MHA (this)" in printed
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "words"),
+    [
+        (None, "", "give a MODEL"),
+        (None, "--layers 2 --heads 8 --head-dim 4 --kv-heads 3", r"\[1, 2, 4, 8\]"),
+        (None, "--layers 2 --heads 8 --head-dim 4 --latent-dim 3", "--rope-dim"),
+        (GPT2, "--kv-heads 2", "not both"),
+        ("missing.json", "", "does not exist"),
+        ({"n_layer": 2}, "", "no num_attention_heads"),
+        (GPT2 | {"n_layer": "twelve"}, "", "whole number"),
+        (GPT2 | {"num_key_value_heads": 5}, "", "cannot share"),
+        (GPT2 | {"is_encoder_decoder": True}, "", "decoder-only"),
+        (GPT2 | {"layer_types": ["new"] * 12}, "", "'new'"),
+    ],
+)
+def test_mistakes_are_named(plan, model, flags, words):
+    with pytest.raises(UserError, match=words):
+        plan(model, *flags.split())
+
+
+@pytest.mark.parametrize("memory", ["24", "0GB", "GB", "24,5GB", "nanGB"])
+def test_a_memory_that_is_unclear_is_refused(plan, capsys, memory):
+    with pytest.raises(SystemExit):
+        plan(GPT2, "--memory", memory)
+    assert "such as 24GB" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_hub_id(plan):
+    assert plan("openai-community/gpt2")["params"] == 124_439_808

@@ -1,0 +1,69 @@
+"""Run folders with chosen results, laid out as training leaves them."""
+
+import json
+import math
+from pathlib import Path
+
+import yaml
+
+from headlab.studies.comparison import compare
+from headlab.studies.runs import Run, find_runs
+
+KV_HEADS = {"gqa": 2, "mqa": 1, "mla": None}
+
+
+def fake_run(attn, seed, loss, *, settings=None, folder="run", **summary):
+    config = {"attn.kind": attn, "heads": 8, "seed": seed, "model.width": 128} | (settings or {})
+    config = {
+        "kv_heads": KV_HEADS.get(attn, config["heads"]),
+        "head_dim": config["model.width"] // config["heads"],
+        "model.name": "tiny",
+        "model.context": 32,
+        "tokenizer.kind": "bytes",
+        "train.lr": 0.01,
+        "train.steps": 100,
+        "wandb.mode": "offline",
+        "wandb.group": "the-study",
+        "out": str(folder),
+    } | config
+    summary = {
+        "status": "finished",
+        "val_loss": loss,
+        "val_bpb": loss and loss / math.log(2),
+        "params": 1_000_000,
+        "tokens": 51_200,
+        "kv_elements_per_token": 8 * (config["kv_heads"] or 2) * config["head_dim"],
+        "flops_per_token": 2_000_000,
+        "tokens_per_second": 9000.0,
+        "data_hash": "data",
+        "val_hash": "text",
+        "command": ["-m", "attn=mha,gqa", "seed=0,1,2"],
+    } | summary
+    return Run(Path(folder), config, summary, None)
+
+
+def write_run(parent, attn, seed, loss, *, name=None, **changes):
+    parent.mkdir(parents=True, exist_ok=True)
+    folder = parent / (name or f"{len(list(parent.iterdir())):02}-{attn}-seed{seed}")
+    run = fake_run(attn, seed, loss, folder=folder, **changes)
+    nested = {}
+    for key, value in run.config.items():
+        section, _, last = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[last] = value
+    folder.mkdir()
+    (folder / "config.yaml").write_text(yaml.safe_dump(nested))
+    (folder / "summary.json").write_text(json.dumps(run.summary))
+    rows = [f"{n},{n * 512},,{(loss or 0) + 1 - n / 100},1" for n in (50, 100)]
+    (folder / "metrics.csv").write_text(
+        "\n".join(["step,tokens,train/loss,val/loss,val/bpb", "10,5120,4.0,,", *rows])
+    )
+    return folder
+
+
+def write_group(parent, attn, losses, **changes):
+    by_seed = losses if isinstance(losses, dict) else dict(enumerate(losses))
+    return [write_run(parent, attn, seed, loss, **changes) for seed, loss in by_seed.items()]
+
+
+def compared(*folders, baseline=None, margin=0.02):
+    return compare(find_runs(folders), baseline, margin)

@@ -1,0 +1,196 @@
+import math
+import shlex
+
+import pytest
+
+from headlab.errors import UserError
+from headlab.studies.comparison import compare
+from headlab.studies.reruns import commands
+from tests.studies.folders import compared, fake_run, write_group, write_run
+
+BASE = [3.00, 3.10, 2.90]
+WORSE = [3.101, 3.199, 3.000]
+NOISY = [3.02, 3.09, 2.92]
+
+
+def warned(result, words):
+    return [line for line in result.warnings if words in line]
+
+
+@pytest.mark.parametrize(
+    ("given", "names"),
+    [
+        ([(kind, {}) for kind in ("mla", "mqa", "mha", "gqa")], ["mha", "gqa-kv2", "mqa", "mla"]),
+        ([("mha", {"heads": n}) for n in (16, 2, 1)], ["mha-h1", "mha-h2", "mha-h16"]),
+        ([("mha", {"head_dim": n}) for n in (32, 8)], ["mha-d8", "mha-d32"]),
+        ([("gqa", {"kv_heads": n}) for n in (1, 4, 8)], ["mha", "gqa-kv4", "mqa"]),
+        ([("mla", {"attn.latent_dim": n}) for n in (128, 24)], ["mla-c24", "mla-c128"]),
+        ([("gqa", {"model.layers": n}) for n in (10, 2)], ["layers=2", "layers=10"]),
+        ([("gqa", {"model.width": n}) for n in (128, 64)], ["width=64", "width=128"]),
+        ([("gqa", {"train.lr": n}) for n in (0.1, 0.003)], ["lr=0.003", "lr=0.1"]),
+        ([("mha", {}), ("mqa", {"train.steps": 200})], ["mha steps=100", "mqa steps=200"]),
+        (
+            [("gqa", {"model.layers": 4}), ("gqa", {"model.name": "small", "model.layers": 6})],
+            ["model=small", "model=tiny"],
+        ),
+        ([("gqa", {"init": f"/{n}/run"}) for n in "ab"], ["init=/a/run", "init=/b/run"]),
+    ],
+)
+def test_names_show_what_differs_in_natural_order(given, names):
+    result = compare([fake_run(kind, 0, 3.0, settings=own) for kind, own in given], None, 0.02)
+    assert [row.name for row in result.rows] == names
+    assert result.baseline is result.rows[0]
+
+
+def test_output_logging_and_device_keys_do_not_split_a_group(tmp_path):
+    write_run(tmp_path, "mha", 0, 3.0, settings={"data.path": "/here/a.txt"})
+    other = {"trainer.devices": 2, "wandb.group": "x", "train.eval_every": 5, "compile": True}
+    write_run(tmp_path, "mha", 1, 3.2, settings=other | {"data.path": "/moved/a.txt"})
+    result = compared(tmp_path)
+    assert [(len(row.group.runs), row.loss.mean) for row in result.rows] == [(2, 3.1)]
+    assert warned(result, "training speeds do not compare")
+
+
+def test_an_edited_corpus_is_another_group(tmp_path):
+    write_run(tmp_path, "mha", 0, 3.0)
+    write_run(tmp_path, "mha", 1, 3.2, data_hash="edited")
+    assert [row.name for row in compared(tmp_path).rows] == ["data_hash=data", "data_hash=edited"]
+
+
+def test_pairing_finds_a_gap_that_the_seeds_spread_would_hide(tmp_path):
+    write_group(tmp_path, "mha", BASE)
+    write_group(tmp_path, "mqa", WORSE)
+    base, mqa = compared(tmp_path).rows
+    assert mqa.loss.mean < base.loss.interval[1]
+    assert (base.verdict, mqa.verdict) == ("baseline", "worse")
+    assert [row.verdict for row in compared(tmp_path, baseline="MQA").rows] == [
+        "better",
+        "baseline",
+    ]
+    assert compared(tmp_path, margin=0.2).rows[1].verdict == "equivalent"
+
+
+def test_a_baseline_that_fits_no_group_or_several_is_refused(tmp_path):
+    for heads in (2, 8):
+        write_run(tmp_path, "mha", 0, 3.0, settings={"heads": heads})
+    assert compared(tmp_path, baseline="heads=8").baseline.name == "mha-h8"
+    for wanted, cause in (("mha", "several"), ("gqa", "no group")):
+        with pytest.raises(UserError, match=f"{cause}.*'mha-h2', 'mha-h8'"):
+            compared(tmp_path, baseline=wanted)
+
+
+def test_a_seed_counts_once(tmp_path):
+    for copy in "abc":
+        write_run(tmp_path / copy, "mha", 0, 3.0)
+        write_run(tmp_path / copy, "mqa", 0, 3.5)
+    (tmp_path / "link").symlink_to(tmp_path)
+    result = compared(tmp_path, tmp_path / "a", tmp_path / "link")
+    assert [(len(r.group.runs), r.verdict) for r in result.rows[1:]] == [(1, "inconclusive")]
+    assert ["same settings and seed" in run.problem for run in result.left_out] == [True] * 4
+
+
+def test_partly_different_seeds_are_compared_on_those_they_share(tmp_path):
+    write_group(tmp_path, "mha", BASE)
+    write_group(tmp_path, "mqa", [*WORSE, 1.0])
+    result = compared(tmp_path)
+    assert result.rows[1].gap.mean == pytest.approx(0.1)
+    assert warned(result, "only the seeds they share (0, 1, 2)")
+
+
+def test_failed_unfinished_and_damaged_runs_are_listed_and_not_counted(tmp_path):
+    write_group(tmp_path, "mha", BASE)
+    write_run(tmp_path, "mha", 3, None, status="failed", error="the loss is NaN at step 3")
+    write_run(tmp_path, "mha", 4, 9.0, status="paused")
+    write_run(tmp_path, "mha", 5, math.nan)
+    (write_run(tmp_path, "mha", 6, 9.0) / "summary.json").write_text('{"val_')
+    (write_run(tmp_path, "mha", 7, 9.0) / "summary.json").unlink()
+    result = compared(tmp_path)
+    assert result.baseline.loss.mean == pytest.approx(3.0)
+    assert [run.problem.split(" (")[0] for run in result.left_out] == [
+        "failed: the loss is NaN at step 3",
+        "paused",
+        "its val_loss is nan",
+        "summary.json is damaged",
+        "summary.json cannot be read",
+    ]
+    assert warned(result, "failed with seed 3")
+
+
+def test_different_validation_text_is_refused(tmp_path):
+    write_run(tmp_path, "mha", 0, 3.0)
+    write_run(tmp_path, "mqa", 0, 3.0, val_hash="other")
+    with pytest.raises(UserError, match=r"(?s)different text.*mha-seed0.*mqa-seed0"):
+        compared(tmp_path)
+
+
+@pytest.mark.parametrize("settings", [{"tokenizer.kind": "bpe"}, {"init": "gpt2"}])
+def test_tokenizers_are_compared_in_bits_a_byte(tmp_path, settings):
+    write_group(tmp_path, "mha", BASE)
+    for seed, loss in enumerate(BASE):  # twice the loss a token, on tokens three times as long
+        bits = 2 * loss / 3 / math.log(2)
+        write_run(tmp_path, "mqa", seed, 2 * loss, val_bpb=bits, data_hash="b", settings=settings)
+    result = compared(tmp_path)
+    assert (result.metric, result.rows[1].verdict) == ("val_bpb", "better")
+    assert result.margin == pytest.approx(0.02 / math.log(2))
+
+
+def test_unequal_budgets_and_sizes_are_flagged(tmp_path):
+    write_run(tmp_path, "mha", 0, 3.0)
+    write_run(tmp_path, "gqa", 0, 3.0, params=1_004_000)
+    assert not compared(tmp_path).warnings
+    write_run(tmp_path, "mqa", 0, 3.0, params=900_000, tokens=99_000)
+    result = compared(tmp_path)
+    assert warned(result, "to 99,000 (mqa) tokens") and warned(result, "match=params")
+
+
+def test_each_kind_is_compared_at_its_best_rate(tmp_path):
+    for kind, costs in {"mha": (0.3, 0.0, 0.3), "mqa": (0.9, 0.6, 0.1)}.items():
+        for lr, cost in zip((0.01, 0.02, 0.04), costs, strict=True):
+            write_group(tmp_path, kind, [loss + cost for loss in BASE], settings={"train.lr": lr})
+    result = compared(tmp_path)
+    assert [row.name for row in result.rows] == ["mha lr=0.02", "mqa lr=0.04"]
+    assert result.rows[1].gap.mean == pytest.approx(0.1)
+    (edge,) = warned(result, "edge")
+    assert edge.startswith("mqa") and "higher" in edge
+    write_run(tmp_path, "mqa", 0, None, status="failed", settings={"train.lr": 0.08})
+    assert not warned(compared(tmp_path), "edge")
+
+
+def test_a_rate_that_ran_only_on_a_lucky_seed_is_not_the_best(tmp_path):
+    write_group(tmp_path, "mha", BASE)
+    write_run(tmp_path, "mha", 2, BASE[2] + 0.05, settings={"train.lr": 0.1})
+    write_group(tmp_path, "mqa", WORSE)
+    assert compared(tmp_path).baseline.group.lr == 0.01
+
+
+def test_the_frontier_leaves_out_what_is_beaten_on_both_counts(tmp_path):
+    for kind, loss in {"mha": 3.05, "gqa": 3.1, "mla": 3.0, "mqa": 3.2}.items():
+        write_run(tmp_path, kind, 0, loss)
+    assert [row.name for row in compared(tmp_path).frontier] == ["mqa", "mla"]
+
+
+def arguments(*folders):
+    lines = [shlex.split(line) for line in commands(compared(*folders), folders, [])]
+    return [words[2:] for words in lines[:-1]], lines[-1][4:]
+
+
+def test_a_sweep_gets_its_own_command_with_more_seeds(tmp_path):
+    sweep, typed = tmp_path / "my sweep", ["study=kv", "seed=5,6,7", "out=old", "heads=8"]
+    write_group(sweep, "mha", dict(enumerate(BASE, 5)), command=typed, settings={"study": "kv"})
+    write_group(sweep, "gqa", dict(enumerate(NOISY, 5)), command=typed, settings={"study": "kv"})
+    ((*kept, seeds, out),), again = arguments(sweep)
+    assert (kept, out, again) == (["study=kv", "heads=8"], f"out={sweep}", [str(sweep)])
+    listed = seeds.removeprefix("seed=")
+    listed = range(int(listed[6:-1])) if "range" in listed else list(map(int, listed.split(",")))
+    assert {5, 6, 7} < set(listed) and len(set(listed)) == compared(sweep).rows[1].seeds_needed
+
+
+def test_single_runs_get_a_sweep_of_only_the_missing_seeds(tmp_path):
+    a = write_run(tmp_path, "mha", 0, 3.0, command=["attn=mha"])
+    b = write_run(tmp_path, "mqa", 1, 3.0, command=["attn=mqa", "seed=1", "train.stop_after=5"])
+    train, again = arguments(a, b)
+    assert train == [
+        ["-m", "attn=mha", "seed=1,2", f"out={a}-seeds"],
+        ["-m", "attn=mqa", "seed=0,2", f"out={b}-seeds"],
+    ]
+    assert again == [str(a), str(b), f"{a}-seeds", f"{b}-seeds"]
