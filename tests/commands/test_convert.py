@@ -1,0 +1,125 @@
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from headlab import checkpoint
+from headlab.commands import convert
+from headlab.commands.texts import add_text_arguments, load_texts
+from headlab.data import Tokenizer
+from headlab.errors import UserError
+from headlab.evaluation import mean_loss
+from tests.helpers import python, random_model
+
+TEXT = "".join(f"{n} squared is {n * n}. " for n in range(400))
+HELD_OUT = "Words that calibration never saw. " * 3
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("text.txt").write_text(TEXT)
+    Path("eval.txt").write_text(HELD_OUT)
+    checkpoint.save("model/last.ckpt", random_model("mha"), Tokenizer.for_bytes())
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def command(arguments):
+        argv = f"convert --ckpt model --out new --kv-heads 2 {arguments}".split()
+        monkeypatch.setattr(sys, "argv", argv)
+        convert.main()
+        printed = capsys.readouterr().out
+        return json.loads(printed) if "--json" in arguments else printed
+
+    return command
+
+
+def texts(arguments):
+    parser = argparse.ArgumentParser()
+    add_text_arguments(parser)
+    fit, held_out, _ = load_texts(parser.parse_args(arguments.split()), Tokenizer.for_bytes(), 32)
+    return [bytes(window).decode() for window in fit.tolist()], bytes(held_out).decode()
+
+
+@pytest.mark.parametrize("method", ["calibrated", "mean", "first", "random"])
+def test_the_figures_describe_the_saved_model_and_the_input_is_untouched(run, method):
+    original = Path("model/last.ckpt").read_bytes()
+    result = run(f"--json --method {method} --text text.txt --eval-text eval.txt --max-tokens 640")
+    assert Path("model/last.ckpt").read_bytes() == original
+    for when, folder, kv_heads in [("before", "model", 8), ("after", "new", 2)]:
+        model, tokenizer = checkpoint.load(folder)
+        loss = mean_loss(model, tokenizer.encode(HELD_OUT), 32)
+        assert result[f"loss_{when}"] == pytest.approx(loss)
+        assert result[f"kv_heads_{when}"] == model.config.kv_heads == kv_heads
+        assert result[f"kv_elements_per_token_{when}"] == model.new_cache(1, 1).nbytes // 4
+    assert result["calibration_tokens"] == (640 if method == "calibrated" else 0)
+
+
+def test_the_report_shows_loss_cache_and_the_next_step(run):
+    printed = run("--text text.txt --max-tokens 256 --eval-tokens 100")
+    for part in ["512 B", "128 B", "loss, nats a token", "100 held-out tokens", "init=new"]:
+        assert part in printed
+
+
+def test_pooling_needs_no_text_and_then_reports_no_loss(run):
+    assert run("--method mean --json")["loss_after"] is None
+    assert "not measured" in run("--method first --out other")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ("", "calibration needs --text"),
+        ("--text text.txt --kv-heads 3", r"\[1, 2, 4\]"),
+        ("--text text.txt --out model", "already exists"),
+        ("--text text.txt --context 33", "above the model's context, 32"),
+        ("--text text.txt --context 1", "context of 2 or more"),
+        ("--text short.txt", "too short"),
+        ("--text text.txt --eval-text short.txt", "one token"),
+    ],
+)
+def test_a_mistake_is_named_and_nothing_is_written(run, arguments, reason):
+    Path("short.txt").write_text("a")
+    with pytest.raises(UserError, match=reason):
+        run(arguments)
+    assert not list(Path().glob("new/*"))
+
+
+def test_the_real_command_refuses_without_a_traceback():
+    arguments = "-m headlab convert --ckpt model --kv-heads 3 --out new"
+    assert "[1, 2, 4]" in python(*arguments.split(), cwd=Path.cwd(), ok=False).stderr
+
+
+@pytest.mark.parametrize("eval_text", ["", "--eval-text text.txt", "--eval-text part.txt"])
+def test_the_evaluation_text_is_never_fitted_to(eval_text):
+    Path("text.txt").write_text("a" * 500 + "b" * 101)
+    Path("part.txt").write_text("b" * 101)
+    fit, held_out = texts(f"--text text.txt --eval-tokens 100 {eval_text}")
+    assert held_out == "b" * 101
+    assert fit == ["a" * 33] * 15
+
+
+@pytest.mark.parametrize("length", [1_000, 1_000_000])
+def test_the_windows_are_spread_over_the_whole_text(length):
+    Path("text.txt").write_text("".join(letter * length for letter in "abcd") + "e" * 11)
+    fit, held_out = texts("--text text.txt --max-tokens 256 --eval-tokens 10")
+    assert len(fit) == 8 and {window[-1] for window in fit} == set("abcd")
+    assert held_out == "e" * 11
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "kv_heads"), [("openai-community/gpt2", 6), ("HuggingFaceTB/SmolLM2-135M", 1)]
+)
+def test_calibration_beats_mean_pooling_on_real_models(run, model, kv_heads):
+    from pydoc_data.topics import topics
+
+    Path("text.txt").write_text("\n".join(topics.values()), "utf-8")
+    common = f"--json --ckpt {model} --kv-heads {kv_heads} --text text.txt --context 128"
+    common += " --max-tokens 1024 --eval-tokens 256"
+    mean, calibrated = run(f"{common} --method mean"), run(f"{common} --out calibrated")
+    before = mean["loss_before"]
+    assert calibrated["loss_after"] - before < 0.5 * (mean["loss_after"] - before)
