@@ -4,10 +4,9 @@ import json
 from base64 import b64decode, b64encode
 from collections.abc import Iterable
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .messages import DataError
+from .remote import model_file
 from .tokenizer import EOT, Ids, Tokenizer
 
 if TYPE_CHECKING:
@@ -54,18 +53,7 @@ class BpeTokenizer(Tokenizer):
 
     @classmethod
     def gpt2(cls) -> "BpeTokenizer":
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-        path = try_to_load_from_cache(GPT2, "tokenizer.json")
-        try:
-            if not isinstance(path, str):
-                path = hf_hub_download(GPT2, "tokenizer.json")
-        except Exception as error:  # the client's errors share no base class
-            raise DataError(
-                f"Cannot download the vocabulary of {GPT2} ({type(error).__name__}). "
-                "tokenizer=bpe, char and bytes need no network."
-            ) from error
-        vocab = json.loads(Path(path).read_bytes())["model"]["vocab"]
+        vocab = json.loads(model_file(GPT2, "tokenizer.json").read_bytes())["model"]["vocab"]
         del vocab[EOT]
         return cls("gpt2", _pack(_in_order(vocab)))
 
@@ -97,7 +85,8 @@ def byte_level_json(tokens: list[bytes]) -> str:
 
     ranks = {token: rank for rank, token in enumerate(tokens)}
     vocab = {spell(token): rank for token, rank in ranks.items()} | {EOT: len(tokens)}
-    merges = [tuple(map(spell, _halves(token, ranks))) for token in tokens if len(token) > 1]
+    halves = (_halves(token, ranks) for token in tokens if len(token) > 1)
+    merges = [(spell(left), spell(right)) for left, right in halves]
     tokenizer = Tokenizer(models.BPE(vocab, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

@@ -15,7 +15,7 @@ import numpy as np
 from . import cache
 from .bpe import BpeTokenizer
 from .config import DataConfig, TokenizerConfig
-from .messages import DataError, Notes, progress, say
+from .messages import DataError, Notes, no_text, progress, say
 from .sources import Source, open_sources
 from .spool import SEPARATOR, Split, Spool
 from .tokenizer import CharTokenizer, Ids, Tokenizer
@@ -124,8 +124,7 @@ def _build(
 def _spool(path: Path, source: Source, limit: int | None, notes: Notes) -> Spool:
     spool = Spool(path, source.read(notes), limit)
     if not len(spool.ends):
-        why = "".join(f"; {line}" for line in notes.lines())
-        raise DataError(f"{source.name} holds no text: it is empty{why}.")
+        raise no_text(source.name, notes)
     return spool
 
 

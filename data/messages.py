@@ -15,7 +15,7 @@ class Notes:
         self._seen: dict[str, tuple[str, int]] = {}
 
     def add(self, message: str, where: str = "", count: int = 1) -> None:
-        """`{n}` in the message stands for the sum of the counts."""
+        """`{n}` in the message stands for the sum of the counts, and `{s}` for its plural."""
         if count:
             first, total = self._seen.get(message, (where, 0))
             self._seen[message] = first, total + count
@@ -24,12 +24,17 @@ class Notes:
         lines = []
         for message, (first, total) in self._seen.items():
             if "{n}" in message:
-                line = message.replace("{n}", f"{total:,}")
+                line = message.replace("{n}", f"{total:,}").replace("{s}", "s" * (total > 1))
                 lines.append(f"{line} (first: {first})" if first else line)
             else:
                 more = f" and {total - 1:,} more" if total > 1 else ""
                 lines.append(f"{first}{more}: {message}" if first else message)
         return lines
+
+
+def no_text(name: str, notes: Notes) -> DataError:
+    why = "".join(f"; {line}" for line in notes.lines())
+    return DataError(f"{name} is empty, or holds no text{why}. Give a path that has some.")
 
 
 def say(*lines: str) -> None:

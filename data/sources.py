@@ -1,22 +1,44 @@
 """Where the documents come from: the user's files, a preset or the Hub."""
 
 import os
+import re
 import sys
 import sysconfig
 import tokenize
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from . import cache
+from . import cache, remote
 from .config import DataConfig
-from .messages import DataError, Notes
-from .spool import Document
+from .files import find_files, read_files
+from .messages import DataError, Notes, no_text, say
+from .records import texts
+from .spool import VAL_BYTES, Document
 
-# Tests, and tables that programs wrote.
-_NOT_PYTHON_PROSE = {
+# Of the standard library: tests, and tables that programs wrote.
+_LEFT_OUT = {
     *("test", "tests", "idle_test", "__pycache__", "encodings", "pydoc_data"),
     *("entities.py", "stringprep.py", "_casefix.py", "_opcode_metadata.py"),
+}
+
+
+@dataclass(frozen=True)
+class _HubSet:
+    id: str
+    subset: str | None = None
+    val_split: str | None = None
+    max_tokens: int = 100_000_000  # some data sets would fill any disk
+    lines: bool = False  # its rows are the lines of one text
+
+
+_HUB_PRESETS = {
+    "wikitext": _HubSet(
+        "Salesforce/wikitext", "wikitext-2-raw-v1", "validation", 10**9, lines=True
+    ),
+    "tinystories": _HubSet("roneneldan/TinyStories", None, "validation", 50_000_000),
+    "fineweb_edu": _HubSet("HuggingFaceFW/fineweb-edu", "sample-10BT"),
 }
 
 
@@ -36,21 +58,64 @@ def open_sources(config: DataConfig) -> tuple[Source, Source | None]:
     val = _files(config.val_path, config) if config.val_path else None
     if config.path:
         return _files(config.path, config), val
-    if config.name == "python":
+    if not config.hub and config.name == "python":
         return _standard_library(), val
-    raise DataError(f"data={config.name} cannot be read. Use data=python or data.path.")
+    if not config.hub and config.name == "shakespeare":
+        return Source("shakespeare", remote.SHAKESPEARE_SHA256, remote.read_shakespeare), val
+
+    preset = _HubSet(config.hub) if config.hub else _HUB_PRESETS[config.name]
+    val_split = config.val_split or (None if config.val_fraction else preset.val_split)
+    if val_split and not val:
+        val = _hub(preset, val_split, config)
+    return _hub(preset, config.split, config), val
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
     """The text of a file, folder or glob, with a blank line between documents."""
-    return Path(path).expanduser().read_text("utf-8-sig")
+    notes = Notes()
+    documents = read_files(find_files(os.fspath(path), notes), DataConfig(), notes)
+    try:
+        parts = ["".join(document) for document in documents]
+    except DataError as error:
+        if not re.search(r"data\.(column|encoding|header|delimiter|format)", str(error)):
+            raise
+        raise DataError(
+            f"{error} Only training has data.* settings: for this command, save the file as "
+            "UTF-8, with the text in a column called 'text' if it has columns."
+        ) from None
+    if not parts:
+        raise no_text(os.fspath(path), notes)
+    say(*notes.lines())
+    return "\n\n".join([*(text.removesuffix("\n") for text in parts[:-1]), parts[-1]])
 
 
 def _files(pattern: str, config: DataConfig) -> Source:
-    path = Path(pattern).expanduser()
-    if not path.is_file():
-        raise DataError(f"{path} is not a file. Check data.path.")
-    return Source(pattern, cache.content_hash([path]), lambda notes: iter([[read_text(path)]]))
+    found = Notes()
+    files = find_files(pattern, found)
+    key = cache.content_hash(files)
+    return Source(pattern, key, partial(read_files, files, config), tuple(found.lines()))
+
+
+def _hub(preset: _HubSet, split: str, config: DataConfig) -> Source:
+    subset = config.subset or preset.subset
+    name = os.path.expanduser(preset.id)  # noqa: PTH111 - an id is not always a path
+    # `datasets` also reads a local folder, which may be edited.
+    state = cache.content_hash(find_files(name, Notes())) if Path(name).is_dir() else None
+
+    def read(notes: Notes) -> Iterator[Document]:
+        rows = enumerate(remote.stream_rows(name, subset, split), 1)
+        if preset.lines:
+            yield (row["text"] for _, row in rows)
+        else:
+            yield from ([text] for text in texts(rows, name, config.column, notes, unit="row"))
+
+    return Source(
+        f"{name} ({split})",
+        cache.digest(name, subset, split, state),
+        read,
+        max_tokens=preset.max_tokens,
+        max_bytes=None if preset.lines else VAL_BYTES,
+    )
 
 
 def _standard_library() -> Source:
@@ -59,8 +124,8 @@ def _standard_library() -> Source:
         if folder == str(root):  # leaves out site-packages, and what the build or a distro added
             folders[:] = [name for name in folders if name in sys.stdlib_module_names]
             names = [name for name in names if name[:-3] in sys.stdlib_module_names]
-        folders[:] = sorted(set(folders) - _NOT_PYTHON_PROSE)
-        names = sorted(set(names) - _NOT_PYTHON_PROSE)
+        folders[:] = sorted(set(folders) - _LEFT_OUT)
+        names = sorted(set(names) - _LEFT_OUT)
         files += [Path(folder, name) for name in names if name.endswith(".py")]
 
     def read(notes: Notes) -> Iterator[Document]:

@@ -17,6 +17,7 @@ Document = Iterable[str]  # in pieces, so that none has to fit in memory
 SEPARATOR = b"\xff"  # between documents; UTF-8 never uses this byte
 VAL_FRACTION = 0.1
 VAL_BYTES = 1_000_000  # by default, of many documents: a run evaluates all of it, several times
+_COPIES = "left {n} duplicate{s} of validation documents out of training"
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,3 @@ class Spool:
         with self.path.open("rb") as file:
             file.seek(self.starts[index] + head)
             return head + len(file.read(size).decode()[:left].encode())
-
-
-_COPIES = "left {n} copies of validation documents out of training"
