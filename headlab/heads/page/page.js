@@ -14,7 +14,7 @@ const label = (score) => score.replace("_", " ");
 const fixed = (value) => (value === null ? "–" : value.toFixed(2));
 const ranked = (values) => values.map((_, i) => i).sort((a, b) => values[b] - values[a]);
 
-const state = { score: "induction", head: 0, hover: null, at: T - 1, chosen: [] };
+const state = { score: "previous_token", head: 0, hover: null, at: T - 1, chosen: [] };
 
 // Each head's lower triangle, row after row, in 16 bits.
 function weight(head, query, key) {
@@ -79,7 +79,7 @@ function choose(token) {
   if (before.includes(token)) state.chosen = before.filter((other) => other !== token);
   else state.chosen = before.length === 1 ? [...before, token] : [token];
   if (link()) update({ score: "link", head: ranked(valuesOf("link"))[0], hover: null });
-  else update({ score: state.score === "link" ? "induction" : state.score });
+  else update({ score: state.score === "link" ? "previous_token" : state.score });
 }
 
 function drawMap() {
