@@ -26,14 +26,10 @@ def main() -> None:
     parser.add_argument(
         "--max-tokens", type=positive_int, help="predict tokens 1 to this one (default: all)"
     )
-    parser.add_argument(
-        "--device", default="auto", help="cpu, cuda, cuda:N or mps (default: the best one here)"
-    )
     args = parser.parse_args()
     source = chosen_model(args.ckpt)
 
     from headlab.checkpoint import load
-    from headlab.completion import to_device
     from headlab.data import read_text
 
     text = read_text(args.text)
@@ -47,7 +43,7 @@ def main() -> None:
     tokens = len(ids) - 1
     if tokens < 1:
         raise UserError(f"{args.text} is too short: it needs 2 tokens or more, and has {len(ids)}")
-    nats = total_nats(to_device(model, args.device), ids, context)
+    nats = total_nats(model, ids, context)
     size = len(tokenizer.decode_bytes(ids[1:]))
     loss, bits_per_byte = nats / tokens, nats / math.log(2) / size
     if not loss < 700:  # NaN, or a perplexity beyond any float
@@ -63,10 +59,12 @@ def main() -> None:
 
 
 def total_nats(model: "GPT", ids: list[int], context: int) -> float:
+    import torch
     from tqdm import tqdm
 
     from headlab.evaluation import mean_loss
 
+    model.to("cuda" if torch.cuda.is_available() else "cpu")  # in fp32, so that figures compare
     predicted, total = len(ids) - 1, 0.0
     stride = context * max(1, 2048 // context)  # whole windows, between updates of the bar
     with tqdm(total=predicted, unit="token", delay=2, leave=False, disable=None) as bar:

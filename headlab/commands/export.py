@@ -48,7 +48,7 @@ def main() -> None:
     if form == "gguf":
         print(f'  llama-completion -m {shlex.quote(str(out))} -p "The" -n 50')
     else:
-        print(f'  transformers.pipeline("text-generation", {str(out)!r})("The", max_new_tokens=50)')
+        print(f"  transformers.pipeline('text-generation', {str(out)!r})('The', max_new_tokens=50)")
 
 
 if __name__ == "__main__":

@@ -86,8 +86,7 @@ def import_config(theirs: dict[str, Any]) -> ModelConfig:
     if not isinstance(family, str) or family not in FIELDS:
         raise unsupported("this family", "model_type", family, f"It loads {', '.join(FIELDS)}")
     refuse_other_arithmetic(theirs, family)
-    if family != "gpt2":
-        theirs = theirs | plain_rope(theirs)
+    theirs = theirs | (gpt2_aliases(theirs) if family == "gpt2" else plain_rope(theirs))
     ours = {field: typed(theirs, *entry) for field, entry in FIELDS[family].items()}
     ours["kv_heads"] = ours.get("kv_heads") or ours["heads"]
     ours["head_dim"] = ours.get("head_dim") or ours["width"] // ours["heads"]
@@ -133,15 +132,22 @@ def refuse_other_arithmetic(theirs: dict[str, Any], family: str) -> None:
             raise unsupported(feature, key, theirs[key])
 
 
+def gpt2_aliases(theirs: dict[str, Any]) -> dict[str, Any]:
+    """transformers lets Llama's names for four sizes override GPT-2's own."""
+    names = {LLAMA[f][0]: FIELDS["gpt2"][f][0] for f in ("context", "layers", "width", "heads")}
+    return {name: theirs[alias] for alias, name in names.items() if alias in theirs}
+
+
 def plain_rope(theirs: dict[str, Any]) -> dict[str, Any]:
     """transformers 5 keeps in rope_parameters what 4 kept in rope_theta and rope_scaling."""
-    found = {key: theirs[key] for key in ("rope_theta", "partial_rotary_factor") if key in theirs}
+    plain = {"rope_theta", "partial_rotary_factor"}
+    found = {key: theirs[key] for key in theirs if key in plain}
     for key in ("rope_parameters", "rope_scaling"):
         rope = theirs.get(key) or {}
         if (
             not isinstance(rope, dict)
             or rope.get("rope_type", rope.get("type", "default")) != "default"
-            or rope.keys() - {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
+            or rope.keys() - {"rope_type", "type", *plain}
         ):
             raise unsupported("RoPE scaling", key, rope)
         found |= rope

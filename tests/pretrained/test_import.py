@@ -69,6 +69,12 @@ def test_a_config_as_transformers_4_wrote_it(tmp_path):
     assert_same_logits(load(tmp_path)[0], theirs, IDS)
 
 
+def test_gpt2_with_llamas_name_for_its_head_count(tmp_path):
+    theirs = their_model("gpt2")
+    edit_json(save_theirs(theirs, tmp_path) / "config.json", ["n_head"], num_attention_heads=6)
+    assert_same_logits(load(tmp_path)[0], type(theirs).from_pretrained(tmp_path), IDS)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_shards(tmp_path, dtype):
     theirs = their_model("llama")

@@ -11,7 +11,9 @@ from transformers.activations import NewGELUActivation
 
 from headlab.checkpoint import load
 from headlab.commands import evaluate
+from headlab.data.bpe import BpeTokenizer
 from headlab.pretrained import export_gguf, export_huggingface
+from tests.helpers import random_model
 
 from . import llama_cpp
 from .support import CORPUS, assert_same_logits, greedy, run_main
@@ -77,3 +79,11 @@ def test_llama_cpp(pair, tmp_path):
         llama_cpp.assert_same_greedy_text(path, pair.model, pair.tokenizer, PROMPT, 20)
     finally:
         path.unlink()
+
+
+def test_a_model_made_here_with_gpt2s_vocabulary(tmp_path):
+    tokenizer, model = BpeTokenizer.gpt2(), random_model(vocab_size=50304)
+    export_huggingface(model, tokenizer, tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path).encode(CORPUS) == tokenizer.encode(CORPUS)
+    export_gguf(model, tokenizer, tmp_path / "model.gguf")
+    assert llama_cpp.tokenize(tmp_path / "model.gguf", CORPUS) == tokenizer.encode(CORPUS)
