@@ -13,6 +13,10 @@ from .statistics import Difference, Estimate, difference, estimate, seeds_needed
 
 CACHE_BYTES = 2  # for an element, as models are served
 TABLE_CONTEXT = 2048  # the table shows decoding at this context, the chart at all of them
+SPEED_KEYS = (
+    *("compile", "trainer.devices", "trainer.num_nodes"),
+    *("train.micro_batch_size", "train.activation_checkpointing"),
+)
 
 
 @dataclass(eq=False)
@@ -158,12 +162,6 @@ def unequal_terms(result: Comparison) -> Iterator[str]:
     }
     if len(machines) > 1:
         yield "The runs differ in device or speed settings, so training speeds do not compare."
-
-
-SPEED_KEYS = (
-    *("compile", "trainer.devices", "trainer.num_nodes"),
-    *("train.micro_batch_size", "train.activation_checkpointing"),
-)
 
 
 def uneven_seeds(result: Comparison) -> Iterator[str]:

@@ -13,12 +13,13 @@ from .shape import Layer, Shape, grouped, latent
 
 FULL, WINDOW, STATE = "full", "window", "state"
 LAYER_TYPES = {
-    **dict.fromkeys(("full_attention", "attention", "global", "hybrid", "*"), FULL),
+    **dict.fromkeys(
+        ("full_attention", "indexed_attention", "attention", "global", "hybrid", "*"), FULL
+    ),
     **dict.fromkeys(("sliding_attention", "chunked_attention", "local"), WINDOW),
     **dict.fromkeys(("linear_attention", "mamba", "recurrent", "conv", "mlp", "moe"), STATE),
     **dict.fromkeys("ME-", STATE),  # as hybrid_override_pattern spells them
 }
-ENCODERS = ("MaskedLM", "ForImageClassification")
 
 
 def from_config(config: Mapping[str, Any], source: str) -> Shape:
@@ -27,9 +28,8 @@ def from_config(config: Mapping[str, Any], source: str) -> Shape:
         if isinstance(config.get(key), dict):
             config = config[key]
             notes.append(f"Only the language model under {key} is counted.")
-    if config.get("is_encoder_decoder") or any(
-        name in str(config.get("architectures")) for name in ENCODERS
-    ):
+    encoder = "type_vocab_size" in config or "MaskedLM" in str(config.get("architectures"))
+    if config.get("is_encoder_decoder") or (encoder and not config.get("is_decoder")):
         raise UserError(f"{source} is not a decoder-only model, and plan covers only those")
     if isinstance(config.get("attn_config"), dict):  # MPT and DBRX
         config = {**config["attn_config"], **config}
@@ -94,9 +94,9 @@ def layer_type(fields: Fields, layer: int) -> str:
         return FULL if layer % period == fields.optional("attn_layer_offset") else STATE
     if period := fields.optional("full_attention_interval"):
         return STATE if (layer + 1) % period else FULL
-    for key in ("attn_layer_indices", "full_attn_idxs"):
-        if isinstance(listed := fields.get(key), list):
-            return FULL if layer in listed else STATE
+    if "attn_layer_indices" in fields.values or fields.get("full_attn_idxs"):
+        listed = fields.get("attn_layer_indices") or fields.get("full_attn_idxs") or ()
+        return FULL if layer in listed else STATE
     if isinstance(cycle := fields.get("block_types"), list):
         return WINDOW if cycle[layer % len(cycle)] == "attention" else STATE
     if isinstance(listed := fields.get("hybrid_layer_pattern"), list):
@@ -145,7 +145,10 @@ def overrides(fields: Fields, index: int, kind: str) -> dict[str, Any]:
     if isinstance(listed := fields.get("per_layer_config"), dict):
         return next((own for key, own in listed.items() if str(key).zfill(9) == f"{index:09}"), {})
     if kind == WINDOW:
-        return {key[4:]: value for key, value in fields.values.items() if key.startswith("swa_")}
+        found = {key[4:]: value for key, value in fields.values.items() if key.startswith("swa_")}
+        if fields.family == "mimo_v2_flash":
+            found.setdefault("num_key_value_heads", 2 * fields.number("num_key_value_heads"))
+        return found
     found = {"head_dim": fields.get("global_head_dim")}
     if fields.get("attention_k_eq_v") is not False:
         found["num_key_value_heads"] = fields.get("num_global_key_value_heads")

@@ -8,7 +8,8 @@ from headlab.model import GPT, Generation, Sampling, cache_elements_per_token
 
 CONTEXTS = (128, 512, 2048, 8192)
 BATCH = 8
-STEPS = 8
+MOST_STEPS = 32
+CACHE_READS = 16384  # tokens a row in one timing, so that long contexts take fewer steps
 ROUNDS = 5
 LARGEST_CACHE = 2**30  # bytes; longer contexts are left out
 
@@ -17,7 +18,7 @@ def decode_speeds(models: Sequence[GPT]) -> list[dict[int, float]]:
     """For each model, tokens a second over all rows, by context."""
     elements = max(cache_elements_per_token(model.config) for model in models)
     contexts = [n for n in CONTEXTS if 4 * elements * BATCH * n <= LARGEST_CACHE] or [CONTEXTS[0]]
-    models = [with_context(model, contexts[-1] + STEPS + 1) for model in models]
+    models = [with_context(model, contexts[-1] + MOST_STEPS + 1) for model in models]
     speeds: list[dict[int, float]] = [{} for _ in models]
     for context in contexts:
         # The models take turns, so that a busy moment on the machine slows them all.
@@ -36,7 +37,8 @@ def with_context(model: GPT, context: int) -> GPT:
 
 
 def decode_speed(model: GPT, context: int) -> float:
-    generation = Generation(model, [[0] * context] * BATCH, STEPS + 1, Sampling(temperature=0))
+    steps = min(MOST_STEPS, CACHE_READS // context)
+    generation = Generation(model, [[0] * context] * BATCH, steps + 1, Sampling(temperature=0))
     assert generation.cache
     # A step costs the same whatever the cache holds, so it is declared full and not prefilled.
     # The first step, which Generation counts as the prefill, is then a warm-up.

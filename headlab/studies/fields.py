@@ -11,7 +11,7 @@ ALIASES = {
     "num_attention_heads": ("n_head", "n_heads", "num_heads", "attention_heads", "num_query_heads"),
     "num_key_value_heads": ("num_kv_heads", "n_kv_heads", "n_head_kv", "kv_n_heads"),
     "hidden_size": ("n_embd", "n_embed", "d_model", "model_dim"),
-    "head_dim": ("kv_channels", "attention_head_dim"),
+    "head_dim": ("attention_head_dim", "kv_channels"),
     "intermediate_size": ("n_inner", "ffn_hidden_size"),
     "max_position_embeddings": ("n_positions", "max_seq_len", "seq_length", "max_context_length"),
     "sliding_window": ("sliding_window_size", "window_size", "attention_window_size"),

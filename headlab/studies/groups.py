@@ -121,7 +121,7 @@ def differing(groups: Sequence[Group]) -> list[str]:
 def name_and_sort(groups: Sequence[Group]) -> list[Group]:
     keys = differing(groups)
     others = [key for key in keys if key not in HEAD_KEYS and not follows(key, keys, groups)]
-    with_heads = not others or any(key in HEAD_KEYS for key in keys)
+    with_heads = not others or len({head_name(group, groups) for group in groups}) > 1
     for shorten in (True, False):  # two paths can end alike
         for group in groups:
             words = [head_name(group, groups)] if with_heads else []

@@ -131,7 +131,7 @@ def describe(shape: Shape) -> str:
         found = sorted({getattr(layer, field) or 0 for layer in shape.layers})
         return f"{found[0]} to {found[-1]}" if len(found) > 1 else str(found[0])
 
-    shared = f"{values('cached')} latent" if shape.kind == "mla" else f"{values('kv_heads')} KV"
+    shared = f"{values('cached')} cached" if shape.kind == "mla" else f"{values('kv_heads')} KV"
     return f"{values('heads')} × {values('head_dim')}, {shared}"
 
 
@@ -140,12 +140,13 @@ def plan(shape: Shape, load: Load) -> dict[str, Any]:
     notes = list(shape.notes)
     if missing := [kind.upper() for kind, found in shapes.items() if not found]:
         heads = shape.layers[0].heads
-        notes.append(f"With a head count of {heads} there is no {' or '.join(missing)} of its own.")
+        notes.append(f"With a head count of {heads}, no layout is {' or '.join(missing)}.")
     if shape.context and load.context > shape.context:
         notes.append(f"The model was made for a context of {shape.context:,}.")
     if load.memory is not None:
         weights = "the weights and the cache" if shape.rest else "the cache alone, not the weights"
         notes.append(f"The memory holds {weights}. Activations and the runtime come on top.")
+        notes.append("Max batch is at this context, and max context is at this batch.")
     return needs(shape, load) | {
         "layers": len(shape.layers),
         "context": load.context,
@@ -167,7 +168,7 @@ def as_text(found: dict[str, Any]) -> str:
     table: Table = {"Kind": [kind.upper() + " (this)" * (kind == own) for kind in rows]}
     for title, key, style in (
         ("Heads", "heads", str),
-        ("Parameters", "params", count),
+        ("Parameters", "params", lambda params: count(params).replace("G", "B")),
         ("FLOPs/token", "flops_per_token", count),
         ("Cache/token", "kv_bytes_per_token", size),
         ("Cache", "kv_bytes", size),
@@ -190,5 +191,5 @@ def as_text(found: dict[str, Any]) -> str:
         fit = f"this {'fits' if found['fits'] else 'does not fit'} {size(memory)}"
         if (found["weight_bytes"] or 0) > memory:
             fit = f"the weights alone do not fit {size(memory)}"
-        lines.append(f"Memory:  {fit}. Max batch is at this context, and max context at this batch")
+        lines.append(f"Memory:  {fit}")
     return "\n\n".join(filter(None, ["\n".join(lines), markdown(table), "\n".join(found["notes"])]))

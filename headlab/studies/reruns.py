@@ -6,19 +6,15 @@ from pathlib import Path
 
 from headlab.wording import command_line, short_path
 
-from .comparison import Comparison, Row
+from .comparison import Comparison
 from .runs import Run
 
 MULTIRUN = ("-m", "--multirun")
 
 
-def unsettled(result: Comparison) -> list[Row]:
-    return [row for row in result.rows if row.seeds_needed]
-
-
 def commands(result: Comparison, folders: Sequence[Path], flags: Sequence[str]) -> list[str]:
     """What to train, then how to compare again. Empty when no seeds are needed."""
-    rows = unsettled(result)
+    rows = [row for row in result.rows if row.seeds_needed]
     if not rows:
         return []
     groups = [row.group for row in (result.baseline, *rows)]
@@ -47,7 +43,7 @@ def commands(result: Comparison, folders: Sequence[Path], flags: Sequence[str]) 
 
 
 def in_sweep(run: Run) -> bool:
-    return bool(run.config.get("study")) or any(flag in run.summary["command"] for flag in MULTIRUN)
+    return any(word in MULTIRUN or word.startswith("study=") for word in run.summary["command"])
 
 
 def train_command(run: Run, seeds: set[int], out: Path) -> str:

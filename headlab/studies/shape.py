@@ -76,12 +76,12 @@ class Shape:
     @property
     def params(self) -> int | None:
         attention = sum(layer.weights + layer.vectors for layer in self.layers)
-        return self.rest and self.rest.params + attention
+        return self.rest.params + attention if self.rest else None
 
     def flops_per_token(self, context: int) -> int | None:
         """Forward, for a token that attends to a full context."""
         attention = sum(layer.weights + layer.mixing * layer.kept(context) for layer in self.layers)
-        return self.rest and 2 * (self.rest.multiplied + attention)
+        return 2 * (self.rest.multiplied + attention) if self.rest else None
 
     def cache_elements(self, context: int) -> int:
         return sum(layer.cached * layer.kept(context) for layer in self.layers)

@@ -3,15 +3,17 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cache
 from statistics import fmean, stdev
 
 import numpy as np
-from scipy import stats
+from numpy.typing import NDArray
+from scipy import special, stats
 
 ALPHA = 0.05  # the chance that any interval in a table of differences misses
 POWER = 0.8  # the chance that the seeds asked for reach a verdict
 FIRST_SEEDS = 3  # asked for where there is no spread to go by
-MOST_SEEDS = 1000
+SEED_COUNTS = (*range(3, 21), 25, 30, 40, 50, 70, 100, 150, 200, 300, 500, 1000)
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ def estimate(values: Collection[float], alpha: float = ALPHA) -> Estimate:
     return Estimate(fmean(values), half)
 
 
+@cache
 def critical(alpha: float, seeds: int) -> float:
     return float(stats.t.isf(alpha / 2, seeds - 1))
 
@@ -81,11 +84,26 @@ def verdict(gap: Estimate, margin: float) -> str:
 
 def seeds_needed(gap: Difference, margin: float) -> int | None:
     """Seeds in all for a likely verdict, if the gap and its spread are as seen. None: too many."""
-    if gap.spread is None:
+    if not gap.spread:
         return FIRST_SEEDS
-    # The interval must shrink clear of 0 or inside the margin, whichever comes first.
-    room = max(abs(gap.mean), margin - abs(gap.mean))
-    n = np.arange(gap.seeds + 1, MOST_SEEDS + 1)
-    reach = stats.t.isf(gap.alpha / 2, n - 1) + stats.t.ppf(POWER, n - 1)
-    enough = n[reach * gap.spread / np.sqrt(n) < room]
+    counts = np.array(SEED_COUNTS)
+    error = gap.spread / np.sqrt(counts)[:, None]
+
+    def within(size: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The chance that the mean will lie between -size and size."""
+        below, above = special.ndtr((np.stack([-size, size]) - gap.mean) / error)
+        return np.asarray(above - below)
+
+    # Inconclusive is a mean too near 0 to be clear of it, and too far to be inside the margin.
+    half = error * likely_widths(gap.alpha)
+    still_open = (within(half) - within(np.maximum(margin - half, 0))).clip(min=0).mean(1)
+    enough = counts[(counts > gap.seeds) & (still_open <= 1 - POWER)]
     return int(enough[0]) if len(enough) else None
+
+
+@cache
+def likely_widths(alpha: float) -> NDArray[np.float64]:
+    """For each count of seeds, 20 equally likely half-widths, in true standard errors."""
+    freedom = np.array(SEED_COUNTS)[:, None] - 1
+    spreads = np.sqrt(stats.chi2.ppf(np.linspace(0.025, 0.975, 20), freedom) / freedom)
+    return np.asarray(stats.t.isf(alpha / 2, freedom) * spreads)

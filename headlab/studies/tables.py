@@ -10,7 +10,7 @@ from headlab.wording import size
 from .comparison import Comparison, Row
 from .groups import differing
 from .markdown import Table, count, markdown, printable
-from .statistics import ALPHA, MOST_SEEDS, Estimate
+from .statistics import ALPHA, SEED_COUNTS, Estimate
 
 LEVEL = f"{1 - ALPHA:.0%}"
 
@@ -20,7 +20,7 @@ def record(result: Comparison, row: Row) -> dict[str, Any]:
 
     def bounds(name: str, value: Estimate | None) -> dict[str, float | None]:
         low, high = (value and value.interval) or (None, None)
-        return {name: value and value.mean, f"{name}_low": low, f"{name}_high": high}
+        return {name: value.mean if value else None, f"{name}_low": low, f"{name}_high": high}
 
     summary = row.group.first.summary
     return {
@@ -149,7 +149,7 @@ def findings(result: Comparison) -> list[str]:
             line = f"against {base} is open: one seed cannot tell a gap from luck. "
             line += f"Start with {row.seeds_needed}"
         else:
-            seeds = f"About {row.seeds_needed}" if row.seeds_needed else f"Over {MOST_SEEDS:,}"
+            seeds = f"About {row.seeds_needed}" if row.seeds_needed else f"Over {SEED_COUNTS[-1]:,}"
             line = f"against {base} is open: the gap may be {between}. "
             line += f"{seeds} seeds in all would settle it"
         lines.append(f"{row.name} {line}.")

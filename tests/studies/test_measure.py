@@ -49,6 +49,7 @@ def test_a_model_that_sees_only_the_last_token_scores_nothing():
     assert list(scores.values()) == pytest.approx([0] * len(scores), abs=1e-5)
 
 
+@torch.no_grad()
 def test_recall_equals_the_same_figure_from_plain_logits():
     model, seen = random_model(), []
     hook = model.register_forward_pre_hook(
@@ -76,7 +77,7 @@ def test_timed_steps_decode_one_token_a_row_against_a_full_cache(kind, block, mo
     model.register_forward_pre_hook(lambda _, args: calls.append((args[0].shape, args[1].lengths)))
     monkeypatch.setattr("time.perf_counter", count().__next__)  # a second for each step
     assert decoding.decode_speed(model, 128) == decoding.BATCH
-    assert calls == [((8, 1), [length] * 8) for length in range(127, 136)]
+    assert calls == [((8, 1), [length] * 8) for length in range(127, 160)]
 
 
 def test_models_take_turns_and_one_slow_round_is_ignored(monkeypatch):

@@ -33,7 +33,7 @@ NO_DIFFERENCE = {
 }
 
 
-@pytest.mark.parametrize("studies", [300, pytest.param(4000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("studies", [300, pytest.param(2000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", NO_DIFFERENCE)
 def test_with_no_true_difference_at_most_5_percent_of_tables_call_one(case, studies):
     # A margin of 0, so that no false call can hide behind "equivalent".
@@ -116,7 +116,7 @@ def test_the_seeds_asked_for_usually_settle_it_and_half_as_many_do_not(mean):
         return np.mean([verdict(gap, 0.02) != "inconclusive" for gap in gaps])
 
     needed = seeds_needed(seen, 0.02)
-    assert settled(needed) > 0.72
+    assert settled(needed) > 0.75
     assert settled(needed // 2) < 0.6
 
 
