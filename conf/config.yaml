@@ -23,9 +23,9 @@ train:  # counted in optimizer steps
   steps: 700
   batch_size: 16  # sequences a step, over all devices
   micro_batch_size: null  # the most that a device takes at once; gradients accumulate
-  lr: null  # from the optimizer and the width
+  lr: null  # 0.01 for Muon or 0.003 for AdamW, × √(128 / model.width)
   warmup_steps: null  # 5% of the steps
-  schedule: linear  # after the warm-up: linear, cosine or inverse_sqrt
+  schedule: linear  # after the warm-up: linear (hold, then decay to 0), cosine or inverse_sqrt
   clip: 1.0  # the gradient's largest norm; 0 is off
   label_smoothing: 0.0
   activation_checkpointing: false

@@ -8,7 +8,7 @@ import torch
 
 from headlab.data import Tokenizer
 from headlab.errors import UserError
-from headlab.model import GPT, Generation, Sampling
+from headlab.model import GPT, Generation, Sampling, keep_freed_memory
 
 
 def to_device(model: GPT, name: str) -> GPT:
@@ -17,6 +17,7 @@ def to_device(model: GPT, name: str) -> GPT:
     present = [*["cuda"][: len(gpus)], *gpus, *["mps"][: torch.backends.mps.is_available()], "cpu"]
     if name not in ("auto", *present):
         raise UserError(f"--device {name} is not here. Use one of {', '.join(present)}")
+    keep_freed_memory()
     device = torch.device(present[0] if name == "auto" else name)
     half = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
     return model.to(device, torch.bfloat16 if half else torch.float32)

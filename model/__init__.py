@@ -9,6 +9,7 @@ from .config import ModelConfig, ModelError, default_kv_heads, divisors
 from .cost import cache_elements_per_token, count_parameters, forward_flops, match_mha_parameters
 from .generate import Generation, Sampling
 from .gpt import GPT
+from .kernels import keep_freed_memory
 
 __all__ = [
     "GPT",
@@ -22,5 +23,6 @@ __all__ = [
     "default_kv_heads",
     "divisors",
     "forward_flops",
+    "keep_freed_memory",
     "match_mha_parameters",
 ]

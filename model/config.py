@@ -12,7 +12,7 @@ def divisors(number: int) -> list[int]:
 
 
 def default_kv_heads(heads: int) -> int:
-    """GQA's default: the divisor nearest a quarter of `heads`, and not MQA if that can be helped."""
+    """GQA's default: the divisor nearest a quarter of `heads`, and 1 only if it must be."""
     proper = divisors(heads)[1:-1] or [1]
     return min(proper, key=lambda kv_heads: abs(kv_heads - heads / 4))
 

@@ -7,7 +7,6 @@ import torch
 
 from .config import ModelConfig, ModelError
 from .gpt import GPT
-from .layers import Linear
 
 
 def skeleton(config: ModelConfig) -> GPT:
@@ -27,7 +26,7 @@ def cache_elements_per_token(config: ModelConfig) -> int:
 def forward_flops(config: ModelConfig, tokens: int) -> int:
     """FLOPs of one sequence: two for each multiply-add, with the whole tokens × tokens square."""
     model = skeleton(config)
-    weights = sum(module.weight.numel() for module in model.modules() if isinstance(module, Linear))
+    weights = sum(linear.weight.numel() for linear in model.linears)
     mixing = sum(layer.heads * (layer.key_dim + layer.head_dim) for layer in model.attentions)
     return 2 * tokens * (weights + model.head_weight.numel() + tokens * mixing)
 

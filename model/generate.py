@@ -151,6 +151,6 @@ class Generation:
 
     def static_step(self, ids: Tensor, positions: Tensor) -> Tensor:
         """One decoding step whose shapes never change: it reads the whole cache through a mask."""
-        assert self.cache
+        assert self.cache is not None
         span = Span(positions, self.cache.capacity, None)
         return self.model.logits(self.model.features(ids, self.cache, span))[:, 0]

@@ -67,6 +67,10 @@ class GPT(nn.Module):
         return [block.attn for block in self.blocks if isinstance(block, Block)]
 
     @property
+    def linears(self) -> list[Linear]:
+        return [module for module in self.modules() if isinstance(module, Linear)]
+
+    @property
     def head_weight(self) -> Tensor:
         return (self.head or self.embed).weight
 
@@ -128,11 +132,10 @@ class GPT(nn.Module):
             elif isinstance(module, Linear):
                 matrices = module.weight.split(list(module.parts.values()))
                 for part, matrix in zip(module.parts, matrices, strict=True):
-                    # The scale depends on the width alone, or overlapping entries would differ.
-                    std = 0.5 * self.config.width**-0.5
-                    if part in ("out", "down"):  # these add up along the residual stream
-                        std *= (2 * self.config.layers) ** -0.5
-                    fill_normal(matrix, f"{seed}/{name}/{part}", std)
+                    if part in ("out", "down"):  # each block starts as the identity
+                        matrix.zero_()
+                    else:  # a scale that followed the heads would unpair the overlapping entries
+                        fill_normal(matrix, f"{seed}/{name}/{part}", 0.5 * self.config.width**-0.5)
 
 
 def fill_normal(matrix: Tensor, key: str, std: float, tile: int = 256) -> None:

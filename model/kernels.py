@@ -3,6 +3,8 @@
 The rest of the model reads the same without this file. docs/speed.md has the measurements.
 """
 
+import ctypes
+import platform
 from typing import Any
 
 import torch
@@ -96,3 +98,15 @@ class FusedSwiGLU(torch.autograd.Function):
         torch.mul(grad, up, out=dgate)
         torch.ops.aten.silu_backward.grad_input(dgate, gate, grad_input=dgate)
         return dx
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each step's memory to the system, only to fault it in again.
+
+    This holds for the whole process, so it is for entry points to call.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 1 << 30)
+        libc.mallopt(mmap_threshold, 1 << 25)

@@ -55,6 +55,6 @@ def python(*arguments, cwd=ROOT, ok=True, env=None, timeout=600):
 
 
 def wandb_records(run_dir):
-    """The records of one offline run (a wandb/offline-run-* folder), as W&B's own tool reads them."""
+    """The records of one wandb/offline-run-* folder, as W&B's own tool reads them."""
     lines = python("-m", "wandb", "leet", "inspect", "--json", run_dir).stdout.splitlines()
     return [json.loads(line) for line in lines]

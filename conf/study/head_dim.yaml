@@ -3,7 +3,7 @@
 defaults:
   - override /attn: mha
 study: head_dim
-train: {steps: 350, eval_every: 175}
+train: {steps: 300, eval_every: 50, eval_tokens: 16384, save_every: 100}
 hydra:
   mode: MULTIRUN
   sweeper:

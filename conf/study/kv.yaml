@@ -2,7 +2,7 @@
 # How few KV heads will do? The four kinds of attention at equal parameters.
 study: kv
 match: params
-train: {steps: 350, eval_every: 175}
+train: {steps: 300, eval_every: 50, eval_tokens: 16384, save_every: 100}
 hydra:
   mode: MULTIRUN
   sweeper:

@@ -1,36 +1,35 @@
 """One run, from its settings to its last words. Every rank goes through this."""
 
 import logging
+import signal
 import sys
 import warnings
-from contextlib import nullcontext, suppress
-from dataclasses import asdict, replace
+from contextlib import suppress
 from typing import Any
 
 import torch
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
+from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins import environments
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 
-from headlab import checkpoint
-from headlab.data import Corpus, prepare
+from headlab.data import Corpus
 from headlab.errors import UserError
 from headlab.model import GPT
 
 from . import closing
 from .batches import Batches
 from .hardware import find_cluster, is_first_rank
-from .job import MAY_CHANGE, Job, refuse_changes
+from .job import Job
 from .module import LanguageModel
 from .record import Progress, Record
-from .settings import flatten
-from .shape import model_config
 from .supervisor import Supervisor
 
 
-def fit(job: Job) -> None:
+def fit(job: Job, model: GPT, corpus: Corpus, saved: dict[str, Any]) -> None:
     first, folder = is_first_rank(), job.folder
-    model, corpus, saved = starting_point(job)
     progress = Progress(**saved.get("progress", {}))
     module = LanguageModel(job, model, progress.step, saved)
     record = Record(job, corpus, model.config, progress) if first else None
@@ -53,6 +52,8 @@ def fit(job: Job) -> None:
                 record.finish("failed" if isinstance(error, Exception) else "interrupted", message)
         if isinstance(error, torch.OutOfMemoryError):
             raise UserError(message) from error
+        if isinstance(error, SystemExit):  # Lightning met a signal first, and would exit with 0
+            sys.exit(128 + signal.SIGINT)
         raise
     if record:
         done = progress.step == job.settings.train.steps
@@ -65,38 +66,6 @@ def fit(job: Job) -> None:
         sys.exit(128 + supervisor.stopped_by)
 
 
-def starting_point(job: Job) -> tuple[GPT, Corpus, dict[str, Any]]:
-    """The model, the tokens, and what a resumed run had saved."""
-    settings, last = job.settings, job.folder.path / "last.ckpt"
-    saved: dict[str, Any] = {}
-    if (settings.resume or job.sweep) and last.exists():
-        contents = checkpoint.read(last)
-        model, tokenizer = checkpoint.unpack(contents, last)
-        saved = contents.get("training") or {}
-        if not saved:
-            raise UserError(f"{last} holds weights alone. Start a new run from it with init=")
-        now = flatten(asdict(settings))
-        fixed = [key for key in now if not key.startswith((*MAY_CHANGE, "train.steps"))]
-        refuse_changes(str(last), flatten(saved["settings"]), now, fixed, "Restore config.yaml")
-        corpus = prepare(settings.data, tokenizer)
-        if corpus.data_hash != saved["data_hash"]:
-            raise UserError(
-                f"the data has changed since {last} was saved: data_hash was {saved['data_hash']} "
-                f"and is {corpus.data_hash}. Point data.path at the old text, or use init="
-            )
-    elif settings.init:
-        model, tokenizer = checkpoint.load(settings.init)
-        context = max(model.config.context, settings.model.context)
-        config = replace(model.config, dropout=settings.model.dropout, context=context)
-        model = GPT.from_weights(config, model.state_dict())
-        corpus = prepare(settings.data, tokenizer)
-    else:
-        corpus = prepare(settings.data, settings.tokenizer)
-        model = GPT(model_config(settings, corpus.tokenizer.vocab_size), settings.seed)
-    corpus.require(settings.model.context)
-    return model, corpus, saved
-
-
 def make_trainer(job: Job, supervisor: Supervisor, steps: int) -> Trainer:
     hardware, cluster = job.hardware, find_cluster()
     for name in ("lightning.pytorch", "lightning.fabric"):
@@ -106,11 +75,11 @@ def make_trainer(job: Job, supervisor: Supervisor, steps: int) -> Trainer:
         torch.set_float32_matmul_precision("high")  # TF32
 
     strategy: Strategy | str = "auto"
-    environment: environments.ClusterEnvironment = environments.LightningEnvironment()
+    environment: ClusterEnvironment = LightningEnvironment()
     if cluster and hardware.ranks > 1:
-        environment = environments.TorchElasticEnvironment()
+        environment = TorchElasticEnvironment()
         if cluster.launcher == "SLURM":
-            environment = environments.SLURMEnvironment(auto_requeue=False)
+            environment = SLURMEnvironment(auto_requeue=False)
         if job.settings.trainer.strategy == "fsdp":
             strategy = ModelParallelStrategy(hardware.ranks, tensor_parallel_size=1)
         else:
@@ -136,12 +105,3 @@ def make_trainer(job: Job, supervisor: Supervisor, steps: int) -> Trainer:
     # Lightning would wait for the device on every micro-batch, to share a signal it never gets.
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
     return trainer
-
-
-def fit_alone(job: Job) -> None:
-    """`fit`, with the first rank holding the folder's lock."""
-    first = is_first_rank()
-    with job.folder.lock() if first else nullcontext():
-        if first and not (job.settings.resume or job.sweep):
-            job.folder.refuse_overwrite()
-        fit(job)

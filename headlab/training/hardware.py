@@ -63,8 +63,8 @@ def find_hardware(settings: Settings) -> Hardware:
     accelerator = present[0] if asked.accelerator in ("auto", "gpu") else asked.accelerator
     if accelerator not in present or (asked.accelerator == "gpu" and accelerator == "cpu"):
         raise UserError(
-            f"trainer.accelerator={asked.accelerator}, but PyTorch {torch.__version__} sees no such "
-            f"device here. Use trainer.accelerator={' or '.join(present)}"
+            f"trainer.accelerator={asked.accelerator}, but PyTorch {torch.__version__} sees no "
+            f"such device here. Use trainer.accelerator={' or '.join(present)}"
         )
 
     cluster = find_cluster()

@@ -19,6 +19,7 @@ from .settings import Settings, flatten, from_flat
 from .shape import fill_heads, head_config, model_config, settings_of
 
 Flat = dict[str, Any]
+BASE_LR = {"muon": 0.01, "adamw": 0.003}  # at width 128
 
 # These may change when a run goes on. Whether the data changed is decided by its hash.
 MAY_CHANGE = (
@@ -53,6 +54,9 @@ def plan_job(
         for key in ("out", "resume", "data.path", "data.val_path")
         if flat[key]
     }
+    for key in ("data.path", "data.val_path"):
+        if here and flat[key] and not Path(flat[key]).exists() and not set(flat[key]) & set("*?["):
+            raise UserError(f"{key}={flat[key]} does not exist. Give a file, a folder or a glob")
     if flat["resume"]:
         if swept is not None:
             raise UserError("resume= takes one run. To go on with a sweep, repeat it with its out=")
@@ -94,7 +98,7 @@ def new_folder(name: str) -> Path:
 def fill_schedule(settings: Settings) -> Settings:
     train = settings.train
     if train.lr is None:
-        lr = settings.optimizer.base_lr * (128 / settings.model.width) ** 0.5
+        lr = BASE_LR[settings.optimizer.kind] * (128 / settings.model.width) ** 0.5
         train = replace(train, lr=float(f"{lr:.2g}"))
     if train.warmup_steps is None:
         train = replace(train, warmup_steps=train.steps // 20)
@@ -115,7 +119,7 @@ def resumed(flat: Flat, chosen: set[str]) -> Flat:
     if flat["out"] not in (None, str(path)):
         raise UserError("a resumed run stays in its folder. Leave out=, or start anew with init=")
     before = RunFolder(path).read_settings()
-    given = {key: flat[key] for key in chosen if flat[key] is not None}
+    given = {key: flat[key] for key in chosen if flat[key] is not None or key.startswith("data.")}
     fixed = sorted(key for key in given if not key.startswith((*MAY_CHANGE, "train.steps", "init")))
     cure = "Leave that out to resume, or start a new run from these weights with init="
     refuse_changes(f"the run in {path}", before, given, fixed, cure)
@@ -148,8 +152,6 @@ def initialised(flat: Flat, chosen: set[str]) -> Flat:
             f"init={init} has learned positions: model.context is at most {config.context}"
         )
     gentle: Flat = {"train.micro_batch_size": max(1, 4096 // context), "optimizer.kind": "adamw"}
-    gentle["train.lr"] = (
-        None if "optimizer.base_lr" in chosen else float(f"{0.128 / config.width:.2g}")
-    )
+    gentle["train.lr"] = float(f"{0.001 * 128 / config.width:.2g}")
     gentle = {key: value for key, value in gentle.items() if key not in chosen}
     return flat | fixed | gentle | {"init": init, "model.name": "init", "model.context": context}

@@ -14,6 +14,7 @@ from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -37,7 +38,8 @@ def launch(main: Callable[[], None]) -> None:
         typed = sys.argv[1:]
         arguments = get_args_parser().parse_intermixed_args(typed)
         flags = [word for word in typed if word not in arguments.overrides]
-        sweeping = arguments.multirun or any(word.startswith("study=") for word in typed)
+        study = any(word.startswith("study=") and word != "study=null" for word in typed)
+        sweeping = arguments.multirun or study
         overrides = [literal(override, sweeping) for override in arguments.overrides]
         jobs: list[Job] = []
         if not (arguments.help or arguments.hydra_help or arguments.cfg or arguments.info):
@@ -70,8 +72,9 @@ def check(typed: list[str], overrides: list[str], sweeping: bool) -> list["Job"]
                 raise UserError(unknown_key(key))
         single = [o.input_line or "" for o in parsed if not (sweeping and o.is_sweep_override())]
         common = compose("config", single, return_hydra_config=True)
+        sweeping = sweeping or common.hydra.mode == RunMode.MULTIRUN
         preset = [f"{k}={v}" for k, v in (common.hydra.sweeper.get("params") or {}).items()]
-        parsed = parser.parse_overrides(preset) + parsed
+        parsed = parser.parse_overrides(preset if sweeping else []) + parsed
         (tasks,) = BasicSweeper.split_arguments(parsed, max_batch_size=None)
         configs = [compose("config", task) for task in tasks]
         defaults = plain(compose("config"))
@@ -115,7 +118,9 @@ def make_job(config: DictConfig, task: Sequence[str], here: bool = True) -> "Job
     launched, flat = json.loads(os.environ[LAUNCH]), plain(config)
     given = {key.lstrip("+"): value for key, _, value in (word.partition("=") for word in task)}
     chosen = {key for key, value in flat.items() if value != launched["defaults"][key]}
-    chosen |= {key for key in flat if key in given or key in (f"{g}.kind" for g in given)}
+    # Naming a default is a choice too: `optimizer=muon`, or `model=tiny` with all its sizes.
+    chosen |= {key for key in flat if key in given or key.removesuffix(".kind") in given}
+    chosen |= {key for key in flat if key.partition(".")[0] in {"model", "data"} & given.keys()}
     swept = launched["swept"]
     if swept is not None:
         swept = {key: given[key].strip("'") for key in swept if key not in NAMED_ANYWAY}

@@ -66,7 +66,7 @@ class LanguageModel(LightningModule):
             torch.manual_seed(zlib.crc32(repr(place).encode()))
         smoothing = self.settings.train.label_smoothing
         sums: Tensor = self.model(batch[:, :-1], targets=batch[:, 1:], label_smoothing=smoothing)
-        objective, loss = sums / self.tokens_per_step
+        objective, loss = (sums / self.tokens_per_step).unbind()
         self.losses.append(loss.detach())
         # Lightning averages over micro-batches and ranks, and this is already a share of the mean.
         return objective * (self.hardware.accumulation * self.hardware.ranks)

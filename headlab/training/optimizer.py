@@ -17,6 +17,7 @@ from headlab.model import GPT
 from . import settings
 from .shards import local, shard_like, whole
 
+DECAY_SHARE = 0.6  # of the steps after the warm-up; before that the linear schedule holds its peak
 STACK_ELEMENTS = 1 << 24  # matrices of one shape are orthogonalised together, up to this size
 
 
@@ -28,7 +29,9 @@ def learning_rate(train: settings.Train, step: int) -> float:
     if train.schedule == "inverse_sqrt":
         return train.lr * math.sqrt(max(1, train.warmup_steps) / step)
     left = (train.steps - step + 1) / (train.steps - train.warmup_steps)
-    return train.lr * (left if train.schedule == "linear" else math.sin(left * math.pi / 2) ** 2)
+    if train.schedule == "cosine":
+        return train.lr * math.sin(left * math.pi / 2) ** 2
+    return train.lr * min(1, left / DECAY_SHARE)
 
 
 def orthogonalise(x: Tensor) -> Tensor:
@@ -52,8 +55,8 @@ class MuonAdamW(torch.optim.Optimizer):
         self.named = {name: p for name, p in model.named_parameters() if p.numel()}
         stacks = defaultdict(list)  # (rows of each logical matrix, columns) -> weights
         if config.kind == "muon":
-            for module in model.modules():
-                if hasattr(module, "parts") and module.weight.numel():
+            for module in model.linears:
+                if module.weight.numel():
                     stacks[tuple(module.parts.values()), module.weight.size(1)].append(
                         module.weight
                     )

@@ -1,4 +1,4 @@
-"""The command line as people type it, made fit for Hydra, and Hydra's errors made fit for people."""
+"""The command line made fit for Hydra, and Hydra's errors made fit for people."""
 
 import difflib
 import re

@@ -5,6 +5,7 @@ those of other jobs.
 """
 
 import gc
+import io
 import os
 import pickle
 import signal
@@ -13,13 +14,18 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stderr
+from functools import cache
 from pathlib import Path
 
 from headlab.errors import UserError, terminal
+from headlab.model import keep_freed_memory
 from headlab.wording import IN_CHECKOUT, short_path
 
-from .hardware import find_cluster
+from .hardware import find_cluster, is_first_rank
 from .job import Job
+from .start import starting_point
 
 GRACE_SECONDS = 15  # for the other ranks to end by themselves after one has failed
 STOP_CODES = (128 + signal.SIGINT, 128 + signal.SIGTERM)
@@ -31,14 +37,34 @@ def run(job: Job) -> None:
     elif job.hardware.ranks > 1 and not find_cluster():
         spawn(job)
     else:
-        # Lightning comes in only now, so that mistakes are refused at once. Its import makes
-        # many objects and no garbage: collecting would add a fifth to the time.
-        gc.disable()
-        from .fit import fit_alone
+        run_rank(job)
 
-        gc.freeze()
-        gc.enable()
-        fit_alone(job)
+
+def run_rank(job: Job) -> None:
+    first, folder = is_first_rank(), job.folder
+    going_on = bool(job.settings.resume or job.sweep) and folder.holds_run()
+    with ExitStack() as held:
+        if first and going_on:
+            held.enter_context(folder.lock())
+        with redirect_stderr(sys.stderr if first else io.StringIO()):  # notes on the data, once
+            start = starting_point(job, going_on)
+        if first and not going_on:  # only now, so that bad data leaves no folder behind
+            held.enter_context(folder.lock())
+            folder.refuse_overwrite()
+        fit = import_fit()
+        keep_freed_memory()
+        fit(job, *start)
+
+
+@cache
+def import_fit() -> Callable[..., None]:
+    """Lightning takes seconds to import, so it waits until all checks have passed."""
+    gc.disable()  # the import makes many objects and no garbage
+    from .fit import fit
+
+    gc.freeze()
+    gc.enable()
+    return fit
 
 
 def spawn(job: Job) -> None:

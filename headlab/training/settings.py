@@ -75,15 +75,14 @@ class Train:
 @dataclass(frozen=True)
 class Optimizer:
     kind: str
-    base_lr: float
     betas: list[float]
     eps: float
     weight_decay: float
-    momentum: float = 0.9  # Muon's
+    momentum: float = 0.8  # Muon's
 
     def __post_init__(self) -> None:
         one_of("optimizer.kind", self.kind, ["muon", "adamw"])
-        within(self, "optimizer.", "base_lr eps weight_decay", 0)
+        within(self, "optimizer.", "eps weight_decay", 0)
         within(self, "optimizer.", "momentum", 0, 1)
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             raise UserError(f"optimizer.betas={self.betas} must be two numbers from 0 to below 1")

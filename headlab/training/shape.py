@@ -16,8 +16,9 @@ def fill_heads(settings: Settings) -> Settings:
     attn, heads, width = settings.attn, settings.heads, settings.model.width
     if settings.head_dim is None and width % heads:
         raise UserError(
-            f"heads={heads} does not divide model.width={width}. Use one of {divisors(width)[:-1]}, "
-            f"or give a head size as well, such as head_dim={max(2, width // heads // 2 * 2)}"
+            f"heads={heads} does not divide model.width={width}. "
+            f"Use one of {divisors(width)[:-1]}, or give a head size as well, "
+            f"such as head_dim={max(2, width // heads // 2 * 2)}"
         )
     head_dim = settings.head_dim or width // heads
     kv_heads = settings.kv_heads or default_kv_heads(heads)

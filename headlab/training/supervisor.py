@@ -48,8 +48,8 @@ class Supervisor(Callback):
         loss, grad_norm, received = module.finish_step(self.received)
         # With fp16 an overflow in the gradient is routine: the scaler skips that step.
         self.require_finite(loss if module.scaler else loss + grad_norm, "the loss or its gradient")
-        progress.step = step
-        progress.seconds += time.perf_counter() - self.clock
+        began, self.clock = self.clock, time.perf_counter()
+        progress.step, progress.seconds = step, progress.seconds + self.clock - began
 
         last = step == self.last_step
         self.stopped_by = received if step < self.train.steps else 0
@@ -57,14 +57,15 @@ class Supervisor(Callback):
         row["train/lr"] = learning_rate(self.train, step)
         if last or step % self.train.eval_every == 0:
             row |= self.validate(last)
+            self.clock = time.perf_counter()
         if self.record:
             self.record.step(
                 row, "val/loss" in row or step == 1 or step % self.train.log_every == 0
             )
         if last or received or step % self.train.save_every == 0:
             self.save("last.ckpt", module.training_state())
+            self.clock = time.perf_counter()
         trainer.should_stop = bool(received)
-        self.clock = time.perf_counter()
 
     def require_finite(self, value: float, what: str) -> None:
         if not math.isfinite(value):

@@ -1,0 +1,200 @@
+"""headlab and its peers in turn on this machine, in fp32 on the CPU. Run nothing else meanwhile.
+
+make bench ARGS="--nanogpt ~/nanoGPT --shakespeare tinyshakespeare.txt"
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from pathlib import Path
+from statistics import median
+
+from .workloads import DECODE_CASES, DECODE_STEPS, SMOLLM, Figures
+
+ROOT = Path(__file__).parent.parent
+NANOGPT_README_FLAGS = (
+    "config/train_shakespeare_char.py --device=cpu --compile=False --eval_iters=20 "
+    "--log_interval=1 --block_size=64 --batch_size=12 --n_layer=4 --n_head=4 --n_embd=128 "
+    "--max_iters=2000 --lr_decay_iters=2000 --dropout=0.0"
+)
+
+
+def run(*command: object, cwd: Path = ROOT) -> tuple[str, float]:
+    """(standard output, seconds for the whole process)"""
+    began = time.perf_counter()
+    result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{command} failed:\n{result.stderr}")
+    return result.stdout, time.perf_counter() - began
+
+
+def workload(name: str, side: object) -> Figures:
+    output, seconds = run(sys.executable, "-m", "benchmarks.workloads", name, side)
+    return dict(json.loads(output.splitlines()[-1]), process=seconds)
+
+
+def row(
+    work: str, peer: str, ours: list[Figures], theirs: list[Figures], key: str, unit: str
+) -> None:
+    """Each round gives a ratio, which is above 1 where headlab is ahead."""
+    a, b = ([figures[key] for figures in side] for side in (ours, theirs))
+    ratios = [x / y if unit == "tokens/s" else y / x for x, y in zip(a, b, strict=True)]
+    print(
+        f"| {work} | {median(a):.4g} {unit} | {peer} {median(b):.4g} | "
+        f"{median(ratios):.2f}× ({min(ratios):.2f}–{max(ratios):.2f}, n={len(ratios)}) |",
+        flush=True,
+    )
+
+
+class Bench:
+    def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
+        self.args, self.scratch = args, scratch
+        self.limits = workload("machine", "cpu")
+        self.notes = [
+            f"This machine: {self.limits['matmul_flops_per_second'] / 1e9:.0f} GFLOP/s in matrix "
+            f"products, {self.limits['read_bytes_per_second'] / 1e9:.1f} GB/s in reads."
+        ]
+
+    def in_turn(self, *sides: Callable[[], Figures], rounds: int = 0) -> list[list[Figures]]:
+        results = [[side() for side in sides] for _ in range(rounds or self.args.rounds)]
+        return [list(side) for side in zip(*results, strict=True)]
+
+    def pair(self, name: str, *sides: object, rounds: int = 0) -> list[list[Figures]]:
+        return self.in_turn(*(partial(workload, name, side) for side in sides), rounds=rounds)
+
+    def share(self, work: str, results: list[Figures], key: str) -> None:
+        reads = key.startswith("read")
+        limit = self.limits["read_bytes_per_second" if reads else "matmul_flops_per_second"]
+        share = median(figures[key] for figures in results) / limit
+        self.notes.append(
+            f"{work}: {share:.0%} of the {'read' if reads else 'matrix-product'} rate."
+        )
+
+    def train(self, *overrides: object) -> Figures:
+        self.latest = Path(tempfile.mkdtemp(dir=self.scratch))
+        _, seconds = run(sys.executable, "train.py", *overrides, f"out={self.latest}")
+        return dict(json.loads((self.latest / "summary.json").read_text()), process=seconds)
+
+    def time_to_loss(self) -> None:
+        text, checkout = self.args.shakespeare, self.args.nanogpt
+        if not (text and checkout):
+            self.notes.append("Time to loss was left out: give --nanogpt and --shakespeare.")
+            return
+        copy = shutil.copytree(
+            checkout, self.scratch / "nanogpt", ignore=shutil.ignore_patterns(".git")
+        )
+        shutil.copyfile(text, copy / "data/shakespeare_char/input.txt")
+        run(sys.executable, "data/shakespeare_char/prepare.py", cwd=copy)
+        seeds = count()
+        ours, theirs = self.in_turn(
+            lambda: self.train(
+                "experiment=shakespeare_char", f"data.path={text.absolute()}", f"seed={next(seeds)}"
+            ),
+            lambda: {
+                "process": run(sys.executable, "train.py", *NANOGPT_README_FLAGS.split(), cwd=copy)[
+                    1
+                ]
+            },
+            rounds=self.args.long_rounds,
+        )
+        row("Time to loss, whole process", "nanoGPT", ours, theirs, "process", "s")
+        results = (f"{r['val_loss']:.3f} after {r['train_seconds']:.1f} s of steps" for r in ours)
+        self.notes.append(f"Time to loss, by seed: {', '.join(results)}.")
+
+    def step(self) -> None:
+        ours, theirs = self.pair("step", "headlab", "transformers")
+        row("Forward and backward", "transformers", ours, theirs, "ms", "ms")
+        self.share("Forward and backward", ours, "flops")
+
+    def loop(self) -> None:
+        ours, bare = self.in_turn(
+            self.train, lambda: workload("bare_loop", self.latest), rounds=self.args.long_rounds
+        )
+        row("The default run, its steps", "bare loop", ours, bare, "train_seconds", "s")
+        row("The default run, whole process", "bare loop", ours, bare, "process", "s")
+        losses = f"{ours[0]['val_loss']:.4f}; the bare loop's {bare[0]['val_loss']:.4f}"
+        self.notes.append(f"The default run's validation loss is {losses}.")
+
+    def llama_cpp(self) -> Figures:
+        gguf, figures = self.scratch / "smollm.gguf", {}
+        if not gguf.exists():
+            run(
+                sys.executable,
+                "-m",
+                "headlab",
+                "export",
+                "--ckpt",
+                SMOLLM,
+                "--format",
+                "gguf",
+                "--out",
+                gguf,
+            )
+        for length, batch in DECODE_CASES:
+            sizes = "-c", 8192, "-npp", length, "-ntg", DECODE_STEPS, "-npl", batch
+            flags = "-m", gguf, "-t", self.args.threads, "--output-format", "jsonl"
+            output, _ = run("llama-batched-bench", *sizes, *flags)
+            (line,) = (line for line in output.splitlines() if line.startswith("{"))
+            figures[f"decode {length}x{batch}"] = json.loads(line)["speed_tg"]
+        return figures
+
+    def decode(self) -> None:
+        sides: dict[str, Callable[[], Figures]] = {
+            side: partial(workload, "decode", side) for side in ("headlab", "transformers")
+        }
+        if shutil.which("llama-batched-bench"):
+            sides["llama.cpp"] = self.llama_cpp
+        else:
+            self.notes.append("llama.cpp was left out: llama-batched-bench is not on PATH.")
+        ours, *peers = self.in_turn(*sides.values())
+        for length, batch in DECODE_CASES:
+            case, work = f"{length}x{batch}", f"{length} tokens, batch {batch}"
+            for name, theirs in zip(list(sides)[1:], peers, strict=True):
+                row(f"Decoding after {work}", name, ours, theirs, f"decode {case}", "tokens/s")
+            row(f"Prefill of {work}", "transformers", ours, peers[0], f"prefill {case}", "tokens/s")
+            self.share(f"Decoding after {work}", ours, f"read {case}")
+
+    def kv_heads(self) -> None:
+        mqa, mha = self.pair("kv_heads", 1, 16)
+        row("MQA decoding at context 4,096", "our MHA", mqa, mha, "tokens/s", "tokens/s")
+        self.share("MHA at context 4,096", mha, "read")
+        self.notes.append(f"There MHA reads {mha[0]['bytes'] / mqa[0]['bytes']:.1f}× MQA's bytes.")
+
+    def memory(self) -> None:
+        ours, theirs = self.pair("step_memory", "headlab", "transformers", rounds=1)
+        row("Peak memory of a GPT-2 step", "transformers", ours, theirs, "GB", "GB")
+        short, long = (workload("prefill_memory", length)["MB"] for length in (1024, 10240))
+        self.notes.append(f"Prefill adds {short:.0f} MB at 1,024 tokens, {long:.0f} MB at 10,240.")
+
+
+def main() -> None:
+    names = ["time_to_loss", "step", "loop", "decode", "kv_heads", "memory"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--long-rounds", type=int, default=2, help="for whole training runs")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--nanogpt", type=Path, help="a checkout of karpathy/nanoGPT")
+    parser.add_argument("--shakespeare", type=Path, help="the Tiny Shakespeare text")
+    args = parser.parse_args()
+    os.environ.update(
+        OMP_NUM_THREADS=str(args.threads), CUDA_VISIBLE_DEVICES="", WANDB_MODE="offline"
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(args, Path(scratch))
+        print("| Work | headlab | Peer | Ratio (range over rounds) |\n|---|---|---|---|")
+        for name in args.only:
+            getattr(bench, name)()
+        print("", *(f"- {note}" for note in bench.notes), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,182 @@
+"""One side of one comparison, in a process of its own. It prints its figures as JSON.
+
+`benchmarks.speed` runs these. Peers get their own defaults, and none of headlab's tuning.
+"""
+
+import json
+import resource
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from headlab import checkpoint, speed
+from headlab.model import GPT, Generation, ModelConfig, Sampling, forward_flops, keep_freed_memory
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M"
+DECODE_CASES = [(16, 1), (896, 1), (896, 8)]  # prompt tokens, batch
+DECODE_STEPS = 32
+Figures = dict[str, float]
+
+
+def seconds(work: Callable[[], object], repeats: int) -> float:
+    times = []
+    for _ in range(repeats + 2):
+        began = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - began)
+    return median(times[2:])
+
+
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def training_pass(side: str, config: ModelConfig, batch: int) -> Callable[[], None]:
+    ids = torch.randint(config.vocab_size, (batch, config.context))
+    model: Any
+    if side == "headlab":
+        keep_freed_memory()
+        model = GPT(config)
+    else:
+        import transformers
+
+        shape = {"vocab_size": config.vocab_size, "use_cache": False}
+        if config.block == "gpt2":  # no dropout, as in headlab's preset
+            rates = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+            model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape, **rates))
+        else:
+            shape |= {"hidden_size": config.width, "intermediate_size": config.mlp_width}
+            shape |= {"num_hidden_layers": config.layers, "num_attention_heads": config.heads}
+            llama = transformers.LlamaConfig(**shape, num_key_value_heads=config.kv_heads)
+            model = transformers.LlamaForCausalLM(llama)
+
+    def run() -> None:
+        model.zero_grad()
+        loss = model(ids, targets=ids)[0] if side == "headlab" else model(ids, labels=ids).loss
+        loss.backward()
+
+    return run
+
+
+def step(side: str) -> Figures:
+    config = ModelConfig(1024, 256, 4, 256, 704, heads=8, kv_heads=2, head_dim=32)
+    took = seconds(training_pass(side, config, batch=8), repeats=12)
+    return {"ms": 1000 * took, "flops": 3 * 8 * forward_flops(config, 256) / took}
+
+
+def step_memory(side: str) -> Figures:
+    config = ModelConfig(50257, 1024, 12, 768, 3072, 12, 12, 64, block="gpt2", tie_embeddings=True)
+    training_pass(side, config, batch=2)()
+    return {"GB": peak_bytes() / 1e9}
+
+
+def prompts(batch: int, length: int) -> torch.Tensor:
+    return torch.randint(1000, 20000, (batch, length), generator=torch.Generator().manual_seed(0))
+
+
+def decode(side: str) -> Figures:
+    model: Any
+    if side == "headlab":
+        keep_freed_memory()
+        model, time_case = checkpoint.load(SMOLLM)[0], time_headlab
+    else:
+        import transformers
+
+        model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+        time_case = time_transformers
+    time_case(model, prompts(1, 16))  # a warm-up
+    figures = {}
+    for length, batch in DECODE_CASES:
+        prefill, decoding = time_case(model, prompts(batch, length))
+        figures[f"prefill {length}x{batch}"] = length * batch / prefill
+        figures[f"decode {length}x{batch}"] = DECODE_STEPS * batch / decoding
+        if side == "headlab":
+            read = speed.step_bytes(model, length + DECODE_STEPS // 2, batch)
+            figures[f"read {length}x{batch}"] = read * DECODE_STEPS / decoding
+    return figures
+
+
+def time_headlab(model: GPT, ids: torch.Tensor) -> tuple[float, float]:
+    made = Generation(model, ids.tolist(), DECODE_STEPS + 1, Sampling(temperature=0))
+    list(made)
+    return made.prefill_seconds, made.decode_seconds
+
+
+@torch.inference_mode()
+def time_transformers(model: Any, ids: torch.Tensor) -> tuple[float, float]:
+    """A bare loop, which spares transformers the overhead of `generate`."""
+    cache, clock = None, [time.perf_counter()]
+    for _ in range(DECODE_STEPS + 1):
+        out = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        cache, ids = out.past_key_values, out.logits.argmax(-1)
+        clock.append(time.perf_counter())
+    return clock[1] - clock[0], clock[-1] - clock[1]
+
+
+@torch.inference_mode()
+def kv_heads(count: str) -> Figures:
+    """Decoding from a full cache of noise, which takes as long to read as a real one."""
+    model = GPT(ModelConfig(1024, 4200, 4, 1024, 2752, 16, int(count), 64)).eval()
+    cache, ids = model.new_cache(8), torch.ones(8, 1, dtype=torch.long)
+    for layer in cache.layers:
+        layer.uniform_()
+    cache.lengths = [4096] * 8
+    took = seconds(lambda: model(ids, cache).argmax(-1), repeats=20)
+    read = speed.step_bytes(model, 4096, 8)
+    return {"tokens/s": 8 / took, "bytes": read, "read": read / took}
+
+
+@torch.inference_mode()
+def prefill_memory(length: str) -> Figures:
+    model = GPT(ModelConfig(50257, int(length), 4, 256, 704, 8, 2, 32)).eval()
+    model(prompts(1, 8), model.new_cache(1, 8), last_only=True)
+    before = peak_bytes()
+    model(prompts(1, int(length)), model.new_cache(1), last_only=True)
+    return {"MB": (peak_bytes() - before) / 1e6}
+
+
+def bare_loop(folder: str) -> Figures:
+    """The steps and validations of the run in `folder`, with no Lightning, logging or saving."""
+    from headlab.data import prepare, train_batch
+    from headlab.evaluation import mean_loss
+    from headlab.training.folder import RunFolder
+    from headlab.training.optimizer import MuonAdamW, learning_rate
+    from headlab.training.settings import from_flat
+    from headlab.training.shape import model_config
+
+    keep_freed_memory()
+    settings = from_flat(RunFolder(Path(folder)).read_settings())
+    train, context = settings.train, settings.model.context
+    corpus = prepare(settings.data, settings.tokenizer)
+    model = GPT(model_config(settings, corpus.tokenizer.vocab_size), settings.seed)
+    optimizer, took, loss = MuonAdamW(model, settings.optimizer), 0.0, 0.0
+    for index in range(train.steps):
+        began = time.perf_counter()
+        batch = torch.from_numpy(
+            train_batch(corpus.train, settings.seed, index, train.batch_size, context)
+        )
+        optimizer.zero_grad()
+        (model(batch[:, :-1], targets=batch[:, 1:])[0] / (train.batch_size * context)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), train.clip)
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate(train, index + 1)
+        optimizer.step()
+        took += time.perf_counter() - began
+        if (index + 1) % train.eval_every == 0 or index + 1 == train.steps:
+            loss = mean_loss(model, corpus.val, context)
+    return {"train_seconds": took, "val_loss": loss}
+
+
+def machine(_: str) -> Figures:
+    return speed.machine_limits(torch.zeros(()))
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](sys.argv[2])))

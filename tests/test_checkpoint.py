@@ -1,0 +1,89 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from headlab import checkpoint
+from headlab.data import Tokenizer
+from headlab.errors import UserError
+from headlab.model import Generation, Sampling
+from tests.helpers import KINDS, ROOT, random_ids, random_model
+
+
+@pytest.fixture
+def file(tmp_path):
+    checkpoint.save(tmp_path / "last.ckpt", random_model(), Tokenizer.for_bytes())
+    return tmp_path / "last.ckpt"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_moved_checkpoint_gives_the_same_logits(tmp_path, kind):
+    model, ids = random_model(kind, dropout=0.5), random_ids(1, 9)
+    checkpoint.save(tmp_path / "a/last.ckpt", model, Tokenizer.for_bytes())
+    loaded, tokenizer = checkpoint.load((tmp_path / "a").rename(tmp_path / "b"))
+    assert torch.equal(loaded(ids), model(ids))
+    assert tokenizer.decode(tokenizer.encode("é")) == "é"
+
+
+def test_format_1_gives_its_recorded_tokens():
+    folder = ROOT / "tests/fixtures/format1"
+    recorded = json.loads((folder / "recorded.json").read_text())
+    model, tokenizer = checkpoint.load(folder)
+    assert tokenizer.encode(recorded["prompt"]) == recorded["prompt_ids"]
+    steps = Generation(model, [recorded["prompt_ids"]], 24, Sampling(temperature=0))
+    assert [step[0] for step in steps] == recorded["token_ids"]
+
+
+@pytest.mark.parametrize("share", [0, 0.001, 0.5, 0.999])
+def test_a_truncated_file_is_refused(file, share):
+    os.truncate(file, int(file.stat().st_size * share))
+    with pytest.raises(UserError, match=r"truncated|not a headlab checkpoint"):
+        checkpoint.load(file)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 2}, "Upgrade headlab"),
+        ({"format_version": None}, "no format version"),
+        ({"weights": {}}, "damaged"),
+    ],
+)
+def test_other_formats_are_refused(file, change, message):
+    torch.save(torch.load(file, weights_only=True) | change, file)
+    with pytest.raises(UserError, match=message):
+        checkpoint.load(file)
+
+
+def test_a_pickled_object_is_refused_without_running(file, tmp_path):
+    class Toucher:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "touched",)
+
+    torch.save(torch.load(file, weights_only=True) | {"extra": Toucher()}, file)
+    with pytest.raises(UserError, match="Python objects"):
+        checkpoint.load(file)
+    assert not (tmp_path / "touched").exists()
+
+
+def test_a_save_that_runs_out_of_room_leaves_the_older_file(file):
+    resource = pytest.importorskip("resource")
+    before, limits = file.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
+    try:
+        with pytest.raises(OSError, match="could not write"):
+            checkpoint.save(file, random_model(seed=1), Tokenizer.for_bytes())
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert file.read_bytes() == before
+    assert list(file.parent.iterdir()) == [file]
+
+
+def test_a_sweeps_folder_lists_its_runs(file):
+    run = file.parent / "gqa"
+    run.mkdir()
+    file.rename(run / "last.ckpt")
+    with pytest.raises(UserError, match=r"Choose one of its runs: .*gqa"):
+        checkpoint.load(file.parent)

@@ -1,0 +1,106 @@
+import json
+import os
+
+import pytest
+
+from headlab import checkpoint
+from headlab.completion import Row
+from headlab.data import Tokenizer
+from tests.helpers import ROOT, python, random_model
+from tests.training.support import refusal, run_script
+
+LETTERS = Tokenizer.from_dict(
+    {"format": 1, "kind": "char", "alphabet": "abcdefghijklmnopqrstuvwxyzé"}
+)
+
+
+@pytest.fixture(autouse=True)
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    checkpoint.save("runs/new/last.ckpt", random_model(vocab_size=LETTERS.vocab_size), LETTERS)
+
+
+@pytest.fixture
+def sample(capsys):
+    def sample(*arguments):
+        run_script("sample.py", "--json", "--ignore-eot", "--max-new-tokens=40", *arguments)
+        return json.loads(capsys.readouterr().out)
+
+    return sample
+
+
+def test_the_newest_run_streams_what_json_reports(sample, capsys):
+    checkpoint.save("runs/old/last.ckpt", random_model(), Tokenizer.for_bytes())
+    os.utime("runs/old/last.ckpt", (0, 0))
+    result = sample("--ckpt", "runs/new", "--prompt", "abc")
+    run_script("sample.py", "--ckpt", "--prompt=abc", "--ignore-eot", "--max-new-tokens=40")
+    assert capsys.readouterr().out == f"abc{result['samples'][0]['text']}\n"
+    assert len(result["samples"][0]["token_ids"]) == 40
+    assert result["kv_cache_bytes"] == 32 * (2 * 2 * 2 * 8) * 4
+    assert sample("--prompt", "abc", "--no-cache")["samples"] == result["samples"]
+
+
+def test_an_empty_prompt_and_zero_new_tokens(sample):
+    assert len(sample("--prompt", "")["samples"][0]["token_ids"]) == 40
+    assert sample("--max-new-tokens=0")["samples"] == [{"prompt": "", "text": "", "token_ids": []}]
+
+
+def test_a_stop_string_across_tokens_ends_only_its_row(sample):
+    prompts = ["--prompt=a", "--prompt=hello", "--prompt=abracadabra"]
+    free = sample(*prompts)["samples"]
+    text = free[1]["text"]
+    others = free[0]["text"] + free[2]["text"]
+    stop = next(text[i : i + 2] for i in range(3, 30) if text[i : i + 2] not in others)
+    stopped = sample(*prompts, "--stop", stop)["samples"]
+    assert stopped[1]["text"] == text[: text.index(stop)]
+    assert len(stopped[1]["token_ids"]) < 40
+    assert (stopped[0], stopped[2]) == (free[0], free[2])
+
+
+def test_a_row_ends_at_the_end_of_its_document(capsys):
+    run_script("sample.py", "--json", "--max-new-tokens=2000", "--temperature=5")
+    ids = json.loads(capsys.readouterr().out)["samples"][0]["token_ids"]
+    assert ids.index(LETTERS.eot_id) == len(ids) - 1
+
+
+@pytest.mark.parametrize(
+    ("stops", "expected"),
+    [([], "a 日本 🙂"), (["本 x", "🙂!"], "a 日本 🙂"), (["🙂", "本 "], "a 日")],
+)
+def test_streamed_pieces_join_to_the_whole(stops, expected):
+    tokenizer = Tokenizer.for_bytes()
+    row = Row(tokenizer, "", stops)
+    pieces = [row.push(token) for token in tokenizer.encode("a 日本 🙂") if not row.stopped]
+    assert "".join([*pieces, row.flush()]) == row.text == expected
+
+
+@pytest.mark.parametrize(
+    ("argument", "cause"),
+    [
+        ("--prompt=a☃", "☃"),
+        ("--temperature=-1", "temperature"),
+        ("--temperature=nan", "temperature"),
+        ("--max-new-tokens=-1", "max-new-tokens"),
+        ("--stop=", "--stop"),
+        ("--device=cuda:99", "cpu"),
+        ("--ckpt=runs/none", "does not exist"),
+    ],
+)
+def test_mistakes_are_named(argument, cause):
+    assert cause in refusal(run_script, "sample.py", argument)
+
+
+def test_sampling_survives_an_ascii_terminal_and_loads_no_lightning(tmp_path):
+    arguments = "-X", "importtime", ROOT / "sample.py", "--prompt=é"
+    result = python(*arguments, cwd=tmp_path, env={"PYTHONIOENCODING": "ascii"})
+    assert result.stdout.startswith("\\xe9")
+    assert " torch\n" in result.stderr
+    assert "lightning" not in result.stderr
+
+
+def test_bench_reports_the_cache_that_it_used(capsys):
+    run_script("headlab/commands/bench.py", "--json", "--context=8", "--batch=3", "--new-tokens=4")
+    result = json.loads(capsys.readouterr().out)
+    assert result["kv_cache_bytes"] == 3 * 13 * (2 * 2 * 2 * 8) * 4
+    assert min(result["prefill_tokens_per_second"], result["decode_tokens_per_second"]) > 0
+    assert "32 or less" in refusal(run_script, "headlab/commands/bench.py", "--context=33")

@@ -1,0 +1,124 @@
+import errno
+import os
+import shutil
+import signal
+
+import pytest
+import torch
+
+from headlab import checkpoint
+from tests.helpers import ROOT
+from tests.training.support import (
+    assert_same_weights,
+    background,
+    column,
+    refusal,
+    saved,
+    summary,
+    train,
+    wait_for,
+    write_text,
+)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_a_resumed_run_ends_bit_for_bit_like_an_unbroken_one(small, tmp_path, optimizer):
+    settings = [*small, "model.dropout=0.2", "train.micro_batch_size=4", f"optimizer={optimizer}"]
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    train(*settings, "out=whole")
+    train(*settings, "out=broken", "train.stop_after=7")
+    paused = summary(broken)
+    with (broken / "metrics.csv").open("a") as file:  # as if killed after more steps
+        file.write("8,1024,1.0,,,,,,,,\n9,11")
+    train("resume=broken")
+    assert_same_weights(whole, broken)
+    assert column(broken, "train/loss") == column(whole, "train/loss")
+    assert (paused["status"], summary(broken)["status"]) == ("paused", "finished")
+    for key in ("val_loss", "best_val_loss", "tokens"):
+        assert summary(broken)[key] == summary(whole)[key]
+    assert summary(broken)["wandb_id"] == paused["wandb_id"] != summary(whole)["wandb_id"]
+
+
+def test_a_run_with_no_checkpoint_yet_starts_over_and_a_finished_one_stays(reference, tmp_path):
+    (tmp_path / "run").mkdir()
+    shutil.copy(reference / "config.yaml", "run")
+    for _ in range(2):
+        train("resume=run")
+        assert_same_weights(tmp_path / "run", reference)
+        assert summary(tmp_path / "run")["val_loss"] == summary(reference)["val_loss"]
+
+
+def test_a_run_can_be_made_longer(reference, tmp_path):
+    shutil.copytree(reference, "run")
+    train("resume=run", "train.steps=25")
+    assert [step for step, _ in column(tmp_path / "run", "train/loss")] == list(range(1, 26))
+
+
+def test_changes_are_refused_by_name_and_moved_data_is_not(small, tmp_path):
+    write_text(tmp_path / "text.txt")
+    train(*small, "data.path=text.txt", "train.stop_after=3", "out=run")
+    assert "heads=8, not 4" in refusal(train, "resume=run", "heads=4")
+    assert "attn.kind=gqa, not mha" in refusal(train, "resume=run", "attn=mha")
+    assert "model.width=32, not 128" in refusal(train, "resume=run", "model=tiny")
+    assert "tokenizer.kind=bytes, not bpe" in refusal(train, "resume=run", "tokenizer=bpe")
+    shutil.copy("text.txt", "moved.txt")
+    write_text(tmp_path / "text.txt", seed=1)
+    assert "the data has changed" in refusal(train, "resume=run")
+    train("resume=run", "data.path=moved.txt", "heads=8")
+    assert summary(tmp_path / "run")["status"] == "finished"
+
+
+def test_a_full_disk_is_an_error_and_the_last_checkpoint_stands(small, tmp_path, monkeypatch):
+    train(*small, "train.stop_after=3", "out=run")
+
+    def save_half(contents, file):
+        file.write(b"PK\x03\x04")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(torch, "save", save_half)
+    assert "No space left" in refusal(train, "resume=run")
+    assert saved(tmp_path / "run")["training"]["progress"]["step"] == 3
+    assert checkpoint.load("run/best.ckpt")[0].config.width == 32
+
+
+def test_an_out_that_cannot_be_written_is_an_error(small, tmp_path):
+    (tmp_path / "file").touch()
+    assert "file/run" in refusal(train, *small, "out=file/run")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_says_how_to_go_on(small, tmp_path, number):
+    settings = [*small, "train.steps=100000", "train.save_every=100000", "train.eval_every=2"]
+    with background(ROOT / "train.py", *settings, "out=run", cwd=tmp_path) as process:
+        wait_for(tmp_path / "run/best.ckpt", process)
+        assert "another process" in refusal(train, "resume=run")
+        process.send_signal(number)
+        output = process.communicate(timeout=60)[0]
+    assert process.returncode == 128 + number
+    assert output.endswith("train.py resume=run\n")
+    step = saved(tmp_path / "run")["training"]["progress"]["step"]
+    assert (
+        step == summary(tmp_path / "run")["steps"] == column(tmp_path / "run", "train/loss")[-1][0]
+    )
+
+
+def test_a_repeated_sweep_skips_finished_runs_and_resumes_the_rest(small, reference, tmp_path):
+    train("-m", *small, "attn=mqa", "out=sweep")
+    train("-m", *small, "attn=gqa", "train.stop_after=5", "out=sweep")
+    done, paused = tmp_path / "sweep/mqa-h8-kv1-seed0", tmp_path / "sweep/gqa-h8-kv2-seed0"
+    stamp, first_rows = (
+        (done / "summary.json").stat().st_mtime_ns,
+        (paused / "metrics.csv").read_text(),
+    )
+    train("-m", *small, "attn=mqa,gqa", "out=sweep")
+    assert (done / "summary.json").stat().st_mtime_ns == stamp
+    assert (paused / "metrics.csv").read_text().startswith(first_rows)
+    assert_same_weights(paused, reference)
+    assert "train.steps=20, not 30" in refusal(train, "-m", *small, "train.steps=30", "out=sweep")
+
+
+def test_a_released_run_folder_goes_on(tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/format1", "run")
+    train("resume=run", "data.path=run/text.txt")
+    assert [step for step, _ in column(tmp_path / "run", "train/loss")] == [1, 10, 20, 30, 40]
+    assert summary(tmp_path / "run")["val_loss"] < column(tmp_path / "run", "val/loss")[0][1]

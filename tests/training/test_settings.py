@@ -1,0 +1,125 @@
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hypothesis import given
+from hypothesis import strategies as st
+from omegaconf import OmegaConf
+
+from headlab.model import cache_elements_per_token, count_parameters
+from headlab.training.launch import check
+from headlab.training.overrides import quote, register_schema
+from headlab.training.shape import head_config, model_config
+from tests.helpers import ROOT
+from tests.training.support import refusal, summary, train, write_text
+
+CHOICES = sorted(f"{file.parent.name}={file.stem}" for file in ROOT.glob("conf/*/*.yaml"))
+
+
+def planned(*overrides):
+    register_schema()
+    sweeping = any(word.startswith("study=") for word in overrides)
+    return [job.settings for job in check(list(overrides), list(overrides), sweeping)]
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_every_choice_composes(choice):
+    assert all(count_parameters(model_config(job, 1024)) > 0 for job in planned(choice))
+
+
+def test_the_gpt2_preset_has_gpt2s_size():
+    (job,) = planned("model=gpt2", "attn=mha", "heads=12", "tokenizer=gpt2")
+    assert count_parameters(model_config(job, 50257)) == 124_439_808
+
+
+@pytest.mark.parametrize(
+    ("overrides", "name"),
+    [
+        ("", "gqa-h8-kv2"),
+        ("attn=mqa heads=1", "mqa-h1-kv1"),
+        ("attn=mha heads=7 head_dim=16", "mha-h7-kv7-d16"),
+        ("attn=mla", "mla-h8"),
+        ("attn=mla attn.latent_dim=24", "mla-h8-c24-r8"),
+    ],
+)
+def test_head_configurations_are_named(overrides, name):
+    assert [head_config(job) for job in planned(*overrides.split())] == [name]
+
+
+def test_the_kv_study_has_equal_parameters_and_mla_has_gqas_cache():
+    jobs = planned("study=kv", "seed=4", "model=small")
+    configs = {job.attn.kind: model_config(job, 1024) for job in jobs}
+    assert [(job.seed, job.model.width) for job in jobs] == [(4, 512)] * 4
+    assert cache_elements_per_token(configs["mla"]) == cache_elements_per_token(configs["gqa"])
+    counts = [count_parameters(config) for config in configs.values()]
+    assert max(counts) < 1.005 * min(counts)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cure"),
+    [
+        ("heads=7", "[1, 2, 4, 8, 16, 32, 64]"),
+        ("kv_heads=3", "[1, 2, 4, 8]"),
+        ("attn=mqa kv_heads=2", "attn=gqa"),
+        ("attn=mla kv_heads=2", "Leave kv_heads out"),
+        ("attn.latent_dim=8", "attn=mla"),
+        ("head=4", "Did you mean heads"),
+        ("lr=0.1", "train.lr"),
+        ("+train.stpes=3", "train.steps"),
+        ("heads=abc", "abc"),
+        ("heads=0", "1 or more"),
+        ("train.lr=nan", "0 or more"),
+        ("attn=gqq", "gqa, mha, mla, mqa"),
+        ("attn=mha,gqa", "add -m"),
+        ("data.path=nowhere.txt", "nowhere.txt"),
+        ("init=nowhere.ckpt", "does not exist"),
+        ("resume=nowhere", "no run"),
+        ("trainer.num_nodes=2", "torchrun"),
+        ("trainer.devices=3 train.batch_size=2", "train.batch_size=3"),
+        ("trainer.accelerator=cpu trainer.precision=16", "bf16-mixed"),
+        ("-m heads=8,7", "heads=7"),
+        ("-m heads=8,4 data.path=nowhere.txt", "nowhere.txt"),
+        pytest.param(
+            "trainer.accelerator=cuda",
+            "Use trainer.accelerator=",
+            marks=pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU"),
+        ),
+    ],
+)
+def test_impossible_settings_are_refused_and_leave_nothing(overrides, cure):
+    assert cure in refusal(train, *overrides.split())
+    assert not list(Path().iterdir())
+
+
+def test_a_run_is_never_overwritten(small, reference):
+    before = {file: file.read_bytes() for file in reference.iterdir() if file.is_file()}
+    assert "already holds a run" in refusal(train, *small, f"out={reference}")
+    assert "already holds a run" in refusal(train, "-m", *small, "seed=0,1", f"out={reference}")
+    assert {file: file.read_bytes() for file in reference.iterdir() if file.is_file()} == before
+
+
+@given(st.text("ab\\${}'\" ,=#é(", min_size=1))
+def test_quoted_text_comes_through_hydra_unchanged(text):
+    (override,) = OverridesParser.create().parse_overrides([f"out={quote(text)}"])
+    assert OmegaConf.create({"out": override.value()}).out == text
+
+
+@pytest.mark.parametrize("name", ["café (1)", "2024_01", "a,b [c] & #d=e", "it's ${x}"])
+def test_paths_work_as_typed(small, tmp_path, monkeypatch, capsys, name):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    (tmp_path / "home").mkdir()
+    text = write_text(tmp_path / "home" / f"{name}.txt")
+    common = [*small, f"data.path=~/{name}.txt", "train.steps=2"]
+    train(*common, f"out={name}", "train.stop_after=1")
+    train(*shlex.split(capsys.readouterr().out.splitlines()[-1])[2:])  # the printed resume command
+    assert summary(tmp_path / name)["steps"] == 2
+    assert yaml.safe_load((tmp_path / name / "config.yaml").read_bytes())["data"]["path"] == str(
+        text
+    )
+    shutil.move(name, f"{name}0")
+    train("-m", *common, f"init={name}0", "seed=3", f"out={name}")
+    assert summary(tmp_path / name / "gqa-h8-kv2-seed3")["status"] == "finished"
