@@ -14,7 +14,7 @@ from .probes import Head, frozen, gated, head_names
 
 TEMPERATURE, LOW, HIGH = 0.33, -0.1, 1.1
 START, GATE_LR = 2.0, 0.1  # the logit of a gate that is mostly open; Adam's rate for the logits
-STIFFNESS, DRIFT = 10.0, 1.0  # how the penalty answers the excess of open gates, and its sum
+STIFFNESS = 20.0  # nats for the squared distance between the share of open gates and its target
 BATCH_TOKENS = 512
 
 
@@ -34,8 +34,8 @@ def gate_order(
 ) -> list[Head]:
     """The `count` heads whose gates close furthest. Trains `model` in place, unless `lr` is 0.
 
-    The penalty's weight is steered so that the share asked for closes. For the last quarter of the
-    steps the choice is fixed, and the weights adapt to the model that will be saved.
+    The penalty pulls the expected L0 norm to a target that falls to the count asked for. For the
+    last quarter of the steps the choice is fixed, and the weights adapt to what will be saved.
     """
     names, device = head_names(model), model.head_weight.device
     generator = torch.Generator().manual_seed(seed)
@@ -45,16 +45,12 @@ def gate_order(
     rows = max(1, BATCH_TOKENS // (windows.size(1) - 1))
     learning = steps - steps // 4 if lr else steps
     at_first, at_last = open_probability(logits).mean().item(), 1 - count / len(names)
-    summed_excess = 0.0
     for step in trange(steps, desc="gates", leave=False, disable=None):
         batch = windows[torch.randperm(len(windows), generator=generator)[:rows]].to(device)
         if step < learning:
             gates = sample_gates(logits, len(batch), generator)
-            share_open = open_probability(logits).mean()
             target = at_first + (at_last - at_first) * min(1, 2 * (step + 1) / learning)
-            excess = share_open.item() - target
-            summed_excess = max(0, summed_excess + excess)
-            penalty = max(0, STIFFNESS * excess + DRIFT * summed_excess) * share_open
+            penalty = STIFFNESS * (open_probability(logits).mean() - target) ** 2
         else:
             gates = torch.ones_like(logits).index_fill(0, logits.argsort(stable=True)[:count], 0)
             gates, penalty = gates[None], logits.new_zeros(())

@@ -13,8 +13,11 @@ BATCH_TOKENS = 1024
 
 def head_importance(model: GPT, windows: Tensor) -> Tensor:
     """Importance (N,) on windows of ids (examples, T + 1), scaled to length 1 in each layer."""
-    layers = sensitivity(model, windows).split(heads_per_layer(model))
-    return torch.cat([F.normalize(layer, dim=0) for layer in layers])
+    return within_layers(model, sensitivity(model, windows))
+
+
+def within_layers(model: GPT, scores: Tensor) -> Tensor:
+    return torch.cat([F.normalize(layer, dim=0) for layer in scores.split(heads_per_layer(model))])
 
 
 @torch.enable_grad()

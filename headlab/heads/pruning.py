@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from torch import Tensor
 from tqdm import tqdm
@@ -12,7 +13,7 @@ from headlab.errors import UserError
 from headlab.evaluation import mean_loss
 from headlab.model import GPT, cache_elements_per_token, count_parameters
 
-from .importance import head_importance
+from .importance import sensitivity, within_layers
 from .probes import Head, head_names
 from .surgery import remove_heads
 
@@ -49,9 +50,21 @@ def importance_order(model: GPT, windows: Tensor, counts: Sequence[int]) -> list
     for turn, count in enumerate(tqdm(counts, "scoring", leave=False, disable=None)):
         left = [head for head in head_names(model) if head not in order]
         share = windows[turn :: len(counts)] if len(windows) >= len(counts) else windows
-        ranked = head_importance(remove_heads(model, order), share).argsort(stable=True)
-        order += [left[index] for index in ranked[: count - len(order)].tolist()]
+        pruned = remove_heads(model, order)
+        raw = sensitivity(pruned, share)
+        # Scaled within layers, scores take about as many heads from each. That ruins a model that
+        # leans on one layer, as small ones do, so the unscaled ranking gets a try as well.
+        choices = [
+            order + [left[i] for i in scores.argsort(stable=True)[: count - len(order)].tolist()]
+            for scores in (within_layers(pruned, raw), raw)
+        ]
+        losses = [window_loss(remove_heads(model, choice), share[::2]) for choice in choices]
+        order = choices[losses.index(min(losses))]
     return order
+
+
+def window_loss(model: GPT, windows: Tensor) -> float:
+    return fmean(mean_loss(model, window, len(window) - 1) for window in windows.tolist())
 
 
 def random_order(model: GPT, seed: int, draw: int) -> list[Head]:

@@ -108,6 +108,12 @@ def test_importance_finds_idle_heads_across_rounds():
     assert sorted(importance_order(model, random_ids(6, 17), [2, 4, 6])) == IDLE
 
 
+def test_importance_spares_the_layer_that_a_model_leans_on():
+    model = random_model()
+    model.attentions[1].out.weight.data *= 0.01
+    assert sorted(importance_order(model, own_text(model), [4, 8])) == [(1, h) for h in range(8)]
+
+
 def test_gates_find_idle_heads_and_a_rate_of_0_keeps_the_weights():
     model = masked(random_model(), IDLE)
     weights = copy.deepcopy(model.state_dict())
