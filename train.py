@@ -8,6 +8,7 @@ python train.py study=kv
 import hydra
 from omegaconf import DictConfig
 
+from headlab.commands import compare
 from headlab.training.launch import current_job, launch
 
 
@@ -20,4 +21,4 @@ def main(config: DictConfig) -> None:
 
 
 if __name__ == "__main__":
-    launch(main)
+    launch(main, after_study=compare.main)

@@ -72,8 +72,8 @@ class ModelConfig:
 
     @property
     def kind(self) -> str:
-        if self.attention == "latent":
-            return "mla"
+        if self.attention != "grouped":
+            return "mla" if self.attention == "latent" else self.attention
         return "mha" if self.kv_heads == self.heads else "mqa" if self.kv_heads == 1 else "gqa"
 
     @property

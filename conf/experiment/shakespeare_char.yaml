@@ -3,6 +3,7 @@
 defaults:
   - override /data: shakespeare
   - override /tokenizer: char
-heads: 4
-model: {layers: 2, width: 64, context: 64}
-train: {steps: 300, batch_size: 32, eval_every: 1000, save_every: 1000}
+heads: 2
+model: {layers: 2, width: 64, mlp_width: 128, context: 64}
+optimizer: {momentum: 0.7}
+train: {steps: 175, batch_size: 32, lr: 0.035}

@@ -31,7 +31,7 @@ LAUNCH = "HEADLAB_LAUNCH"  # what a job needs to know of its command; a cluster 
 NAMED_ANYWAY = ("attn", "heads", "kv_heads", "seed")  # in the name of each run's folder
 
 
-def launch(main: Callable[[], None]) -> None:
+def launch(main: Callable[[], None], after_study: Callable[[list[str]], None]) -> None:
     """Call a `hydra.main` function with the command line made ready."""
     with terminal():
         register_schema()
@@ -50,15 +50,15 @@ def launch(main: Callable[[], None]) -> None:
             overrides.append(f"out={quote(str(sweep))}")
         sys.argv[1:] = [*flags, *overrides]
         os.environ["HYDRA_FULL_ERROR"] = "1"  # raise errors, to be worded here
+        failed = False
         try:
             main()
         except UserError:
             if not sweep:
                 raise
-            close_sweep(jobs, failed=True)
-        else:
-            if sweep:
-                close_sweep(jobs, failed=False)
+            failed = True
+        if sweep:
+            close_sweep(jobs, failed, after_study)
 
 
 def check(typed: list[str], overrides: list[str], sweeping: bool) -> list["Job"]:
@@ -157,15 +157,13 @@ def refuse_collisions(jobs: list["Job"]) -> None:
             )
 
 
-def close_sweep(jobs: list["Job"], failed: bool) -> None:
-    from headlab.commands import compare
-
+def close_sweep(jobs: list["Job"], failed: bool, after_study: Callable[[list[str]], None]) -> None:
     summaries = [job.folder.read_summary() for job in jobs]
     first, finished = jobs[0], sum(summary.get("status") == "finished" for summary in summaries)
     assert first.sweep
     folder = short_path(first.sweep)
     if first.settings.study and finished:
-        compare.main([folder, *(["--wandb"] if first.settings.wandb.mode != "disabled" else [])])
+        after_study([folder, *(["--wandb"] if first.settings.wandb.mode != "disabled" else [])])
     else:
         for job, summary in zip(jobs, summaries, strict=True):
             done = summary.get("status") == "finished"

@@ -64,7 +64,7 @@ class Record:
         print(
             f"{facts['head_config']}, seed {settings.seed}: {facts['params']:,} parameters "
             f"on {facts['device']}\n"
-            f"Data: {facts['documents']:,} documents, {facts['bytes']:,} bytes, "
+            f"Data: {facts['documents']:,} document(s), {facts['bytes']:,} bytes, "
             f"{facts['train_tokens']:,} training and {facts['val_tokens']:,} validation tokens\n"
             f"Plan: {settings.train.steps:,} steps of {self.tokens_per_step:,} tokens, "
             f"{facts['passes']:.2f} passes"
