@@ -73,7 +73,7 @@ def gated(model: GPT, gates: Tensor) -> Iterator[None]:
     """Multiply each head's output by its gate. `gates` is (B, N), or (1, N) for all rows."""
 
     def scale(gate: Tensor, _: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
-        heads = arguments[0].unflatten(-1, (gate.size(1), -1))  # (B, T, H, d)
+        heads: Tensor = arguments[0].unflatten(-1, (gate.size(1), -1))  # (B, T, H, d)
         return (heads * gate[:, None, :, None]).flatten(2)
 
     with ExitStack() as hooks:
