@@ -46,8 +46,6 @@ def main() -> None:
             "--method mean needs none, and loses far more"
         )
     fit, held_out, context = load_texts(args, tokenizer, config.context)
-    if calibrated and context < config.context and not config.rotary_dim:
-        note(f"Positions past {context} are not calibrated, and will do worse. See --context.")
     loss_before = mean_loss(model, held_out, context) if held_out else None
     if loss_before is not None and not math.isfinite(loss_before):
         raise UserError(f"the loss of {name} is {loss_before}. Its weights may be damaged")

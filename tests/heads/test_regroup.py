@@ -1,4 +1,4 @@
-from itertools import combinations
+from itertools import chain, combinations
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import torch
 from headlab.errors import UserError
 from headlab.heads import remove_heads
 from headlab.heads.regroup import convert
+from headlab.heads.regroup.calibrated import embed
 from headlab.heads.regroup.merge import partition
 from headlab.model import GPT
 from tests.helpers import random_ids, random_model
@@ -26,8 +27,8 @@ def assert_same_logits(a, b):
     torch.testing.assert_close(a(IDS), b(IDS), atol=1e-3, rtol=0)
 
 
-def divergence(original, converted):
-    p, q = (model(IDS).detach().log_softmax(-1) for model in (original, converted))
+def divergence(original, converted, ids=IDS):
+    p, q = (model(ids).detach().log_softmax(-1) for model in (original, converted))
     return (p.exp() * (p - q)).sum(-1).mean().item()
 
 
@@ -94,6 +95,24 @@ def test_calibration_stays_closer_than_mean_pooling_and_keeps_the_weights_scale(
     assert divergence(model, calibrated) < 0.75 * divergence(model, convert(model, 4, "mean"))
     for old, new in zip(model.attentions, calibrated.attentions, strict=True):
         assert 0.5 < kv_views(new)[0].std() / kv_views(old)[0].std() < 2
+
+
+def test_short_windows_reach_the_late_learned_positions_and_keep_position_zero():
+    model = random_model("mha", block="gpt2").requires_grad_(False)
+    model.embed.weight.zero_()
+    model.embed_positions.weight[:, 0] = torch.arange(32)
+    positions = embed(model, random_ids(4, 12), torch.tensor([5]))[:, 0].tolist()
+    windows = [[0, *range(start + 1, start + 12)] for start in (0, 12, 20, 0)]
+    assert positions == [*chain(*windows), 0]
+
+
+@blocks
+def test_first_tokens_that_start_no_window_are_calibrated_too(block):
+    model = random_model("mha", block=block)
+    alike = WINDOWS.index_fill(1, torch.tensor(0), 7)
+    firsts = torch.arange(256)[:, None]
+    one, many = (divergence(model, convert(model, 4, windows=w), firsts) for w in (alike, WINDOWS))
+    assert one < 1.2 * many
 
 
 def test_the_input_model_is_untouched_and_its_dropout_plays_no_part():

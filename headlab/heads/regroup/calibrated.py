@@ -1,11 +1,12 @@
 """The calibrated method: one layer at a time, merge the KV heads and repair what that changed.
 
 Each layer is fitted on what the converted layers below it produce, and aims at the original's
-residual stream, so it also makes up for their errors. N counts windows.
+residual stream, so it also makes up for their errors.
+
+The stream is held flat, (tokens, D): N windows of T tokens, and then M openers.
 """
 
-from collections.abc import Callable
-from functools import partial
+import math
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ GRADIENT_TOKENS = 4096
 BATCH_TOKENS = 1024
 # Position 0 is one token in hundreds, but most heads park their attention on it.
 SINK_WEIGHT = 0.1
+OPENER_SHARE = 1 / 8  # openers for each token of the windows, at most
 RIDGE_TOKENS = 0.8  # the old output weights count as this many tokens for each unknown
 
 # headlab.model exports neither its blocks' types nor RoPE's.
@@ -34,30 +36,32 @@ def calibrate(old: GPT, new: GPT, windows: Tensor) -> None:
     sensitivities = measure(old, windows[:: max(1, windows.numel() // GRADIENT_TOKENS)])
     if not all(layer.keys.isfinite().all() for layer in sensitivities):
         raise UserError("the model's loss on this text is not finite. Its weights may be damaged")
-    wanted, rotation = first_block_input(old, windows[:, :-1])  # (N, T, D)
-    actual = wanted
+    ids = windows[:, :-1]
+    openers, rotation = choose_openers(ids), capture_rotation(old, ids)
+    actual = wanted = embed(old, ids, openers)
     layers: list[tuple[Block, Block, Sensitivity]]
     layers = list(zip(old.blocks, new.blocks, sensitivities, strict=True))
     for before, after, sensitivity in tqdm(layers, "calibrating", leave=False, disable=None):
-        wanted = wanted + before.attn.out(head_outputs(before, wanted, rotation))
-        merge_heads(before.attn, after.attn, after.attn_norm(actual), sensitivity, bool(rotation))
-        heads = head_outputs(after, actual, rotation)
+        wanted = wanted + before.attn.out(head_outputs(before, wanted, ids.shape, rotation))
+        x, first = after.attn_norm(actual).split([ids.numel(), len(openers)])
+        merge_heads(before.attn, after.attn, x, first, sensitivity, bool(rotation))
+        heads = head_outputs(after, actual, ids.shape, rotation)
         # A norm follows, so an error counts for less in a token whose stream is unusually large.
         size = wanted.norm(dim=-1, keepdim=True) + 1e-12
         refit(after.attn.out, heads, wanted - actual, (size.median() / size).clamp(max=1))
-        actual = in_batches(partial(add_mlp, after), actual + after.attn.out(heads))
-        wanted = in_batches(partial(add_mlp, before), wanted)
+        actual = add_mlp(after, actual + after.attn.out(heads))
+        wanted = add_mlp(before, wanted)
 
 
 def merge_heads(
-    old: Attention, new: Attention, x: Tensor, sensitivity: Sensitivity, rotary: bool
+    old: Attention, new: Attention, x: Tensor, first: Tensor, sensitivity: Sensitivity, rotary: bool
 ) -> None:
-    """Set `new` to the merged heads of `old` that are best for the inputs x (N, T, D)."""
+    """Set `new` to the merged heads of `old` that suit its inputs: x, and `first` at position 0."""
     d, biased = old.head_dim, old.qkv.bias is not None
     # With biases the mean is free: softmax ignores the keys', and the values' moves to the output.
-    mean = x.mean((0, 1)) if biased else torch.zeros_like(x[0, 0])
-    every, first = (x - mean).flatten(0, 1), x[:, 0] - mean
-    root = damped_root(every.T @ every / len(every) + SINK_WEIGHT * first.T @ first / len(first))
+    mean = x.mean(0) if biased else torch.zeros_like(x[0])
+    x, first = x - mean, first - mean
+    root = damped_root(x.T @ x / len(x) + SINK_WEIGHT * first.T @ first / len(first))
 
     qkv = torch.cat([old.qkv.weight, old.qkv(mean)[:, None]], 1)  # the last column is the mean
     q, k, v = qkv.unflatten(0, (-1, d)).split([old.heads, old.kv_heads, old.kv_heads])
@@ -79,10 +83,10 @@ def merge_heads(
 
 def refit(linear: Any, x: Tensor, target: Tensor, token_weights: Tensor) -> None:
     """Least squares for linear(x) = target, held back towards the weights that it has."""
-    error = ((target - linear(x)) * token_weights).flatten(0, 1)
+    error = (target - linear(x)) * token_weights
     if linear.bias is not None:
         x = F.pad(x, (0, 1), value=1.0)
-    x = (x * token_weights).flatten(0, 1)
+    x = x * token_weights
     gram = (x.T @ x).double()
     energy = gram.diagonal()
     energy += RIDGE_TOKENS * x.size(1) / len(x) * energy.median() + 1e-6 * energy.max() + 1e-20
@@ -92,26 +96,47 @@ def refit(linear: Any, x: Tensor, target: Tensor, token_weights: Tensor) -> None
         linear.bias += change[:, -1]
 
 
-def first_block_input(model: GPT, ids: Tensor) -> tuple[Tensor, Rotation]:
-    x = model.embed(ids)
-    if model.embed_positions is not None:
-        return x + model.embed_positions.weight[: ids.size(1)], None
+def choose_openers(ids: Tensor) -> Tensor:
+    """Distinct tokens, each to stand alone at position 0.
+
+    A model turns whatever comes first into its attention sink. Fitted on the windows' few first
+    tokens, it fails to do so for some others, and is then lost for the whole sequence.
+    """
+    distinct = ids.unique()
+    order = torch.randperm(len(distinct), generator=torch.Generator().manual_seed(0))
+    chosen: Tensor = distinct[order[: math.ceil(OPENER_SHARE * ids.numel())]]
+    return chosen
+
+
+def embed(model: GPT, ids: Tensor, openers: Tensor) -> Tensor:
+    x: Tensor = model.embed(torch.cat([ids.flatten(), openers]))
+    if model.embed_positions is None:
+        return x
+    # Short windows take turns at the later positions, or those would never be fitted.
+    (N, T), context = ids.shape, model.config.context
+    starts = (torch.arange(N) % math.ceil(context / T) * T).clamp(max=context - T)
+    positions = starts[:, None] + torch.arange(T)
+    positions[:, 0] = 0
+    return x + model.embed_positions.weight[F.pad(positions.flatten(), (0, len(openers)))]
+
+
+def capture_rotation(model: GPT, ids: Tensor) -> Rotation:
+    """The RoPE angles that the model gives its blocks. None with learned positions."""
     passed: list[Rotation] = []
     with model.blocks[0].register_forward_pre_hook(lambda _, inputs: passed.append(inputs[1])):
         model(ids[:1], last_only=True)
-    return x, passed[0]
+    return passed[0]
 
 
-def head_outputs(block: Block, stream: Tensor, rotation: Rotation) -> Tensor:
-    """What the output projection reads, (N, T, H·d)."""
-    heads = in_batches(lambda x: block.attn.mix(block.attn_norm(x), rotation, None), stream)
-    return heads.transpose(1, 2).flatten(2)
+def head_outputs(block: Block, stream: Tensor, shape: torch.Size, rotation: Rotation) -> Tensor:
+    """What the output projection reads, (tokens, H·d)."""
+    x = block.attn_norm(stream)
+    windows, openers = x[: shape.numel()].unflatten(0, shape), x[shape.numel() :, None]
+    batches = windows.split(max(1, BATCH_TOKENS // shape[1]))
+    heads = [block.attn.mix(batch, rotation, None) for batch in batches]
+    heads.append(block.attn.mix(openers, None, None))  # RoPE leaves position 0 as it is
+    return torch.cat([batch.transpose(1, 2).flatten(2).flatten(0, 1) for batch in heads])
 
 
 def add_mlp(block: Block, stream: Tensor) -> Tensor:
-    added: Tensor = block.mlp(block.mlp_norm(stream))
-    return stream + added
-
-
-def in_batches(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    return torch.cat([function(batch) for batch in x.split(max(1, BATCH_TOKENS // x.size(1)))])
+    return torch.cat([x + block.mlp(block.mlp_norm(x)) for x in stream.split(BATCH_TOKENS)])
