@@ -63,4 +63,5 @@ def start_run(
         if mode != "auto":
             raise UserError(f"W&B could not start: {error}") from error
         print(f"W&B could not start online, so this run is offline: {error}", file=sys.stderr)
+        wandb.teardown()  # the failed attempt still holds the run's id
     return start("offline")

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hydra import compose, initialize_config_module
@@ -19,7 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from headlab.errors import UserError, is_user_error, terminal
-from headlab.wording import command_line, offline_hint, short_path
+from headlab.wording import IN_CHECKOUT, command_line, offline_hint, short_path
 
 from .overrides import KEYS, explain, literal, quote, register_schema, unknown_key
 from .settings import flatten
@@ -50,12 +51,13 @@ def launch(main: Callable[[], None], after_study: Callable[[list[str]], None]) -
             overrides.append(f"out={quote(str(sweep))}")
         sys.argv[1:] = [*flags, *overrides]
         os.environ["HYDRA_FULL_ERROR"] = "1"  # raise errors, to be worded here
+        if IN_CHECKOUT:  # so that ranks and a cluster's jobs can import headlab
+            paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
+            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         failed = False
         try:
             main()
-        except UserError:
-            if not sweep:
-                raise
+        except UserError:  # a run of a sweep, whose error has been shown
             failed = True
         if sweep:
             close_sweep(jobs, failed, after_study)
@@ -134,7 +136,8 @@ def current_job(config: DictConfig) -> Iterator["Job"]:
         yield make_job(config, HydraConfig.get().overrides.task)
     except Exception as error:
         if json.loads(os.environ[LAUNCH])["swept"] is None:
-            raise
+            with terminal():  # here, before Hydra adds words of its own
+                raise
         text = f"error: {error}" if is_user_error(error) else traceback.format_exc()
         print(f"{text}\n", file=sys.stderr)
         raise UserError(str(error)) from error

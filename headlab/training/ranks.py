@@ -17,11 +17,10 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stderr
 from functools import cache
-from pathlib import Path
 
 from headlab.errors import UserError, terminal
 from headlab.model import keep_freed_memory
-from headlab.wording import IN_CHECKOUT, short_path
+from headlab.wording import short_path
 
 from .hardware import find_cluster, is_first_rank
 from .job import Job
@@ -75,9 +74,6 @@ def spawn(job: Job) -> None:
     env = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // count)), **os.environ}
     env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GROUP_RANK": "0"}
     env |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
-    if IN_CHECKOUT:
-        paths = [str(Path(__file__).parents[2]), env.get("PYTHONPATH")]
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     ranks: list[subprocess.Popen[bytes]] = []
 
     def forward(number: int, frame: object) -> None:
