@@ -28,7 +28,9 @@ OPENER_SHARE = 1 / 8  # openers for each token of the windows, at most
 RIDGE_TOKENS = 0.8  # the old output weights count as this many tokens for each unknown
 
 # headlab.model exports neither its blocks' types nor RoPE's.
-Block = Attention = Rotation = Any
+Block = Any
+Attention = Any
+Rotation = Any
 
 
 def calibrate(old: GPT, new: GPT, windows: Tensor) -> None:
