@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from . import kernels
 from .cache import LayerCache
 from .config import ModelConfig
 from .layers import Linear
@@ -18,10 +19,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -
         folded = q.reshape(B, k.size(1), -1, d)
         y = F.scaled_dot_product_attention(folded, k, v, mask, scale=scale)
         return y.reshape(B, H, 1, -1)
-    # is_causal aligns top left, which is right only from position 0. Later chunks bring a mask.
-    return F.scaled_dot_product_attention(
-        q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=k.size(1) != H
-    )
+    if mask is None:  # is_causal aligns top left, which is right only from position 0
+        return kernels.causal_attention(q, k, v, scale)
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=k.size(1) != H)
 
 
 class Attention(nn.Module):

@@ -1,16 +1,18 @@
-"""Faster ways to run three operations on a CPU. Elsewhere, and when compiled, the plain ones run.
+"""Faster ways to run four operations on a CPU. Elsewhere, and when compiled, the plain ones run.
 
 The rest of the model reads the same without this file. docs/speed.md has the measurements.
 """
 
 import ctypes
 import platform
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+BAND = 64
 FEW_ROWS = 64
 LARGE_WEIGHT = 1 << 17  # elements; a smaller product is over before a second thread has started
 HAS_MKL = torch.backends.mkl.is_available()
@@ -24,17 +26,38 @@ def eager_cpu(x: Tensor) -> bool:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     outputs, inputs = weight.shape
     thin = outputs * inputs >= LARGE_WEIGHT and x.numel() <= FEW_ROWS * inputs
-    if not (thin and HAS_MKL and not torch.is_grad_enabled() and eager_cpu(x)):
+    if not (
+        thin and HAS_MKL and not torch.is_grad_enabled() and eager_cpu(x) and weight.is_contiguous()
+    ):
         return F.linear(x, weight, bias)
-    # With few rows the time goes into reading the weights, and MKL may leave that to one thread.
-    # A batched product gives each thread a slab of them.
-    slabs = torch.get_num_threads()
-    while outputs % slabs:
-        slabs -= 1
-    rows = x.reshape(1, -1, inputs).expand(slabs, -1, -1)
-    y = torch.bmm(rows, weight.view(slabs, -1, inputs).mT)  # (slabs, rows, outputs / slabs)
-    y = y.transpose(0, 1).reshape(*x.shape[:-1], outputs)
+    # With few rows the time goes into reading the weights. MKL leaves that to one thread, or first
+    # repacks them through memory. As a batch of slabs they are shared out, and stay in the cache.
+    rows = x.numel() // inputs
+    slab = 16 if 4 <= rows <= 16 else 32
+    count, rest = divmod(outputs, slab)
+    slabs = weight.as_strided((count, inputs, slab), (slab * inputs, 1, inputs))
+    y = torch.bmm(x.reshape(rows, inputs).expand(count, -1, -1), slabs)  # (count, rows, slab)
+    y = (y.transpose(0, 1) if rows > 1 else y).reshape(*x.shape[:-1], count * slab)
+    if rest:
+        y = torch.cat([y, F.linear(x, weight[-rest:])], -1)
     return y if bias is None else y.add_(bias)
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """Attention of q (B, H, T, d) over k and v (B, G, T, d), all from position 0."""
+    T, grouped = q.size(2), k.size(1) != q.size(1)
+    attention = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=grouped)
+    if not (grouped and 256 <= T <= 512 and eager_cpu(q)):
+        return attention(q, k, v, is_causal=True)
+    # The CPU kernel skips masked keys only in blocks of 512, so here it would work out the whole
+    # square. A band of queries at a time leaves out most of the masked half, and pays off when
+    # there are few keys to slice.
+    future, bands = q.new_full((T, T), -torch.inf).triu(1), []
+    for first, band in zip(range(0, T, BAND), q.split(BAND, 2), strict=True):
+        seen = slice(first + BAND)
+        y = attention(band, k[:, :, seen], v[:, :, seen], future[first : first + BAND, seen])
+        bands.append(y.transpose(1, 2))
+    return torch.cat(bands, 1).transpose(1, 2)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -46,16 +46,14 @@ def test_the_sliced_loss_equals_cross_entropy(monkeypatch, smoothing, tied):
 
 @pytest.mark.parametrize("kind", ["gqa", "mla"])
 def test_cpu_kernels_give_the_plain_gradients(monkeypatch, kind):
-    model, ids = random_model(kind), random_ids(2, 12)
+    model, ids = random_model(kind, context=300), random_ids(2, 300)
     fast = gradients(model, model(ids).square().mean())
     monkeypatch.setattr(kernels, "eager_cpu", lambda x: False)
     torch.testing.assert_close(fast, gradients(model, model(ids).square().mean()))
 
 
-@pytest.mark.parametrize("threads", [1, 2, 4])
 @pytest.mark.parametrize(("rows", "outputs"), [(1, 768), (8, 768), (3, 1021), (1, 1021)])
-def test_the_thin_product_equals_the_plain_one(monkeypatch, rows, outputs, threads):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+def test_the_thin_product_equals_the_plain_one(rows, outputs):
     torch.manual_seed(0)
     x, weight, bias = (
         torch.randn(rows, 1, 256),
