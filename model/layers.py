@@ -1,5 +1,7 @@
 """The small layers. Their weights start empty: `GPT` seeds or loads them."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -59,5 +61,12 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.up(x)
-        out: Tensor = self.down(kernels.swiglu(x) if self.gated else F.gelu(x, approximate="tanh"))
+        out: Tensor = self.down(kernels.swiglu(x) if self.gated else self.gelu(x))
         return out
+
+    def gelu(self, x: Tensor) -> Tensor:
+        if self.training:
+            return F.gelu(x, approximate="tanh")
+        # Step by step, it rounds as transformers does. Fused, GPT-2's logits drift by 1e-3.
+        inner = x.pow(3.0).mul_(0.044715).add_(x).mul_(math.sqrt(2 / math.pi))
+        return 0.5 * x * (1.0 + inner.tanh_())

@@ -82,9 +82,17 @@ class RunFolder:
     def rewind_metrics(self, step: int) -> None:
         """Drop the rows after `step`, which are about to be trained again, and any torn row."""
         file = self.path / "metrics.csv"
-        lines = file.read_text().splitlines(keepends=True)[1:] if file.exists() else []
-        kept = [line for line in lines if line.endswith("\n") and int(line.split(",")[0]) <= step]
-        write_text(file, ",".join(COLUMNS) + "\n" + "".join(kept))
+        text = file.read_text("utf-8-sig", "replace") if file.exists() else ""
+        rows = csv.DictReader(text.splitlines())
+        whole = [row for row in rows if None not in row.values() and any(row.values())]
+        if not set(rows.fieldnames or ()) <= set(COLUMNS) or not all(
+            row.get("step", "").isdecimal() for row in whole
+        ):
+            raise UserError(f"{file} is not as headlab wrote it. Restore it, or move it away")
+        kept = [
+            [row.get(name, "") for name in COLUMNS] for row in whole if int(row["step"]) <= step
+        ]
+        write_text(file, "".join(",".join(row) + "\n" for row in [list(COLUMNS), *kept]))
 
     def append_metrics(self, row: Mapping[str, float]) -> None:
         with (self.path / "metrics.csv").open("a", newline="") as file:

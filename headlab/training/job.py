@@ -119,6 +119,10 @@ def resumed(flat: Flat, chosen: set[str]) -> Flat:
     if flat["out"] not in (None, str(path)):
         raise UserError("a resumed run stays in its folder. Leave out=, or start anew with init=")
     before = RunFolder(path).read_settings()
+    try:
+        from_flat(flat | before)
+    except TypeError as error:
+        raise UserError(f"{path}/config.yaml has an unknown key or a wrong type: {error}") from None
     given = {key: flat[key] for key in chosen if flat[key] is not None or key.startswith("data.")}
     fixed = sorted(key for key in given if not key.startswith((*MAY_CHANGE, "train.steps", "init")))
     cure = "Leave that out to resume, or start a new run from these weights with init="

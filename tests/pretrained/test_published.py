@@ -5,9 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.activations import NewGELUActivation
 
 from headlab.checkpoint import load
 from headlab.commands import evaluate
@@ -38,14 +36,9 @@ def test_token_ids(pair):
 
 
 @torch.no_grad()
-def test_logits(pair, monkeypatch):
+def test_logits(pair):
     ids = torch.tensor([pair.ids[:256]])
-    ours = pair.model(ids)
-    # GPT-2's logits reach 340, and transformers' step-by-step GELU rounds unlike PyTorch's fused
-    # one. That alone moves a few of them by 1.04e-3, so the strict check fuses theirs too.
-    torch.testing.assert_close(ours, pair.theirs(ids).logits, atol=1e-3, rtol=1e-6)
-    monkeypatch.setattr(NewGELUActivation, "forward", lambda _, x: F.gelu(x, approximate="tanh"))
-    torch.testing.assert_close(ours, pair.theirs(ids).logits, atol=1e-3, rtol=0)
+    torch.testing.assert_close(pair.model(ids), pair.theirs(ids).logits, atol=1e-3, rtol=0)
 
 
 def test_fifty_greedy_tokens(pair):

@@ -1,5 +1,6 @@
 import math
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from headlab import checkpoint
 from headlab.model import GPT
+from headlab.model.attention import GroupedAttention
+from headlab.model.gpt import ATTENTION
 from headlab.training.module import LanguageModel
 from tests.training.support import column, refusal, saved, summary, train, write_text
 
@@ -178,3 +181,15 @@ def test_a_compiled_run_matches_and_loads_eagerly(small, reference, tmp_path):
         summary(reference)["val_loss"], abs=1e-3
     )
     assert checkpoint.load("run")[0].state_dict().keys() == saved(reference)["weights"].keys()
+
+
+def test_a_fifth_kind_of_attention_is_one_class_and_one_name(small, monkeypatch):
+    class Sharp(GroupedAttention):
+        def __init__(self, config, layer):
+            super().__init__(config, layer)
+            self.scale = 1.0
+
+    monkeypatch.setitem(ATTENTION, "sharp", Sharp)
+    train(*small, "attn.kind=sharp", "out=run")
+    assert summary(Path("run"))["head_config"] == "sharp-h8-kv2"
+    assert isinstance(checkpoint.load("run")[0].attentions[0], Sharp)

@@ -122,3 +122,13 @@ def test_a_released_run_folder_goes_on(tmp_path):
     train("resume=run", "data.path=run/text.txt")
     assert [step for step, _ in column(tmp_path / "run", "train/loss")] == [1, 10, 20, 30, 40]
     assert summary(tmp_path / "run")["val_loss"] == pytest.approx(0.49019, abs=2e-4)  # recorded
+
+
+def test_metrics_saved_again_by_a_spreadsheet_are_kept_or_refused(reference, tmp_path):
+    file = shutil.copytree(reference, tmp_path / "run") / "metrics.csv"
+    original = file.read_text()
+    file.write_text(original.replace(",", ";"))
+    assert "metrics.csv" in refusal(train, "resume=run")
+    file.write_text(original.rstrip(), "utf-8-sig", newline="\r\n")
+    train("resume=run")
+    assert file.read_text() == original
