@@ -18,6 +18,8 @@ def measure(
     prompts = torch.randint(config.vocab_size, (batch, context), generator=generator).tolist()
     prefill, decode = [], []
     for _ in range(repeats + 1):
+        if compiled:  # each cache needs a graph of its own, and torch allows only a few
+            torch.compiler.reset()
         made = Generation(model, prompts, steps + 1, Sampling(temperature=0), compiled=compiled)
         for _ in made:
             pass

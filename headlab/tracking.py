@@ -10,8 +10,19 @@ import wandb
 
 from headlab.errors import UserError
 
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+
 CONNECT_SECONDS = 20
 UPLOAD_SECONDS = 120  # at the end; what is left stays on disk for `wandb sync`
+
+
+def require_login() -> None:
+    try:
+        found = wandb.login(prompt=False, verify=False)
+    except wandb.Error as error:
+        raise UserError(f"W&B's login cannot be used: {error}") from error
+    if not found:
+        raise UserError("wandb.mode=online needs a login: run `wandb login`, or use offline")
 
 
 def start_run(
@@ -27,7 +38,6 @@ def start_run(
     run_id: str | None = None,
 ) -> wandb.Run:
     """Mode `auto` follows W&B's own settings, and is offline without a login or a network."""
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 
     def start(mode: Any) -> wandb.Run:
         return wandb.init(
@@ -58,10 +68,13 @@ def start_run(
             print(f"W&B: {run.url}", flush=True)
             return run
         if mode == "online":
-            raise UserError("wandb.mode=online needs a login: run `wandb login`, or use offline")
+            require_login()
     except wandb.Error as error:
         if mode != "auto":
             raise UserError(f"W&B could not start: {error}") from error
         print(f"W&B could not start online, so this run is offline: {error}", file=sys.stderr)
         wandb.teardown()  # the failed attempt still holds the run's id
-    return start("offline")
+    try:
+        return start("offline")
+    except wandb.Error as error:
+        raise UserError(f"W&B could not start: {error}") from error

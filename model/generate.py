@@ -98,6 +98,11 @@ class Generation:
     def __iter__(self) -> Iterator[dict[int, int]]:
         context = self.model.config.context
         generators = [torch.Generator().manual_seed(self.sampling.seed) for _ in self.windows]
+        if self.graph:  # compile and record it off the clock, in a slot that prefill rewrites
+            with torch.inference_mode():
+                for _ in range(3):
+                    shape = len(self.windows), 1
+                    self.graph(*(torch.zeros(shape, device=self.device).long() for _ in range(2)))
         for step in range(self.max_new_tokens):
             if not self.active:
                 return

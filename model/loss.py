@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 CPU_SLICE, GPU_SLICE = 1 << 23, 1 << 27  # logits held at once
+MOST_ROWS = 8192  # in fp16, the gradient summed over more tokens could overflow
 
 
 def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, smoothing: float) -> Tensor:
@@ -27,7 +28,7 @@ class SlicedLoss(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, smoothing: float, with_grad: bool
     ) -> Tensor:
         vocab_size = weight.size(0)
-        step = max(1, (CPU_SLICE if x.is_cpu else GPU_SLICE) // vocab_size)
+        step = min(MOST_ROWS, max(1, (CPU_SLICE if x.is_cpu else GPU_SLICE) // vocab_size))
         dx = torch.empty_like(x) if with_grad else None
         dweight = torch.zeros_like(weight) if with_grad and weight.requires_grad else None
         exact = torch.promote_types(x.dtype, torch.float32)

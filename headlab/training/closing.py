@@ -28,9 +28,9 @@ def out_of_memory(job: Job) -> str:
     )
 
 
-def report(job: Job, run: wandb.Run) -> None:
+def report(job: Job, run: wandb.Run, stopped: bool) -> None:
     summary, folder = job.folder.read_summary(), short_path(job.folder.path)
-    if summary["status"] != "finished":
+    if stopped:
         print(f"Saved at step {summary['steps']:,}. To go on:\n  {resume_command(job)}", flush=True)
         return
     elements, context = summary["kv_elements_per_token"], job.settings.model.context

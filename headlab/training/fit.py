@@ -1,6 +1,8 @@
 """One run, from its settings to its last words. Every rank goes through this."""
 
+import gc
 import logging
+import re
 import signal
 import sys
 import warnings
@@ -27,6 +29,8 @@ from .module import LanguageModel
 from .record import Progress, Record
 from .supervisor import Supervisor
 
+OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")  # CUDA and MPS; the CPU
+
 
 def fit(job: Job, model: GPT, corpus: Corpus, saved: dict[str, Any]) -> None:
     first, folder = is_first_rank(), job.folder
@@ -34,8 +38,11 @@ def fit(job: Job, model: GPT, corpus: Corpus, saved: dict[str, Any]) -> None:
     module = LanguageModel(job, model, progress.step, saved)
     record = Record(job, corpus, model.config, progress) if first else None
     supervisor = Supervisor(module, corpus, progress, record)
-    if supervisor.last_step < progress.step:
-        raise UserError(f"{folder.path} is at step {progress.step}: past train.steps or stop_after")
+    if supervisor.last_step < progress.step + (not progress.val_is_final):
+        raise UserError(
+            f"{folder.path} is already at step {progress.step}: "
+            "train.steps and train.stop_after must be above that"
+        )
     trainer = make_trainer(job, supervisor, supervisor.last_step - progress.step)
     if record:
         record.facts["wandb_id"] = saved.get("wandb_id", record.facts["wandb_id"])
@@ -44,26 +51,27 @@ def fit(job: Job, model: GPT, corpus: Corpus, saved: dict[str, Any]) -> None:
         if trainer.max_steps:
             trainer.fit(module, datamodule=Batches(job, corpus, progress.step))
     except BaseException as error:
-        message = str(error) or type(error).__name__
-        if isinstance(error, torch.OutOfMemoryError):
-            message = closing.out_of_memory(job)
+        exhausted = isinstance(error, RuntimeError) and OUT_OF_MEMORY.search(str(error))
+        message = closing.out_of_memory(job) if exhausted else str(error) or type(error).__name__
         if record:
             with suppress(OSError):  # a full disk must not hide the first error
                 record.finish("failed" if isinstance(error, Exception) else "interrupted", message)
-        if isinstance(error, torch.OutOfMemoryError):
+        if exhausted:
             raise UserError(message) from error
         if isinstance(error, SystemExit):  # Lightning met a signal first, and would exit with 0
             sys.exit(128 + signal.SIGINT)
         raise
+    done = progress.step == job.settings.train.steps
+    # A signal during the last step leaves the run finished, and still has to end a sweep.
+    stop = (supervisor.stopped_by or supervisor.received) if job.sweep or not done else 0
     if record:
-        done = progress.step == job.settings.train.steps
-        record.finish("finished" if done else "interrupted" if supervisor.stopped_by else "paused")
-        closing.report(job, record.run)
+        record.finish("finished" if done else "interrupted" if stop else "paused")
+        closing.report(job, record.run, stopped=bool(stop) or not done)
     if torch.distributed.is_initialized():
         trainer.strategy.barrier()  # a launcher ends all ranks as soon as one exits non-zero
         torch.distributed.destroy_process_group()
-    if supervisor.stopped_by:
-        sys.exit(128 + supervisor.stopped_by)
+    if stop:
+        sys.exit(128 + stop)
 
 
 def make_trainer(job: Job, supervisor: Supervisor, steps: int) -> Trainer:
@@ -71,6 +79,11 @@ def make_trainer(job: Job, supervisor: Supervisor, steps: int) -> Trainer:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", ".*(does not have many workers|LeafSpec|but not used).*")
+    # In a sweep, earlier runs have used up the limit on recompiling, and left their memory behind.
+    if job.settings.compile:
+        torch.compiler.reset()
+    if job.sweep:
+        gc.collect()
     if hardware.accelerator == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32
 

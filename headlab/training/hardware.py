@@ -44,8 +44,11 @@ def find_cluster() -> Cluster | None:
     if "LOCAL_WORLD_SIZE" in env and "RANK" in env:
         devices = int(env["LOCAL_WORLD_SIZE"])
         return Cluster("torchrun", int(env["RANK"]), devices, int(env["WORLD_SIZE"]) // devices)
-    interactive = env.get("SLURM_JOB_NAME") in ("bash", "interactive")
-    if int(env.get("SLURM_NTASKS", 1)) > 1 and "SLURM_PROCID" in env and not interactive:
+    # A batch script has these variables too, and is one process: only srun starts a step.
+    in_step = "SLURM_STEP_ID" in env and env.get("SLURM_JOB_NAME") not in ("bash", "interactive")
+    if in_step and int(env.get("SLURM_NTASKS", 1)) > 1:
+        if "SLURM_NTASKS_PER_NODE" not in env:
+            raise UserError("give srun --nodes and --ntasks-per-node, in place of --ntasks")
         nodes = int(env.get("SLURM_NNODES", 1))
         return Cluster("SLURM", int(env["SLURM_PROCID"]), int(env["SLURM_NTASKS"]) // nodes, nodes)
     return None
@@ -82,6 +85,12 @@ def find_hardware(settings: Settings) -> Hardware:
         raise UserError(f"trainer.num_nodes={asked.num_nodes} needs torchrun or srun on each node")
     devices = devices if asked.devices == "auto" else int(asked.devices)
     if devices > counts.get(accelerator, devices):
+        if cluster:
+            raise UserError(
+                f"{cluster.launcher} started {devices} processes a node, and this one sees "
+                f"{counts[accelerator]} device(s). Each must see all of its node's: start one "
+                "process a GPU, and give srun --gpus-per-node in place of --gpus-per-task"
+            )
         raise UserError(
             f"trainer.devices={devices}, but this machine has {counts[accelerator]} {accelerator} "
             f"device(s). Use trainer.devices={counts[accelerator]} or fewer"

@@ -1,9 +1,9 @@
 """One run's settings, completed and checked before any long work."""
 
 import re
-import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -64,6 +64,13 @@ def plan_job(
     elif flat["init"]:
         flat = initialised(flat, chosen)
     settings = fill_schedule(fill_heads(from_flat(flat)))
+    typed_momentum = any(word.startswith("optimizer.momentum=") for word in command)
+    if typed_momentum and settings.optimizer.kind != "muon":
+        raise UserError("optimizer.momentum is Muon's. Add optimizer=muon, or set optimizer.betas")
+    if settings.wandb.mode == "online":
+        from headlab.tracking import require_login
+
+        require_login()
     count_parameters(model_config(settings, vocab_size=1024))  # an impossible shape ends here
     hardware = find_hardware(settings) if here else Hardware("cpu", 1, 1, "32-true", 1)
 
@@ -89,10 +96,8 @@ def plan_job(
 
 
 def new_folder(name: str) -> Path:
-    first = path = Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{name}").absolute()
-    while path.exists():
-        path = path.with_name(f"{first.name}-{time.time_ns() % 1000}")
-    return path
+    # To the millisecond, so that runs started together get folders of their own.
+    return Path("runs", f"{datetime.now().strftime('%Y%m%d-%H%M%S.%f')[:-3]}-{name}").absolute()
 
 
 def fill_schedule(settings: Settings) -> Settings:
@@ -123,7 +128,8 @@ def resumed(flat: Flat, chosen: set[str]) -> Flat:
         from_flat(flat | before)
     except TypeError as error:
         raise UserError(f"{path}/config.yaml has an unknown key or a wrong type: {error}") from None
-    given = {key: flat[key] for key in chosen if flat[key] is not None or key.startswith("data.")}
+    # Among the fixed keys, null only asks for the derived value, which the run has.
+    given = {k: flat[k] for k in chosen if flat[k] is not None or k.startswith(MAY_CHANGE)}
     fixed = sorted(key for key in given if not key.startswith((*MAY_CHANGE, "train.steps", "init")))
     cure = "Leave that out to resume, or start a new run from these weights with init="
     refuse_changes(f"the run in {path}", before, given, fixed, cure)

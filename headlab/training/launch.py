@@ -140,6 +140,11 @@ def current_job(config: DictConfig) -> Iterator["Job"]:
                 raise
         text = f"error: {error}" if is_user_error(error) else traceback.format_exc()
         print(f"{text}\n", file=sys.stderr)
+        # Hydra keeps the error until the sweep ends, and its frames would keep the run's tensors.
+        cause: BaseException | None = error
+        while cause:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__cause__ or cause.__context__
         raise UserError(str(error)) from error
 
 

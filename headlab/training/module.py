@@ -91,8 +91,9 @@ class LanguageModel(LightningModule):
         return total, grad_norm, round(signals / max(senders, 1))
 
     def sum_over_ranks(self, tensor: Tensor) -> Tensor:
-        total: Tensor = self.trainer.strategy.reduce(tensor, reduce_op="sum")
-        return total
+        if self.hardware.ranks > 1:  # Lightning's `reduce` would add a barrier
+            torch.distributed.all_reduce(tensor)
+        return tensor
 
     def validation_loss(self, tokens: Tokens, limit: int) -> float:
         """Nats a token, over all of `tokens` or over evenly spread windows of about `limit`."""

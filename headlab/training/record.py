@@ -24,6 +24,7 @@ class Progress:
     seconds: float = 0.0  # in training steps: validation and saving are left out
     val_loss: float | None = None
     val_bpb: float | None = None
+    val_is_final: bool = False  # taken at this step, over the whole split
     best_loss: float | None = None
 
 
@@ -109,7 +110,7 @@ class Record:
         row["train/tflops"] = 3 * self.facts["flops_per_token"] * rate / 1e12
         if self.on_cuda:
             row["gpu/peak_memory_gib"] = torch.cuda.max_memory_allocated() / 2**30
-            with suppress(ImportError, RuntimeError):  # it needs NVIDIA's management library
+            with suppress(Exception):  # NVIDIA's library may be missing, and has errors of its own
                 row["gpu/utilisation"] = torch.cuda.utilization() / 100
         row = {name: value for name, value in row.items() if math.isfinite(value)}
         self.folder.append_metrics(row)

@@ -113,6 +113,10 @@ class Wandb:
 
     def __post_init__(self) -> None:
         one_of("wandb.mode", self.mode, ["auto", "online", "offline", "disabled"])
+        if self.project and (set(self.project) & set("/\\#?%:") or len(self.project) > 128):
+            raise UserError(
+                f"wandb.project={self.project}: use up to 128 characters, none of /\\#?%:"
+            )
 
 
 @dataclass(frozen=True)
@@ -138,6 +142,10 @@ class Settings:
 
     def __post_init__(self) -> None:
         one_of("match", self.match, ["none", "params"])
+        if self.match == "params" and self.model.mlp_width:
+            raise UserError(
+                "match=params sizes the MLP: leave out model.mlp_width, or use match=none"
+            )
         within(self, "", "heads kv_heads head_dim", 1)
         within(self, "", "seed", 0)
 

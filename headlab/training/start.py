@@ -17,6 +17,14 @@ def starting_point(job: Job, going_on: bool) -> tuple[GPT, Corpus, dict[str, Any
     """The model, the tokens, and what a resumed run had saved."""
     settings, last = job.settings, job.folder.path / "last.ckpt"
     saved: dict[str, Any] = {}
+    if going_on and not last.exists():
+        before = job.folder.read_summary()
+        was_saved = before.get("steps", 0) > settings.train.save_every
+        if was_saved or before.get("status") in ("finished", "paused"):
+            raise UserError(
+                f"{last} is gone. Restore it, or start a new run with init= on best.ckpt"
+            )
+        print("This run was stopped before its first save, so it starts again.")
     if going_on and last.exists():
         contents = checkpoint.read(last)
         model, tokenizer = checkpoint.unpack(contents, last)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from headlab import checkpoint
@@ -16,6 +17,8 @@ from headlab.errors import UserError
 from .module import LanguageModel
 from .optimizer import learning_rate
 from .record import Progress, Record
+
+MOST_OVERFLOWS = 30  # each halves the loss scale, so after these the scale is not the cause
 
 
 class Supervisor(Callback):
@@ -27,6 +30,7 @@ class Supervisor(Callback):
         self.module, self.corpus, self.progress, self.record = module, corpus, progress, record
         self.train = module.settings.train
         self.last_step = min(self.train.steps, self.train.stop_after or self.train.steps)
+        self.overflows = 0  # steps in a row
         self.received = 0  # a signal sent to this rank
         self.stopped_by = 0  # a signal that all ranks know of
 
@@ -34,6 +38,8 @@ class Supervisor(Callback):
         # In place of Lightning's handlers, which save nothing. It restores the old ones afterwards.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self.receive)
+        if pl_module.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
         self.clock = time.perf_counter()
 
     def receive(self, number: int, frame: FrameType | None) -> None:
@@ -47,12 +53,14 @@ class Supervisor(Callback):
             return  # still accumulating
         loss, grad_norm, received = module.finish_step(self.received)
         # With fp16 an overflow in the gradient is routine: the scaler skips that step.
-        self.require_finite(loss if module.scaler else loss + grad_norm, "the loss or its gradient")
+        self.overflows = 0 if math.isfinite(grad_norm) else self.overflows + 1
+        routine = module.scaler and self.overflows < MOST_OVERFLOWS
+        self.require_finite(loss if routine else loss + grad_norm, "the loss or its gradient")
         began, self.clock = self.clock, time.perf_counter()
         progress.step, progress.seconds = step, progress.seconds + self.clock - began
 
-        last = step == self.last_step
-        self.stopped_by = received if step < self.train.steps else 0
+        last, progress.val_is_final = step == self.last_step, False
+        self.stopped_by = received
         row = {"train/loss": loss, "train/grad_norm": grad_norm}
         row["train/lr"] = learning_rate(self.train, step)
         if last or step % self.train.eval_every == 0:
@@ -83,7 +91,7 @@ class Supervisor(Callback):
             self.save("best.ckpt", None)
         if last and len(tokens) - 1 > self.train.eval_tokens:
             loss = self.module.validation_loss(tokens, len(tokens))
-        progress.val_loss = loss
+        progress.val_loss, progress.val_is_final = loss, last
         progress.val_bpb = loss / math.log(2) * len(tokens) / self.corpus.val_bytes
         return {"val/loss": loss, "val/bpb": progress.val_bpb}
 

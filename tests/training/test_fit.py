@@ -1,5 +1,6 @@
 import math
 import re
+import weakref
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ from tests.training.support import column, refusal, saved, summary, train, write
 def test_a_run_learns_and_leaves_a_whole_folder(small, tmp_path, capsys):
     train(*small)
     (folder,) = (tmp_path / "runs").iterdir()
-    assert re.fullmatch(r"\d{8}-\d{6}-gqa-h8-kv2", folder.name)
+    assert re.fullmatch(r"\d{8}-\d{6}\.\d{3}-gqa-h8-kv2", folder.name)
     names = {"config.yaml", "metrics.csv", "summary.json", "last.ckpt", "best.ckpt"}
     assert names <= {file.name for file in folder.iterdir()}
     result, printed = summary(folder), capsys.readouterr().out
@@ -193,3 +194,16 @@ def test_a_fifth_kind_of_attention_is_one_class_and_one_name(small, monkeypatch)
     train(*small, "attn.kind=sharp", "out=run")
     assert summary(Path("run"))["head_config"] == "sharp-h8-kv2"
     assert isinstance(checkpoint.load("run")[0].attentions[0], Sharp)
+
+
+def test_a_failed_run_of_a_sweep_frees_its_model(small, monkeypatch):
+    models, earlier_alive = [], []
+
+    def exhaust(module):
+        earlier_alive.extend(model() is not None for model in models)
+        models.append(weakref.ref(module.model))
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    at_third_step(monkeypatch, exhaust)
+    assert "2 of 2 runs" in refusal(train, "-m", *small, "seed=0,1")
+    assert earlier_alive == [False]

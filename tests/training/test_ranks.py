@@ -102,7 +102,7 @@ def slurm_task(task, port):
         "LOCALID": 0,
     }
     env = {f"SLURM_{name}": str(value) for name, value in env.items()}
-    return [], env | {"SLURM_JOB_NAME": "job", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    return [], env | {"SLURM_STEP_ID": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
 
 
 @slow

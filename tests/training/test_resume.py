@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from headlab import checkpoint
+from headlab.training.module import LanguageModel
 from tests.helpers import ROOT
 from tests.training.support import (
     assert_same_weights,
@@ -132,3 +133,32 @@ def test_metrics_saved_again_by_a_spreadsheet_are_kept_or_refused(reference, tmp
     file.write_text(original.rstrip(), "utf-8-sig", newline="\r\n")
     train("resume=run")
     assert file.read_text() == original
+
+
+def test_a_run_whose_last_checkpoint_was_removed_is_not_trained_over(reference, tmp_path):
+    shutil.copytree(reference, "run", ignore=shutil.ignore_patterns("last.ckpt"))
+    assert "is gone" in refusal(train, "resume=run")
+    assert summary(tmp_path / "run") == summary(reference)
+
+
+def interrupt(monkeypatch, step, *arguments):
+    def hook(module, *args):
+        if module.steps_done + 1 == step:
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(LanguageModel, "on_train_batch_start", hook)
+        train(*arguments)
+
+
+def test_a_signal_in_the_last_step_finishes_the_run_and_ends_the_sweep(
+    small, tmp_path, monkeypatch
+):
+    interrupt(monkeypatch, 20, "-m", *small, "seed=0,1", "out=sweep")
+    (run,) = tmp_path.glob("sweep/gqa*")
+    assert summary(run)["status"] == "finished"
+
+
+def test_a_run_cannot_be_called_finished_without_its_validation(small, monkeypatch):
+    interrupt(monkeypatch, 3, *small, "out=run")
+    assert "already at step 3" in refusal(train, "resume=run", "train.steps=3")

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from headlab.model import cache_elements_per_token, count_parameters
+from headlab.training.hardware import find_cluster
 from headlab.training.launch import check
 from headlab.training.overrides import quote, register_schema
 from headlab.training.shape import head_config, model_config
@@ -70,6 +71,9 @@ def test_the_kv_study_has_equal_parameters_and_mla_has_gqas_cache():
         ("head=4", "Did you mean heads"),
         ("lr=0.1", "train.lr"),
         ("+train.stpes=3", "train.steps"),
+        ("wandb.project=a/b", "none of"),
+        ("match=params model.mlp_width=64", "match=none"),
+        ("optimizer=adamw optimizer.momentum=0.5", "optimizer=muon"),
         ("heads=abc", "abc"),
         ("heads=0", "1 or more"),
         ("train.lr=nan", "0 or more"),
@@ -123,3 +127,11 @@ def test_paths_work_as_typed(small, tmp_path, monkeypatch, capsys, name):
     shutil.move(name, f"{name}0")
     train("-m", *common, f"init={name}0", "seed=3", f"out={name}")
     assert summary(tmp_path / name / "gqa-h8-kv2-seed3")["status"] == "finished"
+
+
+def test_a_slurm_batch_script_is_one_process_and_srun_needs_tasks_per_node(monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "8")
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    assert find_cluster() is None
+    monkeypatch.setenv("SLURM_STEP_ID", "0")
+    assert "--ntasks-per-node" in refusal(train)
