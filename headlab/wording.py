@@ -24,7 +24,7 @@ def short_path(path: Path) -> str:
 
 def offline_hint(folder: Path, pattern: str) -> str:
     runs = f"{shlex.quote(short_path(folder))}/{pattern}/offline-run-*"
-    first = short_path(max(folder.glob(f"{pattern}/offline-run-*")))
+    first = short_path(min(folder.glob(f"{pattern}/offline-run-*")))
     return f"W&B is offline. Upload: wandb sync {runs}  View: wandb leet {shlex.quote(first)}"
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import wandb
 
 from headlab.tracking import start_run
-from headlab.wording import offline_hint
+from headlab.wording import short_path
 
 from .charts import Chart
 from .comparison import Comparison
@@ -41,8 +41,7 @@ def log_to_wandb(result: Comparison, charts: Sequence[Chart], page: Path, title:
         logged.log({"comparison": table, **images})
         logged.summary["verdicts"] = {row.name: row.verdict for row in result.rows}
         logged.summary["warnings"] = result.warnings
-        return (
-            offline_hint(page.parent, "wandb") if logged.offline else f"W&B group: {logged.group}"
-        )
+        where = f"offline, in {short_path(page.parent / 'wandb')}" if logged.offline else "online"
+        return f"Logged the comparison to the W&B group {logged.group} ({where})"
     finally:
         logged.finish()
