@@ -162,7 +162,7 @@ def initialised(flat: Flat, chosen: set[str]) -> Flat:
             f"init={init} has learned positions: model.context is at most {config.context}"
         )
     gentle: Flat = {"train.micro_batch_size": max(1, 4096 // context), "optimizer.kind": "adamw"}
-    gentle["train.lr"] = float(f"{0.001 * 128 / config.width:.2g}")
+    gentle["train.lr"] = float(f"{0.0003 * 128 / config.width:.2g}")
     gentle["train.warmup_steps"] = min(100, flat["train.steps"] // 4)  # its moments start at 0
     gentle = {key: value for key, value in gentle.items() if key not in chosen}
     return flat | fixed | gentle | {"init": init, "model.name": "init", "model.context": context}
