@@ -93,7 +93,7 @@ def spread(values: Iterable[float | None]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="a folder for the runs")
-    parser.add_argument("--steps", type=positive_int, default=700, help="of the MHA run")
+    parser.add_argument("--steps", type=positive_int, default=600, help="of the MHA run")
     parser.add_argument("--kv-heads", type=positive_int, default=2)
     parser.add_argument("--seeds", type=positive_int, default=3, help="how many")
     parser.add_argument("overrides", nargs="*", help="for train.py, such as data=shakespeare")

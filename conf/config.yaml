@@ -20,7 +20,7 @@ head_dim: null  # model.width / heads
 match: none  # params: size the MLP so that the total equals MHA's
 
 train:  # counted in optimizer steps
-  steps: 700
+  steps: 600
   batch_size: 16  # sequences a step, over all devices
   micro_batch_size: null  # the most that a device takes at once; gradients accumulate
   lr: null  # 0.01 for Muon or 0.003 for AdamW, × √(128 / model.width)
@@ -30,9 +30,9 @@ train:  # counted in optimizer steps
   label_smoothing: 0.0
   activation_checkpointing: false
   log_every: 10
-  eval_every: 175
+  eval_every: 150
   eval_tokens: 262144  # at most, along the way; the last step takes the whole split
-  save_every: 175
+  save_every: 150
   stop_after: null  # pause here, and leave the schedule as it is
 
 compile: false
