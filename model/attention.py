@@ -11,7 +11,9 @@ from .layers import Linear
 from .rope import Rotation, rotate
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, training: bool = False
+) -> Tensor:
     """Causal attention of q (B, H, T, d) over k and v (B, G, S, d), which are never repeated."""
     B, H, T, d = q.shape
     if T == 1:
@@ -20,7 +22,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -
         y = F.scaled_dot_product_attention(folded, k, v, mask, scale=scale)
         return y.reshape(B, H, 1, -1)
     if mask is None:  # is_causal aligns top left, which is right only from position 0
-        return kernels.causal_attention(q, k, v, scale)
+        return kernels.causal_attention(q, k, v, scale, training)
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=k.size(1) != H)
 
 
@@ -81,6 +83,6 @@ class GroupedAttention(Attention):
         if cache is not None:
             (k, v), mask = cache.extend(k, v), cache.mask
         if self.even:
-            return attend(q, k, v, mask, self.scale)
+            return attend(q, k, v, mask, self.scale, self.training)
         groups = zip(q.split(list(self.groups), 1), k.split(1, 1), v.split(1, 1), strict=True)
-        return torch.cat([attend(*group, mask, self.scale) for group in groups], 1)
+        return torch.cat([attend(*group, mask, self.scale, self.training) for group in groups], 1)

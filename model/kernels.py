@@ -5,7 +5,6 @@ The rest of the model reads the same without this file. docs/speed.md has the me
 
 import ctypes
 import platform
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 BAND = 64
+LONGEST_BANDED = 512  # tokens; the weights that it keeps grow with the square
 FEW_ROWS = 64
 LARGE_WEIGHT = 1 << 17  # elements; a smaller product is over before a second thread has started
 HAS_MKL = torch.backends.mkl.is_available()
@@ -43,21 +43,64 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y.add_(bias)
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, training: bool) -> Tensor:
     """Attention of q (B, H, T, d) over k and v (B, G, T, d), all from position 0."""
-    T, grouped = q.size(2), k.size(1) != q.size(1)
-    attention = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=grouped)
-    if not (grouped and 256 <= T <= 512 and eager_cpu(q)):
-        return attention(q, k, v, is_causal=True)
-    # The CPU kernel skips masked keys only in blocks of 512, so here it would work out the whole
-    # square. A band of queries at a time leaves out most of the masked half, and pays off when
-    # there are few keys to slice.
-    future, bands = q.new_full((T, T), -torch.inf).triu(1), []
-    for first, band in zip(range(0, T, BAND), q.split(BAND, 2), strict=True):
-        seen = slice(first + BAND)
-        y = attention(band, k[:, :, seen], v[:, :, seen], future[first : first + BAND, seen])
-        bands.append(y.transpose(1, 2))
-    return torch.cat(bands, 1).transpose(1, 2)
+    # Out of training, the fused kernel is as fast, and rounds as transformers does.
+    if training and 2 * BAND <= q.size(2) <= LONGEST_BANDED and eager_cpu(q):
+        out: Tensor = BandedAttention.apply(q, k, v, scale)
+        return out
+    grouped = k.size(1) != q.size(1)
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=grouped)
+
+
+class BandedAttention(torch.autograd.Function):
+    """Takes a band of queries at a time, over the keys that they see, and keeps the weights.
+
+    The fused CPU kernel skips masked keys only in blocks of 512, and works out its weights twice.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        (B, H, T, d), G = q.shape, k.size(1)
+        future = q.new_full((T, T), -torch.inf).triu(1)[:, None].expand(T, H // G, T)
+        q, k, v = by_group(q, G), k.flatten(0, 1), v.flatten(0, 1)
+        y, weights = q.new_empty(B, T, G, H // G * d), []
+        for band, seen in bands(T):
+            mask = future[band, :, seen].flatten(0, 1)
+            p = torch.baddbmm(mask, q[:, band].flatten(1, 2), k[:, seen].mT, alpha=scale)
+            torch.softmax(p, -1, out=p)
+            y[:, band] = (p @ v[:, seen]).view(B, G, -1, y.size(3)).transpose(1, 2)
+            weights.append(p)
+        ctx.save_for_backward(q, k, v, *weights)
+        ctx.scale, ctx.kv_heads = scale, G
+        return y.view(B, T, H, d).transpose(1, 2)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        q, k, v, *weights = ctx.saved_tensors
+        (B, H, T, d), G = grad.shape, ctx.kv_heads
+        grad = by_group(grad, G)
+        dq, dk, dv = q.new_empty(B, T, G, H // G * d), k.new_zeros(k.shape), v.new_zeros(v.shape)
+        for (band, seen), p in zip(bands(T), weights, strict=True):
+            dy = grad[:, band].flatten(1, 2)
+            dv[:, seen].add_(p.mT @ dy)
+            ds = dy @ v[:, seen].mT
+            torch.ops.aten._softmax_backward_data.out(ds, p, -1, p.dtype, grad_input=ds)
+            dk[:, seen].add_(ds.mT @ q[:, band].flatten(1, 2), alpha=ctx.scale)
+            rows = (ds @ k[:, seen]).view(B, G, -1, dq.size(3)).transpose(1, 2)
+            torch.mul(rows, ctx.scale, out=dq[:, band])
+        return dq.view(B, T, H, d).transpose(1, 2), dk.view(B, G, T, d), dv.view(B, G, T, d), None
+
+
+def bands(length: int) -> list[tuple[slice, slice]]:
+    """The positions of each band's queries, and of the keys that they see."""
+    return [(slice(first, first + BAND), slice(first + BAND)) for first in range(0, length, BAND)]
+
+
+def by_group(x: Tensor, groups: int) -> Tensor:
+    """(B, H, T, d) to (B × G, T, H / G, d), so that a group's heads share one product."""
+    grouped = torch.unflatten(x, 1, (groups, -1))
+    return grouped.transpose(2, 3).contiguous().flatten(0, 1)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

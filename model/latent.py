@@ -62,7 +62,8 @@ class LatentAttention(Attention):
                 return self.absorbed(q, q_rope, seen, cache.mask)
         q, k, v = self.decompress(q, q_rope, latent, k_rope)
         # The fused kernel wants values as wide as keys.
-        return attend(q, k, F.pad(v, (0, self.rope_dim)), None, self.scale)[..., : self.head_dim]
+        y = attend(q, k, F.pad(v, (0, self.rope_dim)), None, self.scale, self.training)
+        return y[..., : self.head_dim]
 
     def absorbed(self, q: Tensor, q_rope: Tensor, seen: Tensor, mask: Tensor | None) -> Tensor:
         """MQA on the cache itself: the expansion moves to the query and past the weighted sum."""

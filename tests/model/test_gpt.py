@@ -44,10 +44,13 @@ def test_the_sliced_loss_equals_cross_entropy(monkeypatch, smoothing, tied):
     )
 
 
-@pytest.mark.parametrize("kind", ["gqa", "mla"])
-def test_cpu_kernels_give_the_plain_gradients(monkeypatch, kind):
-    model, ids = random_model(kind, context=300), random_ids(2, 300)
-    fast = gradients(model, model(ids).square().mean())
+@pytest.mark.parametrize("length", [128, 300])
+@pytest.mark.parametrize("kind", [*KINDS, "pruned"])
+def test_cpu_kernels_give_the_plain_gradients(monkeypatch, kind, length):
+    shape = {"groups": ((3, 1), (2,))} if kind == "pruned" else {"kind": kind}
+    model, ids = random_model(context=300, **shape).train(), random_ids(2, length)
+    with sdpa_kernel([]):  # raises if attention does not take the bands
+        fast = gradients(model, model(ids).square().mean())
     monkeypatch.setattr(kernels, "eager_cpu", lambda x: False)
     torch.testing.assert_close(fast, gradients(model, model(ids).square().mean()))
 
