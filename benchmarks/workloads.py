@@ -8,13 +8,14 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
 
-from headlab import checkpoint, speed
+from headlab import checkpoint, native, speed
 from headlab.model import GPT, Generation, ModelConfig, Sampling, forward_flops, keep_freed_memory
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
@@ -104,7 +105,9 @@ def decode(side: str) -> Figures:
 
 
 def time_headlab(model: GPT, ids: torch.Tensor) -> tuple[float, float]:
-    made = Generation(model, ids.tolist(), DECODE_STEPS + 1, Sampling(temperature=0))
+    made = Generation(
+        model, ids.tolist(), DECODE_STEPS + 1, Sampling(temperature=0), make_step=native.make_step
+    )
     list(made)
     return made.prefill_seconds, made.decode_seconds
 
@@ -128,7 +131,8 @@ def kv_heads(count: str) -> Figures:
     for layer in cache.layers:
         layer.uniform_()
     cache.lengths = [4096] * 8
-    took = seconds(lambda: model(ids, cache).argmax(-1), repeats=20)
+    decode_step = native.make_step(model, cache) or partial(model, cache=cache)
+    took = seconds(lambda: decode_step(ids).argmax(-1), repeats=20)
     read = speed.step_bytes(model, 4096, 8)
     return {"tokens/s": 8 / took, "bytes": read, "read": read / took}
 

@@ -1,5 +1,6 @@
 """Text to batches: sources → spool → tokenizer → token store → windows."""
 
+from .cache import entry as cache_entry
 from .config import DataConfig, TokenizerConfig
 from .corpus import Corpus, prepare
 from .messages import DataError
@@ -13,6 +14,7 @@ __all__ = [
     "DataError",
     "Tokenizer",
     "TokenizerConfig",
+    "cache_entry",
     "eval_windows",
     "prepare",
     "read_text",

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from headlab import native
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.model import GPT, Generation, Sampling, keep_freed_memory
@@ -86,6 +87,7 @@ class Completions:
             vocab_size=tokenizer.vocab_size,
             use_cache=use_cache,
             compiled=compiled,
+            make_step=native.make_step,
         )
 
     def __iter__(self) -> Iterator[tuple[int, str]]:

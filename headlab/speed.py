@@ -7,7 +7,10 @@ from statistics import median
 import torch
 from torch import Tensor
 
+from headlab import native
 from headlab.model import GPT, Generation, Sampling, cache_elements_per_token, forward_flops
+
+LIMIT_SECONDS = 1.5
 
 
 def measure(
@@ -20,7 +23,14 @@ def measure(
     for _ in range(repeats + 1):
         if compiled:  # each cache needs a graph of its own, and torch allows only a few
             torch.compiler.reset()
-        made = Generation(model, prompts, steps + 1, Sampling(temperature=0), compiled=compiled)
+        made = Generation(
+            model,
+            prompts,
+            steps + 1,
+            Sampling(temperature=0),
+            compiled=compiled,
+            make_step=native.make_step,
+        )
         for _ in made:
             pass
         prefill.append(made.prefill_tokens / made.prefill_seconds)
@@ -58,8 +68,9 @@ def machine_limits(like: Tensor) -> dict[str, float]:
 
 
 def best_seconds(work: Callable[[], Tensor]) -> float:
-    seconds = []
-    for _ in range(8):
+    # For a fixed time, because cores that were idle can take a second to reach their speed.
+    seconds: list[float] = []
+    while len(seconds) < 4 or sum(seconds) < LIMIT_SECONDS:
         began = time.perf_counter()
         work().item()  # waits for the device
         seconds.append(time.perf_counter() - began)

@@ -2,16 +2,18 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from .cache import Span
+from .cache import KVCache, Span
 from .config import ModelError
 from .gpt import GPT
+
+Step = Callable[[Tensor], Tensor]  # ids (B, 1) to logits (B, V); it advances the cache
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Generation:
         vocab_size: int | None = None,  # the tokenizer's, where the model's is padded
         use_cache: bool = True,
         compiled: bool = False,  # decode with one static graph: on CUDA, a CUDA graph
+        make_step: Callable[[GPT, KVCache], Step | None] | None = None,  # a faster decoder, if any
     ) -> None:
         if max_new_tokens < 0:
             raise ModelError(f"max-new-tokens must be 0 or more, not {max_new_tokens}")
@@ -89,6 +92,9 @@ class Generation:
                 torch._dynamo.mark_static_address(layer)
             mode = "reduce-overhead" if self.device.type == "cuda" else None
             self.graph = torch.compile(self.static_step, mode=mode, fullgraph=True, dynamic=False)
+        self.step = (
+            make_step(model, self.cache) if make_step and self.cache and not compiled else None
+        )
         self.prefill_tokens, self.prefill_seconds = 0, 0.0
         self.decode_tokens, self.decode_seconds = 0, 0.0
 
@@ -135,7 +141,7 @@ class Generation:
             if self.graph:
                 logits = self.graph(ids, cache.advance(1).positions.expand_as(ids).contiguous())
             else:
-                logits = self.model(ids, cache)[:, 0]
+                logits = self.step(ids) if self.step else self.model(ids, cache)[:, 0]
         else:
             logits = self.model.head_weight.new_zeros(len(rows), self.model.config.vocab_size)
         # Neighbouring rows of one length are prefilled together.

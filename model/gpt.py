@@ -99,18 +99,19 @@ class GPT(nn.Module):
         if ids.size(1) > config.context:
             raise ModelError(f"{ids.size(1)} tokens do not fit a context of {config.context}")
         positions = span.positions if span else torch.arange(ids.size(1), device=ids.device)[None]
-        x: Tensor = self.embed(ids)
-        turn = None
-        if self.embed_positions is None:
-            turn = rotation(positions, config.rotary_dim, config.rope_base)
-        else:
-            x = x + self.embed_positions(positions)
+        x, turn = self.inputs(ids, positions)
         x = drop(x, config.dropout, self.training)
         mask = span.mask() if span else None
         for layer, block in enumerate(self.blocks):
             share = LayerCache(cache.layers[layer], span, mask) if cache and span else None
             x = block(x, turn, share)
         return x
+
+    def inputs(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Rotation | None]:
+        """Embeddings (B, T, D). Learned positions are added in; rotary ones come beside them."""
+        if self.embed_positions is not None:
+            return self.embed(ids) + self.embed_positions(positions), None
+        return self.embed(ids), rotation(positions, self.config.rotary_dim, self.config.rope_base)
 
     def logits(self, features: Tensor) -> Tensor:
         return kernels.linear(self.norm(features), self.head_weight, None)

@@ -1,14 +1,21 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from headlab.model import GPT, ModelConfig
 
 ROOT = Path(__file__).parent.parent
+
+needs_gcc = pytest.mark.skipif(
+    (sys.platform != "linux" or not shutil.which("gcc")) and os.environ.get("CI") != "true",
+    reason="the C step needs Linux and gcc",
+)
 
 KINDS = {
     "mha": {"kv_heads": 8},

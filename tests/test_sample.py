@@ -6,7 +6,8 @@ import pytest
 from headlab import checkpoint
 from headlab.completion import Row
 from headlab.data import Tokenizer
-from tests.helpers import ROOT, python, random_model
+from headlab.native.step import Step
+from tests.helpers import ROOT, needs_gcc, python, random_model
 from tests.training.support import refusal, run_script
 
 LETTERS = Tokenizer.from_dict(
@@ -17,6 +18,7 @@ LETTERS = Tokenizer.from_dict(
 @pytest.fixture(autouse=True)
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("headlab.speed.LIMIT_SECONDS", 0)
     checkpoint.save("runs/new/last.ckpt", random_model(vocab_size=LETTERS.vocab_size), LETTERS)
 
 
@@ -104,3 +106,21 @@ def test_bench_reports_the_cache_that_it_used(capsys):
     assert result["kv_cache_bytes"] == 3 * 13 * (2 * 2 * 2 * 8) * 4
     assert min(result["prefill_tokens_per_second"], result["decode_tokens_per_second"]) > 0
     assert "32 or less" in refusal(run_script, "headlab/commands/bench.py", "--context=33")
+
+
+@needs_gcc
+def test_sampling_and_bench_take_the_c_step_unless_it_is_off(sample, monkeypatch, capsys):
+    steps, call = [], Step.__call__
+    monkeypatch.setattr(Step, "__call__", lambda step, ids: steps.append(ids) or call(step, ids))
+    in_c = sample("--max-new-tokens=20")["samples"]
+    assert len(steps) == 19
+    run_script("headlab/commands/bench.py", "--json")
+    assert json.loads(capsys.readouterr().out)["decoder"] == "c"
+    assert len(steps) > 19
+
+    steps.clear()
+    monkeypatch.setenv("HEADLAB_CC", "none")
+    assert sample("--max-new-tokens=20")["samples"] == in_c
+    run_script("headlab/commands/bench.py")
+    assert "Decoded by PyTorch: HEADLAB_CC" in capsys.readouterr().out
+    assert not steps

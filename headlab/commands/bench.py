@@ -23,7 +23,7 @@ def main() -> None:
     add("--compile", action="store_true", help="decode with one static graph")
     args = parser.parse_args()
 
-    from headlab import checkpoint, speed
+    from headlab import checkpoint, native, speed
     from headlab.completion import to_device
 
     model = to_device(checkpoint.load(chosen_model(args.ckpt))[0], args.device)
@@ -36,8 +36,10 @@ def main() -> None:
     context = min(context, limit - steps)
     result = speed.measure(model, context, args.batch, steps, args.repeats, args.compile)
     result |= speed.machine_limits(model.head_weight)
+    reason = "--compile was given" if args.compile else native.why_not(model, args.batch)
     if args.json:
-        print_json(result | {"context": context, "batch": args.batch})
+        decoder = "pytorch" if reason else "c"
+        print_json(result | {"context": context, "batch": args.batch, "decoder": decoder})
         return
     flops, reads = result["prefill_flops_per_second"], result["decode_bytes_per_second"]
     print(
@@ -47,7 +49,8 @@ def main() -> None:
         f"{flops / result['matmul_flops_per_second']:.0%} of this machine's matrix-product rate\n"
         f"Decode   {result['decode_tokens_per_second']:10,.1f} tokens/s  {reads / 1e9:,.1f} GB/s, "
         f"{reads / result['read_bytes_per_second']:.0%} of its read bandwidth\n"
-        f"KV cache {size(result['kv_cache_bytes'])}"
+        f"KV cache {size(result['kv_cache_bytes'])}\n"
+        f"Decoded by {f'PyTorch: {reason}' if reason else 'the C step'}"
     )
 
 

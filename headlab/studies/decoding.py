@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 
+from headlab import native
 from headlab.model import GPT, Generation, Sampling, cache_elements_per_token
 
 CONTEXTS = (128, 512, 2048, 8192)
@@ -20,12 +21,18 @@ def decode_speeds(models: Sequence[GPT]) -> list[dict[int, float]]:
     contexts = [n for n in CONTEXTS if 4 * elements * BATCH * n <= LARGEST_CACHE] or [CONTEXTS[0]]
     models = [with_context(model, contexts[-1] + MOST_STEPS + 1) for model in models]
     speeds: list[dict[int, float]] = [{} for _ in models]
+    in_c = all_in_c(models)
     for context in contexts:
         # The models take turns, so that a busy moment on the machine slows them all.
-        rounds = [[decode_speed(model, context) for model in models] for _ in range(ROUNDS)]
+        rounds = [[decode_speed(model, context, in_c) for model in models] for _ in range(ROUNDS)]
         for found, timings in zip(speeds, zip(*rounds, strict=True), strict=True):
             found[context] = median(timings)
     return speeds
+
+
+def all_in_c(models: Sequence[GPT]) -> bool:
+    """All are timed on one decoder, or their speeds would not compare."""
+    return not any(native.why_not(model, BATCH) for model in models)
 
 
 def with_context(model: GPT, context: int) -> GPT:
@@ -36,9 +43,10 @@ def with_context(model: GPT, context: int) -> GPT:
     return GPT.from_weights(replace(model.config, context=context), weights)
 
 
-def decode_speed(model: GPT, context: int) -> float:
+def decode_speed(model: GPT, context: int, in_c: bool) -> float:
     steps = min(MOST_STEPS, CACHE_READS // context)
-    generation = Generation(model, [[0] * context] * BATCH, steps + 1, Sampling(temperature=0))
+    prompts, make_step = [[0] * context] * BATCH, native.make_step if in_c else None
+    generation = Generation(model, prompts, steps + 1, Sampling(temperature=0), make_step=make_step)
     assert generation.cache
     # A step costs the same whatever the cache holds, so it is declared full and not prefilled.
     # The first step, which Generation counts as the prefill, is then a warm-up.

@@ -61,7 +61,8 @@ def measure(result: Comparison) -> None:
     if models:
         for row, speeds in zip(models, decoding.decode_speeds(list(models.values())), strict=True):
             row.decode_speed = speeds
-        where = f"the CPU (threads: {torch.get_num_threads()})"
+        decoder = "the C step" if decoding.all_in_c(list(models.values())) else "PyTorch"
+        where = f"the CPU (threads: {torch.get_num_threads()}), by {decoder}"
         result.notes.append(
             f"Decoding: {decoding.BATCH} rows at a context of {result.decode_context:,}, in fp32 "
             f"on {torch.cuda.get_device_name() if device.type == 'cuda' else where}. "

@@ -115,8 +115,8 @@ def assert_same_logits(ours, theirs, ids, tolerance=1e-4):
     torch.testing.assert_close(ours(ids), theirs(ids).logits, atol=tolerance, rtol=0)
 
 
-def greedy(model, tokenizer, ids, count):
-    steps = Generation(model, [ids], count, Sampling(0), vocab_size=tokenizer.vocab_size)
+def greedy(model, tokenizer, ids, count, **options):
+    steps = Generation(model, [ids], count, Sampling(0), vocab_size=tokenizer.vocab_size, **options)
     return [step[0] for step in steps]
 
 

@@ -7,11 +7,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from headlab import native
 from headlab.checkpoint import load
 from headlab.commands import evaluate
 from headlab.data.bpe import BpeTokenizer
 from headlab.pretrained import export_gguf, export_huggingface
-from tests.helpers import random_model
+from tests.helpers import needs_gcc, random_model
 
 from . import llama_cpp
 from .support import CORPUS, assert_same_logits, greedy, run_main
@@ -44,7 +45,22 @@ def test_logits(pair):
 def test_fifty_greedy_tokens(pair):
     prompt = pair.tokenizer.encode(PROMPT)
     generated = pair.theirs.generate(torch.tensor([prompt]), max_new_tokens=50, do_sample=False)
-    assert greedy(pair.model, pair.tokenizer, prompt, 50) == generated[0, len(prompt) :].tolist()
+    expected = generated[0, len(prompt) :].tolist()
+    assert greedy(pair.model, pair.tokenizer, prompt, 50) == expected
+    assert greedy(pair.model, pair.tokenizer, prompt, 50, make_step=native.make_step) == expected
+
+
+@needs_gcc
+@torch.no_grad()
+def test_logits_of_the_c_step(pair):
+    ids, cache = torch.tensor([pair.ids[:256]]), pair.model.new_cache(1, 256)
+    pair.model(ids[:, :180], cache)
+    step = native.make_step(pair.model, cache)
+    logits = torch.cat([step(token) for token in ids[:, 180:].split(1, 1)])
+    # GPT-2 in fp32 is itself over 1e-3 from float64, so the bar is transformers' own rounding.
+    exact = AutoModelForCausalLM.from_pretrained(pair.name, dtype=torch.float64)(ids).logits
+    theirs = (pair.theirs(ids).logits - exact)[0, 180:].abs().max()
+    assert (logits - exact[0, 180:]).abs().max() < 2 * theirs < 0.01
 
 
 def test_evaluate(pair, tmp_path, monkeypatch, capsys):

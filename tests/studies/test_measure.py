@@ -6,9 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from headlab.model import GPT
+from headlab.model.gpt import ATTENTION
 from headlab.studies import decoding
 from headlab.studies.recall import distances, recall
-from tests.helpers import KINDS, random_ids, random_model
+from tests.helpers import KINDS, needs_gcc, random_ids, random_model
 
 VOCABULARY = 100_000
 
@@ -76,14 +78,26 @@ def test_timed_steps_decode_one_token_a_row_against_a_full_cache(kind, block, mo
     model, calls = decoding.with_context(random_model(kind, block=block), 200), []
     model.register_forward_pre_hook(lambda _, args: calls.append((args[0].shape, args[1].lengths)))
     monkeypatch.setattr("time.perf_counter", count().__next__)  # a second for each step
-    assert decoding.decode_speed(model, 128) == decoding.BATCH
+    assert decoding.decode_speed(model, 128, in_c=False) == decoding.BATCH
     assert calls == [((8, 1), [length] * 8) for length in range(127, 160)]
+
+
+@needs_gcc
+def test_all_models_are_timed_on_one_decoder(monkeypatch):
+    monkeypatch.setitem(ATTENTION, "mine", ATTENTION["grouped"])
+    monkeypatch.setattr(decoding, "CONTEXTS", (128,))
+    ran, forward = set(), GPT.forward
+    monkeypatch.setattr(GPT, "forward", lambda m, *a: ran.add(m.config.kind) or forward(m, *a))
+    decoding.decode_speeds([random_model("mha"), random_model("mla")])
+    assert ran == set()
+    decoding.decode_speeds([random_model("mha"), random_model(attention="mine")])
+    assert ran == {"mha", "mine"}
 
 
 def test_models_take_turns_and_one_slow_round_is_ignored(monkeypatch):
     order = []
 
-    def timed(model, context):
+    def timed(model, context, in_c):
         order.append(model.config.kind)
         return 1.0 if len(order) == 1 else 1e6 / context
 

@@ -1,0 +1,182 @@
+"""The C decoding step, against the PyTorch model in float64 with no cache."""
+
+import copy
+import os
+import platform
+import subprocess
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from headlab import native
+from headlab.model import Generation, ModelError, Sampling
+from headlab.model.gpt import ATTENTION
+from headlab.native import build
+from tests.helpers import KINDS, needs_gcc, python, random_ids, random_model
+
+pytestmark = needs_gcc
+
+
+@torch.no_grad()
+def decode(model, ids, starts, count):
+    """Logits (B, count, V) from the C step, with row b going on from `starts[b]` tokens."""
+    cache = model.new_cache(len(ids), max(starts) + count)
+    for row, start in enumerate(starts):
+        if start:
+            model(ids[row : row + 1, :start], cache.restart(row, row + 1))
+    cache.lengths = list(starts)
+    step = native.make_step(model, cache)
+    positions = torch.tensor(starts)[:, None]
+    return torch.stack([step(ids.gather(1, positions + i)) for i in range(count)], 1)
+
+
+@torch.no_grad()
+def assert_exact(model, starts, count=3):
+    ids = random_ids(len(starts), max(starts) + count)
+    exact = copy.deepcopy(model).double()(ids)
+    expected = torch.stack([exact[row, start : start + count] for row, start in enumerate(starts)])
+    logits = decode(model, ids, starts, count)
+    torch.testing.assert_close(logits.double(), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("block", ["llama", "gpt2"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_logits_across_the_chunks_of_a_long_cache(kind, block):
+    assert_exact(random_model(kind, block=block, context=400), [0, 5, 190, 383, 390])
+
+
+@given(st.data())
+def test_any_shape(data):
+    def size(most):
+        return data.draw(st.integers(1, most))
+
+    kv_heads, group = size(3), size(19)
+    shape = {"heads": kv_heads * group, "kv_heads": kv_heads, "head_dim": 2 * size(12)}
+    if data.draw(st.booleans()):
+        shape |= KINDS["mla"] | {"latent_dim": 4 + size(130), "rope_dim": 2 * size(5)}
+    shape |= {"width": 8 + size(40), "mlp_width": size(100), "layers": 1}
+    shape |= {"block": data.draw(st.sampled_from(["llama", "gpt2"]))}
+    shape |= {"tie_embeddings": data.draw(st.booleans()), "rope_base": 500.0, "norm_eps": 0.01}
+    assert_exact(random_model(**shape), [size(20) for _ in range(size(16))])
+
+
+@pytest.mark.parametrize("block", ["llama", "gpt2"])
+@pytest.mark.parametrize(
+    ("kind", "groups"), [("gqa", ((1, 4), (), (2,))), ("mla", ((), (3,), (8,))), ("mha", ((),) * 3)]
+)
+def test_pruned_models(kind, groups, block):
+    assert_exact(random_model(kind, layers=3, groups=groups, block=block), [2, 9])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_number_of_threads_changes_no_bit(kind, monkeypatch):
+    model, ids, starts = random_model(kind, context=300), random_ids(7, 300), range(0, 280, 40)
+    results = []
+    for threads in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda n=threads: n)  # only the C step asks
+        results.append(decode(model, ids, starts, 4))
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_generation_gives_the_plain_tokens_past_the_context(kind):
+    model, sampling = random_model(kind, context=16), Sampling(0.9, 50, 0.9)
+    prompts = [random_ids(length, seed=length).tolist() for length in (1, 15, 16, 17, 40)]
+    in_c = Generation(model, prompts, 50, sampling, make_step=native.make_step)
+    assert in_c.step
+    assert list(in_c) == list(Generation(model, prompts, 50, sampling, use_cache=False))
+
+
+def test_large_scores_stay_finite_and_a_nan_is_not_hidden():
+    model, ids = random_model(context=300), random_ids(1, 300)
+    model.blocks[0].attn.qkv.weight.data[:80] *= 30  # Q and K
+    model.blocks[0].mlp.up.weight.data *= 100
+    expected = model(ids)[:, 250:253]
+    torch.testing.assert_close(decode(model, ids, [250], 3), expected, atol=1e-3, rtol=0)
+    model.blocks[1].attn.qkv.weight.data[0, 0] = torch.nan
+    assert decode(model, ids, [250], 1).isnan().all()
+
+
+def test_nothing_out_of_bounds_reaches_c():
+    model = random_model()
+    for cache in (random_model("mqa").new_cache(2), model.new_cache(3).restart(0, 2)):
+        with pytest.raises(ValueError, match="new_cache"):
+            native.make_step(model, cache)
+    step = native.make_step(model, model.new_cache(2, 1))
+    with pytest.raises(ValueError, match="shape"):
+        step(random_ids(3, 1))
+    step(random_ids(2, 1))
+    with pytest.raises(ModelError, match="do not fit"):
+        step(random_ids(2, 1))
+
+
+def test_what_the_step_does_not_know_is_left_to_pytorch(monkeypatch):
+    monkeypatch.setitem(ATTENTION, "mine", ATTENTION["grouped"])
+    cases = {
+        "'mine'": (random_model(attention="mine"), 1),
+        "fp32": (random_model().bfloat16(), 1),
+        "training": (random_model().train(), 1),
+        "16 rows": (random_model(), 17),
+    }
+    for reason, (model, batch) in cases.items():
+        assert reason in native.why_not(model, batch)
+        assert native.make_step(model, model.new_cache(batch)) is None
+
+
+@pytest.mark.parametrize(
+    ("compiler", "reason"),
+    [
+        ("no-such-compiler", "no-such-compiler is not installed"),
+        ("gcc --no-such-flag", "--no-such-flag"),
+        ("gcc -Wl,--no-such-flag", "gcc failed"),
+        ("gcc '", "quotation"),
+        (" ", "switches the C step off"),
+    ],
+)
+def test_a_compiler_that_fails_leaves_pytorch_to_decode(compiler, reason, monkeypatch):
+    monkeypatch.setenv("HEADLAB_CC", compiler)
+    model, greedy = random_model(), Sampling(0)
+    assert reason in native.why_not(model, 1)
+    tokens = list(Generation(model, [[1]], 5, greedy, make_step=native.make_step))
+    assert tokens == list(Generation(model, [[1]], 5, greedy))
+
+
+def test_the_library_is_built_once_and_again_if_damaged(tmp_path, monkeypatch):
+    def built():
+        program = "from headlab.native.build import library; library('gcc -O0').decode"
+        python("-c", program, env={"HEADLAB_CACHE": str(tmp_path)})
+        (file,) = tmp_path.rglob("decode.so")
+        return file, file.stat().st_mtime_ns
+
+    file, _ = first = built()
+    assert built() == first
+    os.truncate(file, 100)
+    assert built()[0].stat().st_size > 100
+    monkeypatch.setenv("HEADLAB_CACHE", str(file))  # no folder can be made there
+    assert "Cannot write the cache" in build.library.__wrapped__("gcc")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere this is the only width")
+def test_vectors_of_four_lanes(monkeypatch):
+    monkeypatch.setenv("HEADLAB_CC", "gcc -mno-avx")
+    for kind in KINDS:
+        assert_exact(random_model(kind, head_dim=38, context=200), [3, 195])
+
+
+@pytest.mark.slow
+def test_the_sanitizers_find_nothing():
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    env = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "OMP_NUM_THREADS": "2"}
+    env["HEADLAB_CC"] = "gcc -O1 -Wall -Wextra -Werror -fsanitize=address,undefined"
+    env["UBSAN_OPTIONS"] = "halt_on_error=1"
+    program = """
+from tests.test_native import *
+test_any_shape()
+for kind, groups in ("gqa", ((1, 4), (), (2,))), ("mla", ((), (3,), (8,))):
+    test_logits_across_the_chunks_of_a_long_cache(kind, "llama")
+    test_pruned_models(kind, groups, "gpt2")
+print("clean")
+"""
+    assert python("-c", f"import tests.conftest{program}", env=env).stdout == "clean\n"
