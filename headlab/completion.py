@@ -8,6 +8,7 @@ import torch
 
 from headlab import native
 from headlab.data import Tokenizer
+from headlab.devices import has_bf16
 from headlab.errors import UserError
 from headlab.model import GPT, Generation, Sampling, keep_freed_memory
 
@@ -20,8 +21,7 @@ def to_device(model: GPT, name: str) -> GPT:
         raise UserError(f"--device {name} is not here. Use one of {', '.join(present)}")
     keep_freed_memory()
     device = torch.device(present[0] if name == "auto" else name)
-    half = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    return model.to(device, torch.bfloat16 if half else torch.float32)
+    return model.to(device, torch.bfloat16 if has_bf16(device) else torch.float32)
 
 
 class Row:

@@ -14,6 +14,7 @@ os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 
 CONNECT_SECONDS = 20
 UPLOAD_SECONDS = 120  # at the end; what is left stays on disk for `wandb sync`
+NO_LOGIN = "wandb.mode=online needs a login: run `wandb login`, or use offline"
 
 
 def require_login() -> None:
@@ -22,7 +23,7 @@ def require_login() -> None:
     except wandb.Error as error:
         raise UserError(f"W&B's login cannot be used: {error}") from error
     if not found:
-        raise UserError("wandb.mode=online needs a login: run `wandb login`, or use offline")
+        raise UserError(NO_LOGIN)
 
 
 def start_run(
@@ -68,7 +69,7 @@ def start_run(
             print(f"W&B: {run.url}", flush=True)
             return run
         if mode == "online":
-            require_login()
+            raise UserError(NO_LOGIN)
     except wandb.Error as error:
         if mode != "auto":
             raise UserError(f"W&B could not start: {error}") from error

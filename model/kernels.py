@@ -43,7 +43,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y.add_(bias)
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, training: bool) -> Tensor:
+def causal_attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, training: bool = False
+) -> Tensor:
     """Attention of q (B, H, T, d) over k and v (B, G, T, d), all from position 0."""
     # Out of training, the fused kernel is as fast, and rounds as transformers does.
     if training and 2 * BAND <= q.size(2) <= LONGEST_BANDED and eager_cpu(q):

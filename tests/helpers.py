@@ -61,6 +61,14 @@ def python(*arguments, cwd=ROOT, ok=True, env=None, timeout=600):
     return result
 
 
+def run_main(command, monkeypatch, capsys, *arguments):
+    """A command's standard output."""
+    monkeypatch.setattr(sys, "argv", ["headlab", *map(str, arguments)])
+    capsys.readouterr()
+    command.main()
+    return capsys.readouterr().out
+
+
 def wandb_records(run_dir):
     """The records of one wandb/offline-run-* folder, as W&B's own tool reads them."""
     lines = python("-m", "wandb", "leet", "inspect", "--json", run_dir).stdout.splitlines()

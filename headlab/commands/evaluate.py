@@ -59,12 +59,12 @@ def main() -> None:
 
 
 def total_nats(model: "GPT", ids: list[int], context: int) -> float:
-    import torch
     from tqdm import tqdm
 
+    from headlab.devices import measuring_device
     from headlab.evaluation import mean_loss
 
-    model.to("cuda" if torch.cuda.is_available() else "cpu")  # in fp32, so that figures compare
+    model.to(measuring_device())
     predicted, total = len(ids) - 1, 0.0
     stride = context * max(1, 2048 // context)  # whole windows, between updates of the bar
     with tqdm(total=predicted, unit="token", delay=2, leave=False, disable=None) as bar:

@@ -43,7 +43,7 @@ def with_context(model: GPT, context: int) -> GPT:
     return GPT.from_weights(replace(model.config, context=context), weights)
 
 
-def decode_speed(model: GPT, context: int, in_c: bool) -> float:
+def decode_speed(model: GPT, context: int, in_c: bool = False) -> float:
     steps = min(MOST_STEPS, CACHE_READS // context)
     prompts, make_step = [[0] * context] * BATCH, native.make_step if in_c else None
     generation = Generation(model, prompts, steps + 1, Sampling(temperature=0), make_step=make_step)

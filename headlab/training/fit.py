@@ -36,7 +36,7 @@ def fit(job: Job, model: GPT, corpus: Corpus, saved: dict[str, Any]) -> None:
     first, folder = is_first_rank(), job.folder
     progress = Progress(**saved.get("progress", {}))
     module = LanguageModel(job, model, progress.step, saved)
-    record = Record(job, corpus, model.config, progress) if first else None
+    record = Record(job, corpus, model.config, progress, saved.get("wandb_id")) if first else None
     supervisor = Supervisor(module, corpus, progress, record)
     if supervisor.last_step < progress.step + (not progress.val_is_final):
         raise UserError(
@@ -45,7 +45,6 @@ def fit(job: Job, model: GPT, corpus: Corpus, saved: dict[str, Any]) -> None:
         )
     trainer = make_trainer(job, supervisor, supervisor.last_step - progress.step)
     if record:
-        record.facts["wandb_id"] = saved.get("wandb_id", record.facts["wandb_id"])
         record.start()
     try:
         if trainer.max_steps:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from headlab.devices import has_bf16
 from headlab.errors import UserError
 
 from .settings import Settings, one_of
@@ -100,8 +101,7 @@ def find_hardware(settings: Settings) -> Hardware:
     precision = PRECISIONS.get(asked.precision, "32-true")
     sharded = asked.strategy == "fsdp" and devices * nodes > 1
     if asked.precision == "auto" and accelerator == "cuda":
-        has_bf16 = torch.cuda.get_device_capability()[0] >= 8
-        precision = "bf16-mixed" if has_bf16 else "32-true" if sharded else "16-mixed"
+        precision = "bf16-mixed" if has_bf16("cuda") else "32-true" if sharded else "16-mixed"
     if precision == "16-mixed" and (accelerator == "cpu" or sharded):
         raise UserError(
             "16-mixed needs a GPU and no FSDP. Use trainer.precision=bf16-mixed or 32-true"

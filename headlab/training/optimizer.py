@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from headlab.devices import has_bf16
 from headlab.model import GPT
 
 from . import settings
@@ -39,8 +40,8 @@ def orthogonalise(x: Tensor) -> Tensor:
     if x.size(1) > x.size(2):
         return orthogonalise(x.mT).mT
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
-    if x.is_cuda and torch.cuda.get_device_capability(x.device)[0] >= 8:
-        x = x.bfloat16()  # enough for this; elsewhere bf16 is emulated, and far slower
+    if has_bf16(x.device):
+        x = x.bfloat16()  # precise enough for this
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(

@@ -29,7 +29,14 @@ class Progress:
 
 
 class Record:
-    def __init__(self, job: Job, corpus: Corpus, config: ModelConfig, progress: Progress) -> None:
+    def __init__(
+        self,
+        job: Job,
+        corpus: Corpus,
+        config: ModelConfig,
+        progress: Progress,
+        wandb_id: str | None = None,
+    ) -> None:
         self.job, self.folder, self.progress = job, job.folder, progress
         settings, hardware, context = job.settings, job.hardware, job.settings.model.context
         self.tokens_per_step = settings.train.batch_size * context
@@ -53,7 +60,7 @@ class Record:
             "val_tokens": len(corpus.val),
             "passes": settings.train.steps * self.tokens_per_step / len(corpus.train),
             "device": f"{hardware.ranks} x {device}, {hardware.precision}",
-            "wandb_id": earlier.get("wandb_id") or secrets.token_hex(6),
+            "wandb_id": wandb_id or earlier.get("wandb_id") or secrets.token_hex(6),
             "command": earlier.get("command", job.command),
         }
 

@@ -3,7 +3,6 @@
 import math
 import signal
 import time
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -96,26 +95,18 @@ class Supervisor(Callback):
         return {"val/loss": loss, "val/bpb": progress.val_bpb}
 
     def save(self, name: str, training: dict[str, Any] | None) -> None:
-        model = self.module.model
+        """The first rank writes. Its failure is raised on all, so that none is left waiting."""
+        model, failure = self.module.model, None
         weights = self.module.gathered(model.state_dict())
-
-        def write(record: Record) -> None:
-            for tensor in weights.values():
-                self.require_finite(tensor.sum().item(), "a weight")
-            contents = checkpoint.pack(model.config, weights, self.corpus.tokenizer)
-            if training:
-                contents["training"] = training | record.state()
-            checkpoint.write(record.folder.path / name, contents)
-
-        self.on_first_rank(write)
-
-    def on_first_rank(self, action: Callable[[Record], None]) -> None:
-        """Its failure is raised on every rank, so that none is left waiting."""
-        failure = None
-        try:
-            if self.record:
-                action(self.record)
-        except (OSError, UserError) as error:
-            failure = str(error)
+        if self.record:
+            try:
+                for tensor in weights.values():
+                    self.require_finite(tensor.sum().item(), "a weight")
+                contents = checkpoint.pack(model.config, weights, self.corpus.tokenizer)
+                if training:
+                    contents["training"] = training | self.record.state()
+                checkpoint.write(self.record.folder.path / name, contents)
+            except (OSError, UserError) as error:
+                failure = str(error)
         if failure := self.module.trainer.strategy.broadcast(failure):
             raise UserError(failure)

@@ -1,6 +1,5 @@
 import argparse
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,7 @@ from headlab.commands.texts import add_text_arguments, load_texts
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.evaluation import mean_loss
-from tests.helpers import python, random_model
+from tests.helpers import python, random_model, run_main
 
 TEXT = "".join(f"{n} squared is {n * n}. " for n in range(400))
 HELD_OUT = "Words that calibration never saw. " * 3
@@ -28,10 +27,8 @@ def files(tmp_path, monkeypatch):
 @pytest.fixture
 def run(monkeypatch, capsys):
     def command(arguments):
-        argv = f"convert --ckpt model --out new --kv-heads 2 {arguments}".split()
-        monkeypatch.setattr(sys, "argv", argv)
-        convert.main()
-        printed = capsys.readouterr().out
+        argv = f"--ckpt model --out new --kv-heads 2 {arguments}".split()
+        printed = run_main(convert, monkeypatch, capsys, *argv)
         return json.loads(printed) if "--json" in arguments else printed
 
     return command

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from headlab.checkpoint import save
 from headlab.commands import evaluate
 from headlab.errors import UserError
-from tests.helpers import python, random_model
-from tests.pretrained.support import AWKWARD, make_tokenizer, run_main
+from tests.helpers import python, random_model, run_main
+from tests.pretrained.support import AWKWARD, make_tokenizer
 
 TEXT = AWKWARD * 3
 

@@ -8,8 +8,7 @@ from headlab.checkpoint import load, save
 from headlab.commands import export
 from headlab.data import Tokenizer
 from headlab.errors import UserError
-from tests.helpers import python, random_model
-from tests.pretrained.support import run_main
+from tests.helpers import python, random_model, run_main
 
 
 @pytest.fixture

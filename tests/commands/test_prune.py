@@ -1,5 +1,4 @@
 import json
-import sys
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.evaluation import mean_loss
 from headlab.heads import head_names, remove_heads
-from tests.helpers import ROOT, python, random_model
+from tests.helpers import ROOT, python, random_model, run_main
 
 TEXT = "".join(f"{n} squared is {n * n}. " for n in range(400))
 HELD_OUT = "Words that the scoring never saw. " * 3
@@ -24,10 +23,8 @@ def run(tmp_path, monkeypatch, capsys):
 
     def command(model, arguments, texts="--text text.txt --eval-text eval.txt --max-tokens 256"):
         checkpoint.save("model/last.ckpt", model, Tokenizer.for_bytes())
-        argv = f"prune --ckpt model --out pruned --rounds 2 {texts} {arguments}".split()
-        monkeypatch.setattr(sys, "argv", argv)
-        prune.main()
-        printed = capsys.readouterr().out
+        argv = f"--ckpt model --out pruned --rounds 2 {texts} {arguments}".split()
+        printed = run_main(prune, monkeypatch, capsys, *argv)
         return json.loads(printed) if "--json" in arguments else printed
 
     return command

@@ -4,7 +4,6 @@ import argparse
 import functools
 import inspect
 import json
-import sys
 import textwrap
 
 import tokenizers
@@ -118,11 +117,3 @@ def assert_same_logits(ours, theirs, ids, tolerance=1e-4):
 def greedy(model, tokenizer, ids, count, **options):
     steps = Generation(model, [ids], count, Sampling(0), vocab_size=tokenizer.vocab_size, **options)
     return [step[0] for step in steps]
-
-
-def run_main(command, monkeypatch, capsys, *arguments):
-    """A command's standard output."""
-    monkeypatch.setattr(sys, "argv", ["headlab", *map(str, arguments)])
-    capsys.readouterr()
-    command.main()
-    return capsys.readouterr().out

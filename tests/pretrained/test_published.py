@@ -12,10 +12,10 @@ from headlab.checkpoint import load
 from headlab.commands import evaluate
 from headlab.data.bpe import BpeTokenizer
 from headlab.pretrained import export_gguf, export_huggingface
-from tests.helpers import needs_gcc, random_model
+from tests.helpers import needs_gcc, random_model, run_main
 
 from . import llama_cpp
-from .support import CORPUS, assert_same_logits, greedy, run_main
+from .support import CORPUS, assert_same_logits, greedy
 
 pytestmark = pytest.mark.slow
 TEXT = CORPUS.replace("<|endoftext|>", "")  # which transformers would read as the special token

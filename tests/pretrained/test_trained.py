@@ -6,10 +6,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from headlab.checkpoint import load
 from headlab.commands import export
-from tests.helpers import python
+from tests.helpers import python, run_main
 
 from . import llama_cpp
-from .support import AWKWARD, LONG_CORPUS, assert_same_logits, greedy, run_main
+from .support import AWKWARD, LONG_CORPUS, assert_same_logits, greedy
 
 pytestmark = pytest.mark.slow
 PROMPT = "    def add_argument(self, action):\n        if"
