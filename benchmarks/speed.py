@@ -57,11 +57,7 @@ def row(
 class Bench:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
         self.args, self.scratch = args, scratch
-        self.limits = workload("machine", "cpu")
-        self.notes = [
-            f"This machine: {self.limits['matmul_flops_per_second'] / 1e9:.0f} GFLOP/s in matrix "
-            f"products, {self.limits['read_bytes_per_second'] / 1e9:.1f} GB/s in reads."
-        ]
+        self.notes: list[str] = []
 
     def in_turn(self, *sides: Callable[[], Figures], rounds: int = 0) -> list[list[Figures]]:
         results = [[side() for side in sides] for _ in range(rounds or self.args.rounds)]
@@ -71,12 +67,13 @@ class Bench:
         return self.in_turn(*(partial(workload, name, side) for side in sides), rounds=rounds)
 
     def share(self, work: str, results: list[Figures], key: str) -> None:
+        """Against the limit that the same process measured, since a machine's speed drifts."""
         reads = key.startswith("read")
-        limit = self.limits["read_bytes_per_second" if reads else "matmul_flops_per_second"]
-        share = median(figures[key] for figures in results) / limit
-        self.notes.append(
-            f"{work}: {share:.0%} of the {'read' if reads else 'matrix-product'} rate."
-        )
+        limit = "read_bytes_per_second" if reads else "matmul_flops_per_second"
+        share = median(figures[key] / figures[limit] for figures in results)
+        rate = median(figures[limit] for figures in results) / 1e9
+        unit = "GB/s in reads" if reads else "GFLOP/s in matrix products"
+        self.notes.append(f"{work}: {share:.0%} of this machine's {rate:.3g} {unit}.")
 
     def train(self, *overrides: object) -> Figures:
         self.latest = Path(tempfile.mkdtemp(dir=self.scratch))
@@ -110,7 +107,8 @@ class Bench:
         self.notes.append(f"Time to loss, by seed: {', '.join(results)}.")
 
     def step(self) -> None:
-        ours, theirs = self.pair("step", "headlab", "transformers")
+        rounds = 3 * self.args.rounds  # each is short, and the gap is within a machine's drift
+        ours, theirs = self.pair("step", "headlab", "transformers", rounds=rounds)
         row("Forward and backward", "transformers", ours, theirs, "ms", "ms")
         self.share("Forward and backward", ours, "flops")
 
@@ -155,6 +153,8 @@ class Bench:
         else:
             self.notes.append("llama.cpp was left out: llama-batched-bench is not on PATH.")
         ours, *peers = self.in_turn(*sides.values())
+        if not ours[0]["in C"]:
+            self.notes.append("headlab decoded without its C step: `headlab bench` tells why.")
         for length, batch in DECODE_CASES:
             case, work = f"{length}x{batch}", f"{length} tokens, batch {batch}"
             for name, theirs in zip(list(sides)[1:], peers, strict=True):

@@ -33,6 +33,10 @@ def seconds(work: Callable[[], object], repeats: int) -> float:
     return median(times[2:])
 
 
+def limits() -> Figures:
+    return speed.machine_limits(torch.zeros(()))
+
+
 def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
@@ -69,7 +73,8 @@ def training_pass(side: str, config: ModelConfig, batch: int) -> Callable[[], No
 def step(side: str) -> Figures:
     config = ModelConfig(1024, 256, 4, 256, 704, heads=8, kv_heads=2, head_dim=32)
     took = seconds(training_pass(side, config, batch=8), repeats=12)
-    return {"ms": 1000 * took, "flops": 3 * 8 * forward_flops(config, 256) / took}
+    figures = {"ms": 1000 * took, "flops": 3 * 8 * forward_flops(config, 256) / took}
+    return figures | (limits() if side == "headlab" else {})
 
 
 def step_memory(side: str) -> Figures:
@@ -101,6 +106,8 @@ def decode(side: str) -> Figures:
         if side == "headlab":
             read = speed.step_bytes(model, length + DECODE_STEPS // 2, batch)
             figures[f"read {length}x{batch}"] = read * DECODE_STEPS / decoding
+    if side == "headlab":
+        figures |= limits() | {"in C": not native.why_not(model, 8)}
     return figures
 
 
@@ -134,7 +141,7 @@ def kv_heads(count: str) -> Figures:
     decode_step = native.make_step(model, cache) or partial(model, cache=cache)
     took = seconds(lambda: decode_step(ids).argmax(-1), repeats=20)
     read = speed.step_bytes(model, 4096, 8)
-    return {"tokens/s": 8 / took, "bytes": read, "read": read / took}
+    return {"tokens/s": 8 / took, "bytes": read, "read": read / took} | limits()
 
 
 @torch.inference_mode()
@@ -176,10 +183,6 @@ def bare_loop(folder: str) -> Figures:
         if (index + 1) % train.eval_every == 0 or index + 1 == train.steps:
             loss = mean_loss(model, corpus.val, context)
     return {"train_seconds": took, "val_loss": loss}
-
-
-def machine(_: str) -> Figures:
-    return speed.machine_limits(torch.zeros(()))
 
 
 if __name__ == "__main__":
