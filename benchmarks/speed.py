@@ -16,6 +16,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 from statistics import median
+from subprocess import PIPE, Popen
 
 from .workloads import DECODE_CASES, DECODE_STEPS, SMOLLM, Figures
 
@@ -39,6 +40,26 @@ def run(*command: object, cwd: Path = ROOT) -> tuple[str, float]:
 def workload(name: str, side: object) -> Figures:
     output, seconds = run(sys.executable, "-m", "benchmarks.workloads", name, side)
     return dict(json.loads(output.splitlines()[-1]), process=seconds)
+
+
+def pass_by_pass(*sides: str, passes: int = 20) -> list[Figures]:
+    """Each side's medians for the `step` workload."""
+    command = [sys.executable, "-m", "benchmarks.workloads", "step"]
+    processes = [Popen([*command, side], cwd=ROOT, stdin=PIPE, stdout=PIPE) for side in sides]
+
+    def one_pass(process: Popen[bytes]) -> Figures:
+        assert process.stdin and process.stdout
+        process.stdin.write(b"\n")
+        process.stdin.flush()
+        return dict(json.loads(process.stdout.readline() or sys.exit(f"{process.args!r} failed")))
+
+    turns = [[one_pass(process) for process in processes] for _ in range(passes + 1)]
+    timed = zip(*turns[1:], strict=True)  # the first turn overlaps the other side's warm-up
+    return [
+        {key: median(figures[key] for figures in side) for key in side[0]}
+        | json.loads(process.communicate()[0])
+        for process, side in zip(processes, timed, strict=True)
+    ]
 
 
 def row(
@@ -107,8 +128,9 @@ class Bench:
         self.notes.append(f"Time to loss, by seed: {', '.join(results)}.")
 
     def step(self) -> None:
-        rounds = 3 * self.args.rounds  # each is short, and the gap is within a machine's drift
-        ours, theirs = self.pair("step", "headlab", "transformers", rounds=rounds)
+        # The gap is smaller than a machine's drift, so the sides take turns pass by pass.
+        rounds = [pass_by_pass("headlab", "transformers") for _ in range(2 * self.args.rounds)]
+        ours, theirs = map(list, zip(*rounds, strict=True))
         row("Forward and backward", "transformers", ours, theirs, "ms", "ms")
         self.share("Forward and backward", ours, "flops")
 

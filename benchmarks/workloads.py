@@ -24,13 +24,13 @@ DECODE_STEPS = 32
 Figures = dict[str, float]
 
 
-def seconds(work: Callable[[], object], repeats: int) -> float:
+def seconds(work: Callable[[], object], repeats: int, warm_ups: int = 2) -> float:
     times = []
-    for _ in range(repeats + 2):
+    for _ in range(warm_ups + repeats):
         began = time.perf_counter()
         work()
         times.append(time.perf_counter() - began)
-    return median(times[2:])
+    return median(times[warm_ups:])
 
 
 def limits() -> Figures:
@@ -71,10 +71,15 @@ def training_pass(side: str, config: ModelConfig, batch: int) -> Callable[[], No
 
 
 def step(side: str) -> Figures:
+    """After a warm-up, one timed pass for each line of input, so that two sides can take turns."""
     config = ModelConfig(1024, 256, 4, 256, 704, heads=8, kv_heads=2, head_dim=32)
-    took = seconds(training_pass(side, config, batch=8), repeats=12)
-    figures = {"ms": 1000 * took, "flops": 3 * 8 * forward_flops(config, 256) / took}
-    return figures | (limits() if side == "headlab" else {})
+    work = training_pass(side, config, batch=8)
+    seconds(work, repeats=2)
+    for _ in sys.stdin:
+        took = seconds(work, repeats=1, warm_ups=0)
+        figures = {"ms": 1000 * took, "flops": 3 * 8 * forward_flops(config, 256) / took}
+        print(json.dumps(figures), flush=True)
+    return limits()
 
 
 def step_memory(side: str) -> Figures:
