@@ -12,11 +12,14 @@ from .messages import DataError, say
 
 
 def root() -> Path:
-    if chosen := os.environ.get("HEADLAB_CACHE"):
-        return Path(chosen).expanduser()
-    import platformdirs
+    try:
+        if chosen := os.environ.get("HEADLAB_CACHE"):
+            return Path(chosen).expanduser()
+        import platformdirs
 
-    return platformdirs.user_cache_path("headlab")
+        return platformdirs.user_cache_path("headlab")
+    except RuntimeError as error:  # no home folder, as in some containers
+        raise DataError(f"Cannot find the cache: {error} Set HEADLAB_CACHE to a folder.") from None
 
 
 def digest(*values: object) -> str:

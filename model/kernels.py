@@ -86,7 +86,7 @@ class BandedAttention(torch.autograd.Function):
         for (band, seen), p in zip(bands(T), weights, strict=True):
             dy = grad[:, band].flatten(1, 2)
             dv[:, seen].add_(p.mT @ dy)
-            ds = dy @ v[:, seen].mT
+            ds = (dy @ v[:, seen].mT).float()  # should autocast be on only now
             torch.ops.aten._softmax_backward_data.out(ds, p, -1, p.dtype, grad_input=ds)
             dk[:, seen].add_(ds.mT @ q[:, band].flatten(1, 2), alpha=ctx.scale)
             rows = (ds @ k[:, seen]).view(B, G, -1, dq.size(3)).transpose(1, 2)

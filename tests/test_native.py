@@ -14,6 +14,7 @@ from headlab import native
 from headlab.model import Generation, ModelError, Sampling
 from headlab.model.gpt import ATTENTION
 from headlab.native import build
+from headlab.native.step import Step
 from tests.helpers import KINDS, needs_gcc, python, random_ids, random_model
 
 pytestmark = needs_gcc
@@ -27,7 +28,7 @@ def decode(model, ids, starts, count):
         if start:
             model(ids[row : row + 1, :start], cache.restart(row, row + 1))
     cache.lengths = list(starts)
-    step = native.make_step(model, cache)
+    step = Step(model, cache)
     positions = torch.tensor(starts)[:, None]
     return torch.stack([step(ids.gather(1, positions + i)) for i in range(count)], 1)
 
@@ -39,6 +40,7 @@ def assert_exact(model, starts, count=3):
     expected = torch.stack([exact[row, start : start + count] for row, start in enumerate(starts)])
     logits = decode(model, ids, starts, count)
     torch.testing.assert_close(logits.double(), expected, atol=1e-4, rtol=0)
+    assert native.why_not(model, len(starts)) is None
 
 
 @pytest.mark.parametrize("block", ["llama", "gpt2"])
@@ -85,8 +87,13 @@ def test_generation_gives_the_plain_tokens_past_the_context(kind):
     model, sampling = random_model(kind, context=16), Sampling(0.9, 50, 0.9)
     prompts = [random_ids(length, seed=length).tolist() for length in (1, 15, 16, 17, 40)]
     in_c = Generation(model, prompts, 50, sampling, make_step=native.make_step)
+    plain = Generation(model, prompts, 50, sampling, use_cache=False)
     assert in_c.step
-    assert list(in_c) == list(Generation(model, prompts, 50, sampling, use_cache=False))
+    for step, (ours, expected) in enumerate(zip(in_c, plain, strict=True)):
+        assert ours == expected
+        if step == 20:
+            in_c.stop(1)
+            plain.stop(1)
 
 
 def test_large_scores_stay_finite_and_a_nan_is_not_hidden():
@@ -107,6 +114,10 @@ def test_nothing_out_of_bounds_reaches_c():
     step = native.make_step(model, model.new_cache(2, 1))
     with pytest.raises(ValueError, match="shape"):
         step(random_ids(3, 1))
+    step.cache.layers.reverse()
+    with pytest.raises(ValueError, match="replaced"):
+        step(random_ids(2, 1))
+    step.cache.layers.reverse()
     step(random_ids(2, 1))
     with pytest.raises(ModelError, match="do not fit"):
         step(random_ids(2, 1))
@@ -120,6 +131,14 @@ def test_what_the_step_does_not_know_is_left_to_pytorch(monkeypatch):
         "training": (random_model().train(), 1),
         "16 rows": (random_model(), 17),
     }
+    hooked, narrowed, shortened, edited = (random_model() for _ in range(4))
+    hooked.blocks[0].attn.out.register_forward_pre_hook(lambda *_: None)
+    narrowed.blocks[1].mlp = random_model(mlp_width=8).blocks[1].mlp
+    del shortened.blocks[1]
+    edited.blocks[1].attn.scale *= 1.05
+    cases |= {"hooks": (hooked, 1), "other logits": (edited, 1)}
+    cases |= {"weights": (narrowed, 1), "not those": (shortened, 1)}
+    cases |= {"C step reads": (torch.compile(random_model(), backend="eager").eval(), 1)}
     for reason, (model, batch) in cases.items():
         assert reason in native.why_not(model, batch)
         assert native.make_step(model, model.new_cache(batch)) is None
@@ -131,6 +150,7 @@ def test_what_the_step_does_not_know_is_left_to_pytorch(monkeypatch):
         ("no-such-compiler", "no-such-compiler is not installed"),
         ("gcc --no-such-flag", "--no-such-flag"),
         ("gcc -Wl,--no-such-flag", "gcc failed"),
+        ("gcc -O1 -fassociative-math -fno-signed-zeros", "other logits"),
         ("gcc '", "quotation"),
         (" ", "switches the C step off"),
     ],
@@ -156,6 +176,8 @@ def test_the_library_is_built_once_and_again_if_damaged(tmp_path, monkeypatch):
     assert built()[0].stat().st_size > 100
     monkeypatch.setenv("HEADLAB_CACHE", str(file))  # no folder can be made there
     assert "Cannot write the cache" in build.library.__wrapped__("gcc")
+    monkeypatch.setenv("HEADLAB_CACHE", "~no-such-user/cache")
+    assert "Cannot find the cache" in build.library.__wrapped__("gcc")
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere this is the only width")

@@ -113,10 +113,10 @@ def test_sampling_and_bench_take_the_c_step_unless_it_is_off(sample, monkeypatch
     steps, call = [], Step.__call__
     monkeypatch.setattr(Step, "__call__", lambda step, ids: steps.append(ids) or call(step, ids))
     in_c = sample("--max-new-tokens=20")["samples"]
-    assert len(steps) == 19
+    assert len(steps) == 1 + 19  # the first is the trial
     run_script("headlab/commands/bench.py", "--json")
     assert json.loads(capsys.readouterr().out)["decoder"] == "c"
-    assert len(steps) > 19
+    assert len(steps) > 40
 
     steps.clear()
     monkeypatch.setenv("HEADLAB_CC", "none")

@@ -4,6 +4,6 @@ PyTorch spends a third of a small model's step between its operations, which hid
 heads cost. Where this step cannot run, PyTorch's does. docs/speed.md has the measurements.
 """
 
-from .step import make_step, why_not
+from .choice import make_step, why_not
 
 __all__ = ["make_step", "why_not"]

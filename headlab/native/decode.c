@@ -202,7 +202,7 @@ static void mlp(const Model *m, const Layer *l, const Step *s, float *x) {
     linear(m, x, m->width, s->hidden, n, l->down, 1);
 }
 
-// From embeddings x (B, D), which are overwritten, to logits (B, V). Returns 1 if memory ran out.
+// From embeddings x (B, D), which are overwritten, to logits (B, V). Not 0 if memory ran out.
 int decode(const Model *m, float *x, const Size *positions, const float *cos, const float *sin,
            float *logits, int threads) {
     Size H = m->most_heads, d = m->head_dim, c = m->latent_dim, r = m->rope_dim, last = 0;
@@ -217,8 +217,9 @@ int decode(const Model *m, float *x, const Size *positions, const float *cos, co
     };
     int count = sizeof buffers / sizeof *buffers, failed = 0;
     for (int i = 0; i < count; i++) {
-        Size lines = m->batch * buffers[i].size / LINE + 1;
-        failed |= !(*buffers[i].start = aligned_alloc(4 * LINE, 4 * LINE * lines));
+        void *memory = NULL;
+        failed |= posix_memalign(&memory, 4 * LINE, 4 * m->batch * buffers[i].size);
+        *buffers[i].start = memory;
     }
 #pragma omp parallel num_threads(threads)
     if (!failed) {

@@ -1,9 +1,8 @@
 """Hand a model's weights and cache to decode.c, which reads them where they lie."""
 
 import ctypes
-import sys
-from collections.abc import Callable
 from itertools import accumulate
+from operator import is_not
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from headlab.model import GPT, KVCache
 from .build import compiler, library
 
 Pointer, Size, Float = ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
-MOST_ROWS = 16  # past this, arithmetic is the limit, and PyTorch's matrix products are as fast
 
 # The fields of decode.c's Layer, and the module of a block that each stands for.
 MODULES = {
@@ -56,39 +54,17 @@ class Model(ctypes.Structure):
     )
 
 
-def why_not(model: GPT, batch: int) -> str | None:
-    """Why PyTorch has to decode this model, or None if the C step can."""
-    if not all(p.is_cpu and p.dtype == torch.float32 for p in model.parameters()):
-        return "the C step is for fp32 on a CPU"
-    if not all(p.is_contiguous() for p in model.parameters()):
-        return "the C step needs contiguous weights"
-    if model.config.attention not in ("grouped", "latent"):
-        return f"the C step does not know attention {model.config.attention!r}"
-    if model.training:
-        return "the model is in training mode"
-    if batch > MOST_ROWS:
-        return f"the C step is for {MOST_ROWS} rows or fewer"
-    if sys.platform != "linux":
-        return "the C step is built on Linux only"
-    if compiler() in ("", "none"):
-        return "HEADLAB_CC switches the C step off"
-    built = library(compiler())
-    return f"the C step could not be built: {built}" if isinstance(built, str) else None
-
-
-def make_step(model: GPT, cache: KVCache) -> Callable[[Tensor], Tensor] | None:
-    """For `Generation`: a step from ids (B, 1) to logits (B, V), or None. It runs no hooks."""
-    return None if why_not(model, len(cache.lengths)) else Step(model, cache)
-
-
 class Step:
+    """For a model that `why_not` has passed."""
+
     def __init__(self, model: GPT, cache: KVCache) -> None:
         self.model, self.cache, config = model, cache, model.config
         built = library(compiler())
         assert not isinstance(built, str)
         self.decode = built.decode
         self.decode.argtypes = [ctypes.POINTER(Model), *[Pointer] * 5, ctypes.c_int]
-        self.tensors = model.state_dict()  # keeps the memory behind the pointers alive
+        # These keep the memory behind the pointers alive.
+        self.tensors, self.stored = model.state_dict(), list(cache.layers)
         self.struct = Model(
             layers=(Layer * config.layers)(*map(self.layer, range(config.layers))),
             norm=self.weights("norm"),
@@ -99,7 +75,7 @@ class Step:
             width=config.width,
             mlp_width=config.mlp_width,
             vocab_size=config.vocab_size,
-            most_heads=max(attention.heads for attention in model.attentions),
+            most_heads=max(sum(config.group_sizes(layer)) for layer in range(config.layers)),
             head_dim=config.head_dim,
             gpt2=config.block == "gpt2",
             norm_eps=config.norm_eps,
@@ -114,26 +90,33 @@ class Step:
         return Weights(*(None if tensor is None else tensor.data_ptr() for tensor in found))
 
     def layer(self, index: int) -> Layer:
-        attention, stored = self.model.attentions[index], self.cache.layers[index]
+        config, stored = self.model.config, self.stored[index]
+        groups = config.group_sizes(index)
         # C checks no bounds, so a cache that was made for another model must end here.
-        parts, heads, features = attention.cache_shape()
-        shape = parts, len(self.cache.lengths), heads, self.cache.capacity, features
+        parts, features = 2, config.head_dim
+        if config.attention == "latent":
+            parts, features = 1, (config.latent_dim or 0) + (config.rope_dim or 0)
+        shape = parts, len(self.cache.lengths), len(groups), self.cache.capacity, features
         plain = stored.is_cpu and stored.dtype == torch.float32 and stored.is_contiguous()
         if not plain or stored.shape != shape:
             raise ValueError("the C step needs a whole cache from this model's new_cache")
         return Layer(
             *(self.weights(f"blocks.{index}.{module}") for module in MODULES.values()),
             cache=stored.data_ptr(),
-            first_head=(Size * (heads + 1))(0, *accumulate(attention.groups)),
-            kv_heads=heads,
+            first_head=(Size * (len(groups) + 1))(0, *accumulate(groups)),
+            kv_heads=len(groups),
         )
 
     def __call__(self, ids: Tensor) -> Tensor:
         batch = self.struct.batch
         if ids.shape != (batch, 1):
             raise ValueError(f"the C step takes ids of shape {batch, 1}, not {tuple(ids.shape)}")
+        if any(map(is_not, self.cache.layers, self.stored)):
+            raise ValueError("the cache's tensors were replaced: make a new step")
         positions = self.cache.advance(1).positions.expand(batch, 1).contiguous()
         x, rotation = self.model.inputs(ids, positions)
+        if rotation and rotation[0].numel() != batch * self.model.config.rotary_dim:
+            raise ValueError("the C step turns all of a key's rotary features")
         cos, sin = (part.data_ptr() for part in rotation) if rotation else (None, None)
         logits = x.new_empty(batch, self.struct.vocab_size)
         arguments = x.data_ptr(), positions.data_ptr(), cos, sin, logits.data_ptr()

@@ -87,7 +87,12 @@ def test_all_models_are_timed_on_one_decoder(monkeypatch):
     monkeypatch.setitem(ATTENTION, "mine", ATTENTION["grouped"])
     monkeypatch.setattr(decoding, "CONTEXTS", (128,))
     ran, forward = set(), GPT.forward
-    monkeypatch.setattr(GPT, "forward", lambda m, *a: ran.add(m.config.kind) or forward(m, *a))
+
+    def noting(model, ids, *arguments, **options):
+        ran.update([model.config.kind] if len(ids) == decoding.BATCH else [])
+        return forward(model, ids, *arguments, **options)
+
+    monkeypatch.setattr(GPT, "forward", noting)
     decoding.decode_speeds([random_model("mha"), random_model("mla")])
     assert ran == set()
     decoding.decode_speeds([random_model("mha"), random_model(attention="mine")])
