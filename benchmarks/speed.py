@@ -7,59 +7,22 @@ import argparse
 import json
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from itertools import count
 from pathlib import Path
 from statistics import median
-from subprocess import PIPE, Popen
 
+from .turns import in_slices, pass_by_pass, run, workload
 from .workloads import DECODE_CASES, DECODE_STEPS, SMOLLM, Figures
 
-ROOT = Path(__file__).parent.parent
 NANOGPT_README_FLAGS = (
     "config/train_shakespeare_char.py --device=cpu --compile=False --eval_iters=20 "
     "--log_interval=1 --block_size=64 --batch_size=12 --n_layer=4 --n_head=4 --n_embd=128 "
     "--max_iters=2000 --lr_decay_iters=2000 --dropout=0.0"
 )
-
-
-def run(*command: object, cwd: Path = ROOT) -> tuple[str, float]:
-    """(standard output, seconds for the whole process)"""
-    began = time.perf_counter()
-    result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(f"{command} failed:\n{result.stderr}")
-    return result.stdout, time.perf_counter() - began
-
-
-def workload(name: str, side: object) -> Figures:
-    output, seconds = run(sys.executable, "-m", "benchmarks.workloads", name, side)
-    return dict(json.loads(output.splitlines()[-1]), process=seconds)
-
-
-def pass_by_pass(*sides: str, passes: int = 20) -> list[Figures]:
-    """Each side's medians for the `step` workload."""
-    command = [sys.executable, "-m", "benchmarks.workloads", "step"]
-    processes = [Popen([*command, side], cwd=ROOT, stdin=PIPE, stdout=PIPE) for side in sides]
-
-    def one_pass(process: Popen[bytes]) -> Figures:
-        assert process.stdin and process.stdout
-        process.stdin.write(b"\n")
-        process.stdin.flush()
-        return dict(json.loads(process.stdout.readline() or sys.exit(f"{process.args!r} failed")))
-
-    turns = [[one_pass(process) for process in processes] for _ in range(passes + 1)]
-    timed = zip(*turns[1:], strict=True)  # the first turn overlaps the other side's warm-up
-    return [
-        {key: median(figures[key] for figures in side) for key in side[0]}
-        | json.loads(process.communicate()[0])
-        for process, side in zip(processes, timed, strict=True)
-    ]
 
 
 def row(
@@ -138,10 +101,23 @@ class Bench:
         ours, bare = self.in_turn(
             self.train, lambda: workload("bare_loop", self.latest), rounds=self.args.long_rounds
         )
-        row("The default run, its steps", "bare loop", ours, bare, "train_seconds", "s")
         row("The default run, whole process", "bare loop", ours, bare, "process", "s")
         losses = f"{ours[0]['val_loss']:.4f}; the bare loop's {bare[0]['val_loss']:.4f}"
         self.notes.append(f"The default run's validation loss is {losses}.")
+        rounds = [self.steps_in_slices() for _ in range(self.args.long_rounds)]
+        ours, bare = map(list, zip(*rounds, strict=True))
+        row("The default run, its steps", "bare loop", ours, bare, "seconds", "s")
+
+    def steps_in_slices(self) -> list[Figures]:
+        """Short turns spread a machine's drift over both sides. They suit only work that never
+        sleeps, since a sleep would go on through the other side's turn."""
+        out = Path(tempfile.mkdtemp(dir=self.scratch))
+        _, bare = in_slices(
+            [sys.executable, "train.py", f"out={out}"],
+            [sys.executable, "-m", "benchmarks.workloads", "bare_loop", self.latest],
+        )
+        results = (out / "summary.json").read_text(), bare.splitlines()[-1]
+        return [{"seconds": json.loads(result)["train_seconds"] / 2} for result in results]
 
     def llama_cpp(self) -> Figures:
         gguf, figures = self.scratch / "smollm.gguf", {}
