@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from headlab.commands.common import note, positive_int
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 LONGEST_CONTEXT = 1024  # of the default; attention over longer windows takes most of the time
 CHARACTERS_PER_TOKEN = 32  # a generous bound, so that a large corpus is not tokenized whole
+PASSAGE = 100  # characters; two texts can share a shorter run by chance
 
 
 class Texts(NamedTuple):
@@ -66,15 +68,15 @@ def load_texts(args: argparse.Namespace, tokenizer: Tokenizer, model_context: in
         held_out = tokenizer.encode(judged[: wanted * CHARACTERS_PER_TOKEN])[:wanted]
         if len(held_out) < 2:
             raise UserError(f"--eval-text {args.eval_text} has one token, and a loss needs two")
-        if text is not None and (seen := tokenizer.decode(held_out).rstrip("\ufffd")) in text:
-            note("--text contains the evaluation text. That part is not fitted to.")
-            text = text.replace(seen, "", 1)
     elif args.eval_text is not None:
         note("--eval-text is the same as --text. Its end is held out.")
     if text is None:
         return Texts(torch.empty(0, context + 1, dtype=torch.long), held_out, context)
 
-    ids = tokenizer.encode(_thin(text, (args.max_tokens + args.eval_tokens) * CHARACTERS_PER_TOKEN))
+    text = _thin(text, (args.max_tokens + args.eval_tokens) * CHARACTERS_PER_TOKEN)
+    if held_out:
+        text = _without(text, tokenizer.decode(held_out).rstrip("\ufffd"))
+    ids = tokenizer.encode(text)
     if not held_out:
         cut = len(ids) - min(args.eval_tokens + 1, len(ids) // 5)
         ids, held_out = ids[:cut], ids[cut:]
@@ -96,6 +98,17 @@ def _read(path: str, flag: str) -> str:
     if not text.strip():
         raise UserError(f"{flag} {path} holds no text")
     return text
+
+
+def _without(text: str, judged: str) -> str:
+    """`text` less every copy of a passage of `judged`, since two files may overlap in part."""
+    starts = range(0, max(1, len(judged) - PASSAGE + 1), PASSAGE)
+    left = text
+    for start, end in pairwise([*starts, len(judged)]):
+        left = left.replace(judged[start:end], "")
+    if cut := len(text) - len(left):
+        note(f"--text contains evaluation text. Those {cut:,} characters are not fitted to.")
+    return left
 
 
 def _thin(text: str, characters: int, pieces: int = 32) -> str:

@@ -99,6 +99,15 @@ def test_the_evaluation_text_is_never_fitted_to(eval_text):
     assert fit == ["a" * 33] * 15
 
 
+@pytest.mark.parametrize("shared", [TEXT[:2001] * 3, TEXT[:1000], TEXT[1250:2001]], ids=len)
+def test_copies_and_parts_of_the_evaluation_text_are_cut_out(shared, capsys):
+    Path("mixed.txt").write_text("#" * 100 + shared + "#" * 100)
+    fit, held_out = texts("--text mixed.txt --eval-text text.txt --eval-tokens 2000")
+    assert held_out == TEXT[:2001]
+    assert len("".join(window[1:] for window in fit).replace("#", "")) < 100
+    assert "--text contains evaluation text" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("length", [1_000, 1_000_000])
 def test_the_windows_are_spread_over_the_whole_text(length):
     Path("text.txt").write_text("".join(letter * length for letter in "abcd") + "e" * 11)
