@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 PROMPT = "The cat sat on the mat because it was tired."
 PAGE, SCORES = "heads.html", "heads.json"
+SENTENCES = 1000
 CHARACTERS = 2_000_000  # of --text that are read, unless --max-tokens asks for more
 
 
@@ -33,7 +34,7 @@ def parse() -> argparse.Namespace:
     add("--out", default="runs/heads", help=f"folder for {PAGE} and {SCORES} (default: runs/heads)")
     for flag, default, what in [
         ("--max-tokens", 4096, "tokens to score on, in windows spread over --text"),
-        ("--max-sentences", 1000, "sentences to score on, spread over --conllu"),
+        ("--max-sentences", SENTENCES, "sentences to score on, spread over --conllu"),
     ]:
         add(
             flag,
@@ -43,7 +44,10 @@ def parse() -> argparse.Namespace:
             help=f"{what} (default: {default})",
         )
     add("--seed", type=int, default=0, help="for the repeated random tokens (default: 0)")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.conllu is None and args.max_sentences != SENTENCES:
+        note("--max-sentences does nothing without --conllu.")
+    return args
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """A survey in a few lines of text."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 from .survey import NO_ROLE, SCORES
@@ -20,6 +20,10 @@ def describe(result: dict[str, Any]) -> str:
         ranked = sorted(heads, key=lambda head: head[score], reverse=score != "entropy")
         cells = "  ".join(f"{name(head):>5} {head[score]:.2f}" for head in ranked[:LEADERS])
         lines.append(f"{label:16}{result['chance'][score]:>7.2f}  {cells}")
+    if len(set(Counter(head["layer"] for head in heads).values())) > 1:
+        lines.append(
+            "Importance is scaled within a layer, so it favours layers with few heads left."
+        )
     lines.append("")
     holders: dict[str, list[str]] = defaultdict(list)
     for head in heads:  # the table below says which relation each syntactic head follows

@@ -175,8 +175,8 @@ def uniform(config: ModelConfig) -> ModelConfig:
     if len(layers) > 1 or len(set(groups)) != 1:
         raise UserError(
             "this model was pruned unevenly, and the format needs the same heads in every layer, "
-            "in groups of one size. Export the model from before pruning, or cut its KV heads "
-            "evenly with `convert`"
+            "in groups of one size. Export the unpruned model, whose KV heads `convert` can cut "
+            "evenly"
         )
     kv_heads = None if config.kv_heads is None else len(groups)
     return replace(config, heads=sum(groups), kv_heads=kv_heads, groups=None)

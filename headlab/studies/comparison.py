@@ -146,7 +146,8 @@ def unequal_terms(result: Comparison) -> Iterator[str]:
         yield f"Unequal training budgets: {found} tokens. A gap may be due to that."
     if found := extremes("params", 0.01):
         by_heads = not any(key.startswith(("model.", "tokenizer.")) for key in differing(groups))
-        cure = " match=params makes them equal." if by_heads else ""
+        from_scratch = not any(group.settings.get("init") for group in groups)
+        cure = " match=params makes them equal." if by_heads and from_scratch else ""
         yield f"Unequal parameter counts: {found}. A gap may be due to that.{cure}"
     if result.metric == "val_bpb":
         yield (

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -126,11 +127,13 @@ def needs(shape: Shape, load: Load) -> dict[str, Any]:
     }
 
 
-def describe(shape: Shape) -> str:
-    def values(field: str) -> str:
-        found = sorted({getattr(layer, field) or 0 for layer in shape.layers})
-        return f"{found[0]} to {found[-1]}" if len(found) > 1 else str(found[0])
+def across_layers(shape: Shape, field: str) -> str:
+    found = sorted({getattr(layer, field) or 0 for layer in shape.layers if layer.heads} or {0})
+    return f"{found[0]} to {found[-1]}" if len(found) > 1 else str(found[0])
 
+
+def describe(shape: Shape) -> str:
+    values = partial(across_layers, shape)
     shared = f"{values('cached')} cached" if shape.kind == "mla" else f"{values('kv_heads')} KV"
     return f"{values('heads')} × {values('head_dim')}, {shared}"
 
@@ -139,7 +142,7 @@ def plan(shape: Shape, load: Load) -> dict[str, Any]:
     shapes = {kind: shape if kind == shape.kind else shape.as_kind(kind) for kind in KINDS}
     notes = list(shape.notes)
     if missing := [kind.upper() for kind, found in shapes.items() if not found]:
-        heads = shape.layers[0].heads
+        heads = across_layers(shape, "heads")
         notes.append(f"With a head count of {heads}, no layout is {' or '.join(missing)}.")
     if shape.context and load.context > shape.context:
         notes.append(f"The model was made for a context of {shape.context:,}.")
@@ -148,7 +151,7 @@ def plan(shape: Shape, load: Load) -> dict[str, Any]:
         notes.append(f"The memory holds {weights}. Activations and the runtime come on top.")
         notes.append("Max batch is at this context, and max context is at this batch.")
     return needs(shape, load) | {
-        "layers": len(shape.layers),
+        "layers": sum(layer.heads > 0 for layer in shape.layers),
         "context": load.context,
         "batch": load.batch,
         "dtype": load.dtype,

@@ -62,7 +62,7 @@ class Rest:
 
 @dataclass(frozen=True)
 class Shape:
-    layers: tuple[Layer, ...]  # those that have a cache
+    layers: tuple[Layer, ...]  # those that have a cache, or had one before pruning
     width: int = 0  # 0: not known
     bias: bool = False  # on Q, K and V
     context: int | None = None

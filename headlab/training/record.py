@@ -44,8 +44,10 @@ class Record:
         self.on_cuda = hardware.accelerator == "cuda"
         device = torch.cuda.get_device_name() if self.on_cuda else hardware.accelerator
         earlier = self.folder.read_summary()
+        # The settings of a pruned model give its heads as they were before.
+        pruned = sum(config.heads - sum(sizes) for sizes in config.groups or ())
         self.facts: dict[str, Any] = {
-            "head_config": head_config(settings),
+            "head_config": head_config(settings) + f"-pruned{pruned}" * bool(pruned),
             "attn": settings.attn.kind,
             **{key: getattr(settings, key) for key in ("heads", "kv_heads", "head_dim", "seed")},
             "params": count_parameters(config),

@@ -77,6 +77,14 @@ def test_a_checkpoints_plan_is_what_the_model_allocates(plan, tmp_path, kind, bl
         assert found["flops_per_token"] * 20 == forward_flops(model.config, 20)
 
 
+def test_a_layer_with_no_heads_left_is_not_counted(plan, tmp_path):
+    model = random_model("mqa", layers=3, groups=((1,), (), (2,)))
+    checkpoint.save(tmp_path / "last.ckpt", model, Tokenizer.for_bytes())
+    found = plan(tmp_path)
+    assert (found["layers"], found["heads"]) == (2, "1 to 2 × 8, 1 KV")
+    assert found["notes"] == ["With a head count of 1 to 2, no layout is GQA."]
+
+
 @pytest.mark.parametrize("source", ["checkpoint", "flags"])
 def test_the_other_kinds_are_what_those_models_allocate(plan, tmp_path, source):
     checkpoint.save(tmp_path / "last.ckpt", random_model("mha"), Tokenizer.for_bytes())

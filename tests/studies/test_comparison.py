@@ -143,6 +143,13 @@ def test_unequal_budgets_and_sizes_are_flagged(tmp_path):
     assert warned(result, "to 99,000 (mqa) tokens") and warned(result, "match=params")
 
 
+def test_runs_that_start_from_a_model_are_not_told_to_match_parameters(tmp_path):
+    write_run(tmp_path, "mha", 0, 3.0, settings={"init": "whole"})
+    write_run(tmp_path, "mqa", 0, 3.0, settings={"init": "cut"}, params=900_000)
+    result = compared(tmp_path)
+    assert warned(result, "Unequal parameter counts") and not warned(result, "match=params")
+
+
 def test_each_kind_is_compared_at_its_best_rate(tmp_path):
     for kind, costs in {"mha": (0.3, 0.0, 0.3), "mqa": (0.9, 0.6, 0.1)}.items():
         for lr, cost in zip((0.01, 0.02, 0.04), costs, strict=True):

@@ -172,6 +172,7 @@ def test_a_pruned_model_trains_on(small, reference, tmp_path):
     checkpoint.save("pruned/last.ckpt", GPT(config), tokenizer)
     train(*small, "init=pruned", "optimizer=muon", "train.lr=0.02", "out=run")
     assert summary(tmp_path / "run")["val_loss"] < 4.5
+    assert summary(tmp_path / "run")["head_config"] == "gqa-h8-kv2-pruned12"
     assert checkpoint.load("run")[0].config.groups == ((), (3, 1))
 
 
