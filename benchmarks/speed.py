@@ -25,6 +25,12 @@ NANOGPT_README_FLAGS = (
 )
 
 
+def by_side(one_round: Callable[[], list[Figures]], rounds: int) -> list[list[Figures]]:
+    """Each side's figures over the rounds."""
+    results = [one_round() for _ in range(rounds)]
+    return [list(side) for side in zip(*results, strict=True)]
+
+
 def row(
     work: str, peer: str, ours: list[Figures], theirs: list[Figures], key: str, unit: str
 ) -> None:
@@ -44,8 +50,7 @@ class Bench:
         self.notes: list[str] = []
 
     def in_turn(self, *sides: Callable[[], Figures], rounds: int = 0) -> list[list[Figures]]:
-        results = [[side() for side in sides] for _ in range(rounds or self.args.rounds)]
-        return [list(side) for side in zip(*results, strict=True)]
+        return by_side(lambda: [side() for side in sides], rounds or self.args.rounds)
 
     def pair(self, name: str, *sides: object, rounds: int = 0) -> list[list[Figures]]:
         return self.in_turn(*(partial(workload, name, side) for side in sides), rounds=rounds)
@@ -92,8 +97,8 @@ class Bench:
 
     def step(self) -> None:
         # The gap is smaller than a machine's drift, so the sides take turns pass by pass.
-        rounds = [pass_by_pass("headlab", "transformers") for _ in range(2 * self.args.rounds)]
-        ours, theirs = map(list, zip(*rounds, strict=True))
+        one_round = partial(pass_by_pass, "headlab", "transformers")
+        ours, theirs = by_side(one_round, 2 * self.args.rounds)
         row("Forward and backward", "transformers", ours, theirs, "ms", "ms")
         self.share("Forward and backward", ours, "flops")
 
@@ -104,8 +109,7 @@ class Bench:
         row("The default run, whole process", "bare loop", ours, bare, "process", "s")
         losses = f"{ours[0]['val_loss']:.4f}; the bare loop's {bare[0]['val_loss']:.4f}"
         self.notes.append(f"The default run's validation loss is {losses}.")
-        rounds = [self.steps_in_slices() for _ in range(self.args.long_rounds)]
-        ours, bare = map(list, zip(*rounds, strict=True))
+        ours, bare = by_side(self.steps_in_slices, self.args.long_rounds)
         row("The default run, its steps", "bare loop", ours, bare, "seconds", "s")
 
     def steps_in_slices(self) -> list[Figures]:

@@ -79,7 +79,7 @@ def step(side: str) -> Figures:
         took = seconds(work, repeats=1, warm_ups=0)
         figures = {"ms": 1000 * took, "flops": 3 * 8 * forward_flops(config, 256) / took}
         print(json.dumps(figures), flush=True)
-    return limits()
+    return limits() if side == "headlab" else {}
 
 
 def step_memory(side: str) -> Figures:
