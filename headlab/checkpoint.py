@@ -2,10 +2,10 @@
 
 import os
 import pickle
+import zipfile
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -14,10 +14,11 @@ from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.files import atomic_write
 from headlab.model import GPT, ModelConfig
+from headlab.plugins import load_plugins
 
 __all__ = ["load", "save"]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds `pattern` to the config; a model without one is written as format 1
 StrPath = str | os.PathLike[str]
 
 
@@ -27,16 +28,44 @@ def load(model: StrPath) -> tuple[GPT, Tokenizer]:
     if path is None:
         from headlab.pretrained import load_pretrained
 
-        return load_pretrained(os.fspath(model))
+        loaded, tokenizer = load_pretrained(os.fspath(model))
+        return require_finite(loaded, model), tokenizer
     return unpack(read(path), path)
 
 
 def unpack(saved: Mapping[str, Any], path: Path) -> tuple[GPT, Tokenizer]:
+    config = config_of(saved, path)
     try:
-        config = ModelConfig(**saved["config"])
-        return GPT.from_weights(config, saved["weights"]), Tokenizer.from_dict(saved["tokenizer"])
-    except (KeyError, TypeError, RuntimeError) as error:
-        raise UserError(f"{path} is damaged: its parts do not fit together ({error})") from error
+        model = GPT.from_weights(config, saved["weights"])
+        return require_finite(model, path), Tokenizer.from_dict(saved["tokenizer"])
+    except (KeyError, TypeError, AttributeError, RuntimeError) as error:
+        cause = "is damaged" if config.is_stock else f"was saved with another attn={config.kind}"
+        raise UserError(f"{path} {cause}: its parts do not fit together ({error})") from error
+
+
+def config_of(saved: Mapping[str, Any], path: Path) -> ModelConfig:
+    load_plugins()  # a checkpoint names its kinds of attention, and never imports them
+    try:
+        return ModelConfig(**saved["config"])
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is damaged: its config cannot be read ({error})") from error
+
+
+def read_config(path: Path) -> ModelConfig:
+    """Without reading the weights."""
+    with torch._subclasses.FakeTensorMode():  # torch then takes only the tensors' descriptions
+        saved = read(path, with_weights=False)
+    return config_of(saved, path)
+
+
+def require_finite(model: GPT, source: StrPath) -> GPT:
+    for name, weight in model.named_parameters():
+        if not weight.detach().sum().isfinite():
+            raise UserError(
+                f"{source} has weights that are NaN or infinite ({name}): it is damaged, or its "
+                "training diverged. Use another copy or an earlier checkpoint"
+            )
+    return model
 
 
 def save(path: StrPath, model: GPT, tokenizer: Tokenizer) -> None:
@@ -52,7 +81,7 @@ def find(model: StrPath) -> Path | None:
         return path
     if (path / "last.ckpt").is_file():
         return path / "last.ckpt"
-    if path.is_dir() and not (path / "config.json").is_file():
+    if path.is_dir() and not any(path.glob("*config.json")):  # a model's, or an adapter's
         runs = sorted(str(found.parent) for found in path.glob("*/last.ckpt"))
         hint = f" Choose one of its runs: {', '.join(runs)}" if runs else ""
         raise UserError(f"{path} holds no last.ckpt and no Hugging Face config.json.{hint}")
@@ -69,8 +98,8 @@ def pack(
     config: ModelConfig, weights: Mapping[str, Tensor], tokenizer: Tokenizer
 ) -> dict[str, Any]:
     return {
-        "format_version": FORMAT_VERSION,
-        "config": asdict(config),
+        "format_version": FORMAT_VERSION if config.pattern else 1,
+        "config": config.to_dict(),
         "tokenizer": tokenizer.to_dict(),
         "weights": {name: compact(tensor.detach().cpu()) for name, tensor in weights.items()},
     }
@@ -91,10 +120,32 @@ def write(path: Path, contents: dict[str, Any]) -> None:
             raise
 
 
-def read(path: Path) -> dict[str, Any]:
+def is_intact(file: BinaryIO, with_weights: bool) -> bool:
+    """A checkpoint is a zip file, whose checksums `torch.load` does not look at."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            for member in archive.infolist():
+                # torch skips what is marked as a folder, and would leave that tensor unfilled.
+                if member.external_attr & 0x10:
+                    return False
+                if with_weights or "/data/" not in member.filename:
+                    with archive.open(member) as contents:  # it checks the sum at the end
+                        while contents.read(1 << 24):
+                            pass
+    except Exception:  # a damaged header can raise nearly anything
+        return False
+    return True
+
+
+def read(path: Path, with_weights: bool = True) -> dict[str, Any]:
+    damaged = UserError(f"{path} is truncated or damaged. Use another copy of it")
     with path.open("rb") as file:
         if file.read(4) != b"PK\x03\x04":
-            raise UserError(f"{path} is not a headlab checkpoint. Give a .ckpt file or a folder")
+            raise UserError(
+                f"{path} is not a headlab checkpoint, or is damaged. Give a .ckpt file or a folder"
+            )
+        if not is_intact(file, with_weights):
+            raise damaged
         file.seek(0)
         try:
             saved = torch.load(file, map_location="cpu", weights_only=True)
@@ -104,7 +155,7 @@ def read(path: Path) -> dict[str, Any]:
                 "headlab loads only tensors and plain values"
             ) from error
         except (RuntimeError, EOFError, OSError, ValueError) as error:
-            raise UserError(f"{path} is truncated or damaged. Use another copy of it") from error
+            raise damaged from error
     if not isinstance(saved, dict) or not isinstance(saved.get("format_version"), int):
         raise UserError(f"{path} is not a headlab checkpoint: it has no format version")
     if saved["format_version"] > FORMAT_VERSION:

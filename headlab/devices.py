@@ -1,6 +1,63 @@
-"""What this machine's devices can do."""
+"""The one place that chooses a device, and what is known of each."""
+
+import os
+import sys
+import warnings
+from functools import cache
 
 import torch
+
+from headlab.errors import UserError
+from headlab.model import GPT, ModelConfig, keep_freed_memory
+from headlab.wording import size
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# MPS has fast attention for these head sizes alone, and below this width its launches dominate.
+MPS_HEAD_DIMS, MPS_WIDTH = (64, 96, 128, 256), 512
+# NVIDIA's dense 16-bit TFLOP/s with fp32 sums, by words of the card's name. The first fit counts.
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989}
+PEAK_TFLOPS |= {"GH200": 989, "B200": 2250, "A100": 312, "L40S": 362, "L4": 121, "A10": 125}
+PEAK_TFLOPS |= {"V100 SXM2": 125, "T4": 65, "GeForce 4090": 165}
+
+
+def choose_device(
+    name: str = "auto", config: ModelConfig | None = None, setting: str = "--device "
+) -> torch.device:
+    """`auto` is CUDA if it starts; MPS if it suits `config`; else the CPU."""
+    if name == "cpu":
+        return torch.device("cpu")
+    has_mps = torch.backends.mps.is_available()
+    if name == "auto":
+        suits_mps = config and config.head_dim in MPS_HEAD_DIMS and config.width >= MPS_WIDTH
+        return torch.device("cuda" if cuda_cards() else "mps" if has_mps and suits_mps else "cpu")
+    cards = [f"cuda:{index}" for index in range(cuda_cards())]
+    present = [*["cuda"] * bool(cards), *["mps"] * has_mps, "cpu"]
+    if name not in (*present, *cards):
+        raise UserError(
+            f"{setting}{name} is not here: PyTorch {torch.__version__} can use no such device. "
+            f"Use {setting}{' or '.join(present)}"
+        )
+    return torch.device(name)
+
+
+@cache
+def cuda_cards() -> int:
+    """How many there are, if they work: torch also counts cards that it cannot run a kernel on."""
+    with warnings.catch_warnings(action="ignore"):  # torch's own run to a screenful
+        count = torch.cuda.device_count()
+        try:
+            if count:  # a rank tries its own card, or each would leave a context on the first
+                rank = int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0)))
+                torch.ones(1, device=f"cuda:{rank % count}").add_(1).item()
+        except (RuntimeError, AssertionError) as error:
+            cause = str(error).strip().partition("\n")[0].partition(". ")[0]
+            print(
+                f"CUDA cannot start ({cause}), so the CPU is used. "
+                "Install a PyTorch built for this card and driver.",
+                file=sys.stderr,
+            )
+            return 0
+    return count
 
 
 def has_bf16(device: torch.device | str) -> bool:
@@ -9,6 +66,36 @@ def has_bf16(device: torch.device | str) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def measuring_device() -> torch.device:
-    """Where losses and speeds are measured: in fp32, so that they compare across machines."""
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def to_device(model: GPT, device: str = "auto", dtype: str = "auto") -> GPT:
+    """Make a model ready to run, as `--device` and `--dtype` say."""
+    chosen = choose_device(device, model.config)
+    if dtype == "auto":
+        dtype = "bf16" if has_bf16(chosen) else "fp32"
+    elif dtype == "bf16" and chosen.type == "cuda" and not has_bf16(chosen):
+        raise UserError("this card has no bf16. Use --dtype fp16 or fp32")
+    weights = sum(p.numel() for p in model.parameters()) * DTYPES[dtype].itemsize
+    require_memory(weights, chosen, f"this model's weights in {dtype}", "Use --device cpu")
+    keep_freed_memory()
+    return model.to(chosen, DTYPES[dtype])
+
+
+def memory_bytes(device: torch.device) -> int | None:
+    """All that the device has, where the system tells."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    if sys.platform == "win32":
+        return None
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def require_memory(needed: int, device: torch.device, what: str, cure: str) -> None:
+    if needed > (total := memory_bytes(device) or needed):
+        owner = "the card" if device.type == "cuda" else "this machine"
+        raise UserError(f"{what} would take {size(needed)}, and {owner} has {size(total)}. {cure}")
+
+
+def peak_flops(card: str) -> float | None:
+    """In 16 bits, for the card of this name, if it is known. A part of a card has no figure."""
+    words = set(card.replace("-", " ").split())
+    known = (peak for name, peak in PEAK_TFLOPS.items() if set(name.split()) <= words)
+    return None if words & {"MIG", "Laptop", "D"} else next((1e12 * peak for peak in known), None)

@@ -4,25 +4,50 @@ Shapes: B batch, T new tokens, S tokens attended to, D width, H query heads, G K
 d head size, V vocabulary.
 """
 
-from .cache import KVCache
-from .config import ModelConfig, ModelError, default_kv_heads, divisors
-from .cost import cache_elements_per_token, count_parameters, forward_flops, match_mha_parameters
+from . import latent as latent  # registers MLA
+from .attention import Attention, Cost, GroupedAttention, attend, with_attention
+from .cache import KVCache, LayerState, Span
+from .config import (
+    LayerSpec,
+    ModelConfig,
+    ModelError,
+    default_kv_heads,
+    default_latent_sizes,
+    divisors,
+)
+from .cost import (
+    cache_elements,
+    cache_elements_per_token,
+    count_parameters,
+    forward_flops,
+    match_mha_parameters,
+)
 from .generate import Generation, Sampling
 from .gpt import GPT
 from .kernels import keep_freed_memory
 
 __all__ = [
     "GPT",
+    "Attention",
+    "Cost",
     "Generation",
+    "GroupedAttention",
     "KVCache",
+    "LayerSpec",
+    "LayerState",
     "ModelConfig",
     "ModelError",
     "Sampling",
+    "Span",
+    "attend",
+    "cache_elements",
     "cache_elements_per_token",
     "count_parameters",
     "default_kv_heads",
+    "default_latent_sizes",
     "divisors",
     "forward_flops",
     "keep_freed_memory",
     "match_mha_parameters",
+    "with_attention",
 ]

@@ -1,22 +1,28 @@
-"""The KV cache: allocated once, passed to the model, advanced once a call."""
+"""The KV cache: a state for each layer, allocated once, and a length for each row."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from .config import ModelError
+from .kernels import upload
+from .rope import Rotation
 
 
 @dataclass(frozen=True)
 class Span:
-    """Where the tokens of one call sit in the cache."""
+    """Where the tokens of one call sit. `GPT.features` adds the last two, once for all layers."""
 
     positions: Tensor  # (B, T), or (1, T) when all rows share them
     visible: int  # S: how many slots are read
     start: int | None  # the first position, when all rows share it
+    rotation: Rotation | None = None  # None with learned positions
+    mask: Tensor | None = None
 
-    def mask(self) -> Tensor | None:
+    def causal_mask(self) -> Tensor | None:
         """(B or 1, 1, T, S), true where a query sees a key. None where the kernel needs none."""
         if self.start is not None and (self.start == 0 or self.positions.size(1) == 1):
             return None
@@ -24,53 +30,84 @@ class Span:
         return slots <= self.positions[:, None, :, None]
 
 
-@dataclass(frozen=True)
-class LayerCache:
-    """One layer's share of the cache, for one call."""
+class LayerState:
+    """What a layer remembers between calls: tensors (B, …) that start at 0 and change in place."""
 
-    tensor: Tensor  # (parts, B, G, capacity, d)
-    span: Span
-    mask: Tensor | None
+    def __init__(self, *tensors: Tensor) -> None:
+        self.tensors = tensors
 
-    def extend(self, *parts: Tensor) -> tuple[Tensor, ...]:
+    def restart(self, rows: slice) -> Self:
+        """These rows, cleared, on the same memory."""
+        view = object.__new__(type(self))
+        vars(view).update(vars(self), tensors=tuple(t[rows].zero_() for t in self.tensors))
+        return view
+
+
+class KVBuffer(LayerState):
+    """A slot for each token, in one tensor (parts, B, G, capacity, d): K and V, or MLA's latent."""
+
+    def restart(self, rows: slice) -> Self:
+        return type(self)(self.tensors[0][:, rows])  # a slot is written before it is seen
+
+    def extend(self, span: Span, *parts: Tensor) -> tuple[Tensor, ...]:
         """Store the new entries, each (B, G, T, d). Return all so far, as views (B, G, S, d)."""
-        span = self.span
-        stored = self.tensor.narrow(3, 0, span.visible)
+        (stored,) = self.tensors
         new = torch.stack(parts).type_as(stored)
         if span.start is not None:
             stored.narrow(3, span.start, new.size(3)).copy_(new)
-        else:
-            stored.scatter_(3, span.positions[None, :, None, :, None].expand_as(new), new)
-        return stored.unbind()
+        else:  # by index, since compiled code would copy the whole buffer for `scatter_`
+            rows = torch.arange(new.size(1), device=new.device)[:, None]
+            stored[:, rows, :, span.positions] = new.permute(1, 3, 0, 2, 4)
+        return stored.narrow(3, 0, span.visible).unbind()
 
 
 @dataclass
 class KVCache:
     """Made by `GPT.new_cache`. Each row fills its own slots from 0, so no row is padded."""
 
-    layers: list[Tensor]  # each (parts, B, G, capacity, d); the parts are K and V, or MLA's latent
+    layers: Sequence[Tensor | LayerState]  # a plain KVBuffer is held as its tensor
     lengths: list[int]  # tokens held, for each row
+    capacity: int = 0  # by default, the first buffer's
+
+    def __post_init__(self) -> None:
+        self.layers = [s.tensors[0] if type(s) is KVBuffer else s for s in self.layers]
+        self.capacity = self.capacity or self.tensors[0].size(3)
+
+    def state(self, layer: int) -> LayerState:
+        held = self.layers[layer]
+        return KVBuffer(held) if isinstance(held, Tensor) else held
 
     @property
-    def capacity(self) -> int:
-        return self.layers[0].size(3)
+    def tensors(self) -> list[Tensor]:
+        return [t for layer in range(len(self.layers)) for t in self.state(layer).tensors]
 
     @property
     def nbytes(self) -> int:
-        return sum(layer.nbytes for layer in self.layers)
+        return sum(tensor.nbytes for tensor in self.tensors)
 
-    def advance(self, tokens: int) -> Span:
+    def advance(self, tokens: int, device: torch.device | None = None) -> Span:
         """Claim the next `tokens` slots of every row."""
-        starts, device = self.lengths, self.layers[0].device
+        starts, device = self.lengths, device or self.tensors[0].device
         visible = max(starts) + tokens
         if visible > self.capacity:
             raise ModelError(f"{visible} tokens do not fit a cache of {self.capacity}")
         self.lengths = [start + tokens for start in starts]
         if len(set(starts)) == 1:
             return Span(torch.arange(starts[0], visible, device=device)[None], visible, starts[0])
-        offsets = torch.arange(tokens, device=device)
-        return Span(torch.tensor(starts, device=device)[:, None] + offsets, visible, None)
+        return Span(
+            upload(torch.tensor(starts)[:, None] + torch.arange(tokens), device), visible, None
+        )
+
+    def keep(self, rows: Collection[int]) -> None:
+        """Give up the other rows. They ride along in the next step, and must restart after it."""
+        spare = min(self.lengths[row] for row in rows)
+        self.lengths = [n if row in rows else spare for row, n in enumerate(self.lengths)]
 
     def restart(self, first: int, last: int) -> "KVCache":
         """An empty cache on the memory of rows `first` to `last` - 1, to prefill them alone."""
-        return KVCache([layer[:, first:last] for layer in self.layers], [0] * (last - first))
+        states = [self.state(i).restart(slice(first, last)) for i in range(len(self.layers))]
+        return KVCache(states, [0] * (last - first), self.capacity)
+
+    def rejoin(self, first: int, part: "KVCache") -> None:
+        """Take back the rows that `restart` lent out."""
+        self.lengths[first : first + len(part.lengths)] = part.lengths

@@ -1,6 +1,14 @@
 """The shape of a model, checked once."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+DERIVED: Any = None  # the default of a size that follows from the others
+# Far above any real model, so that a slip of the finger is refused before it is allocated.
+LIMITS = {"vocab_size": 2**24, "context": 2**26, "layers": 2**12, "width": 2**17}
+LIMITS |= {"mlp_width": 2**21, "heads": 2**12, "kv_heads": 2**12, "head_dim": 2**17}
+LIMITS |= {"latent_dim": 2**18, "rope_dim": 2**17}
 
 
 class ModelError(ValueError):
@@ -17,19 +25,39 @@ def default_kv_heads(heads: int) -> int:
     return min(proper, key=lambda kv_heads: abs(kv_heads - heads / 4))
 
 
+def default_latent_sizes(heads: int, head_dim: int, rope_dim: int | None = None) -> tuple[int, int]:
+    """MLA's (latent_dim, rope_dim): the default GQA's cache, with half a head for the key."""
+    rope_dim = max(2, head_dim // 4 * 2) if rope_dim is None else rope_dim
+    return 2 * default_kv_heads(heads) * head_dim - rope_dim, rope_dim
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """One layer's attention: a registered kind, and values for that kind's `Options`."""
+
+    kind: str
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "options", dict(self.options))
+        for name, value in self.options.items():
+            if not isinstance(value, bool | int | float | str | None):  # or it could not be saved
+                raise ModelError(f"option {name} must be a number, text, a bool or None: {value!r}")
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     vocab_size: int
     context: int
     layers: int
     width: int
-    mlp_width: int
-    heads: int
-    kv_heads: int | None  # None for latent attention
-    head_dim: int
-    attention: str = "grouped"  # MHA, GQA and MQA; or "latent" for MLA
-    latent_dim: int | None = None
-    rope_dim: int | None = None  # latent attention's rotary key
+    mlp_width: int = DERIVED  # 8/3 of the width; 4 times it in GPT-2's block
+    heads: int = 8
+    kv_heads: int | None = DERIVED  # as many as `heads`; None for latent attention
+    head_dim: int = DERIVED  # width / heads
+    attention: str = "grouped"  # MHA, GQA and MQA; "latent" for MLA; or a kind of your own
+    latent_dim: int | None = DERIVED  # latent attention's two sizes
+    rope_dim: int | None = DERIVED
     # "llama": RMSNorm, RoPE, SwiGLU. "gpt2": LayerNorm, learned positions, GELU, biases.
     block: str = "llama"
     tie_embeddings: bool = False
@@ -39,20 +67,53 @@ class ModelConfig:
     # Set by pruning: for each layer, how many query heads read each of its KV heads.
     # `heads` and `kv_heads` then describe the model before it was pruned.
     groups: tuple[tuple[int, ...], ...] | None = None
+    # Repeated over the layers. Empty: every layer is `attention`, with its default options.
+    pattern: tuple[LayerSpec, ...] = ()
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type in (int, int | None) and value is not None and value < 1:
-                raise ModelError(f"{field.name} must be 1 or more, not {value}")
+        self._check_sizes()
+        self._derive()
+        self._check_sizes()
+        self._check()
+
+    def _check_sizes(self) -> None:
+        for name, limit in LIMITS.items():
+            value = getattr(self, name)
+            if value is not None and not 1 <= value <= limit:
+                bound = "1 or more" if value < 1 else f"at most {limit:,}"
+                raise ModelError(f"{name} must be {bound}, not {value:,}")
+
+    def _derive(self) -> None:
+        if self.head_dim is None and self.width % self.heads:
+            raise ModelError(
+                f"heads={self.heads} does not divide width={self.width}: give head_dim"
+            )
+        head_dim, usual_mlp = self.head_dim or self.width // self.heads, -(-self.width // 12) * 32
+        usual = {"head_dim": head_dim, "mlp_width": 4 * self.width if self.bias else usual_mlp}
+        if self.attention == "latent":
+            sizes = default_latent_sizes(self.heads, head_dim, self.rope_dim)
+            usual["latent_dim"], usual["rope_dim"] = sizes
+        else:
+            usual["kv_heads"] = self.heads
+        values: dict[str, Any] = {k: v for k, v in usual.items() if getattr(self, k) is None}
+        if self.groups is not None:
+            values["groups"] = tuple(map(tuple, self.groups))
+        pattern = tuple(LayerSpec(**s) if isinstance(s, dict) else s for s in self.pattern)
+        values["pattern"] = () if pattern == (LayerSpec(self.attention),) else pattern
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    def _check(self) -> None:
         if self.block not in ("llama", "gpt2"):
             raise ModelError(f"block must be llama or gpt2, not {self.block!r}")
         if not 0 <= self.dropout < 1:
             raise ModelError(f"dropout must be at least 0 and below 1, not {self.dropout}")
         if not (self.rope_base > 0 and self.norm_eps > 0):
             raise ModelError("rope_base and norm_eps must be above 0")
+        if self.pattern and "latent" in (self.attention, *(spec.kind for spec in self.pattern)):
+            raise ModelError("MLA has a RoPE of its own size, so it cannot be part of a pattern")
         if self.attention == "latent":
-            if self.kv_heads is not None or self.latent_dim is None or self.rope_dim is None:
+            if self.kv_heads is not None:
                 raise ModelError("MLA takes latent_dim and rope_dim, and no kv_heads")
         elif self.kv_heads not in divisors(self.heads):
             raise ModelError(
@@ -65,16 +126,21 @@ class ModelConfig:
                 f"RoPE turns pairs of features, so {name}={self.rotary_dim} must be even: "
                 f"use {name}={self.rotary_dim + 1}"
             )
-        if self.groups is not None:
-            object.__setattr__(self, "groups", tuple(tuple(sizes) for sizes in self.groups))
-            if len(self.groups) != self.layers or any(0 in sizes for sizes in self.groups):
-                raise ModelError("groups needs one entry a layer, and no empty group")
+        groups = self.groups
+        if groups is not None and (len(groups) != self.layers or any(0 in g for g in groups)):
+            raise ModelError("groups needs one entry per layer, and no empty group")
 
     @property
     def kind(self) -> str:
+        """The name that `attn=` takes."""
         if self.attention != "grouped":
             return "mla" if self.attention == "latent" else self.attention
         return "mha" if self.kv_heads == self.heads else "mqa" if self.kv_heads == 1 else "gqa"
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether all layers are MHA, GQA, MQA or MLA, which tools that read weights know."""
+        return self.attention in ("grouped", "latent") and not self.pattern
 
     @property
     def bias(self) -> bool:
@@ -85,9 +151,17 @@ class ModelConfig:
         """How many features of a key RoPE turns; 0 with learned positions."""
         return 0 if self.block == "gpt2" else self.rope_dim or self.head_dim
 
+    def spec(self, layer: int) -> LayerSpec:
+        pattern = self.pattern or (LayerSpec(self.attention),)
+        return pattern[layer % len(pattern)]
+
     def group_sizes(self, layer: int) -> tuple[int, ...]:
         """Query heads for each KV head of a layer. All of MLA's heads form one group."""
         if self.groups is not None:
             return self.groups[layer]
         kv_heads = self.kv_heads or 1
         return (self.heads // kv_heads,) * kv_heads
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values that `ModelConfig(**values)` takes back."""
+        return {name: value for name, value in asdict(self).items() if name != "pattern" or value}

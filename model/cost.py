@@ -1,6 +1,5 @@
 """What a shape costs. Each figure is read off the real modules, built without their memory."""
 
-import math
 from dataclasses import replace
 
 import torch
@@ -19,24 +18,36 @@ def count_parameters(config: ModelConfig) -> int:
 
 
 def cache_elements_per_token(config: ModelConfig) -> int:
-    """Over all layers."""
-    return sum(math.prod(attention.cache_shape()) for attention in skeleton(config).attentions)
+    """Over all layers, until a window fills. `cache_elements` counts windows and fixed states."""
+    return sum(attention.cost().per_token for attention in skeleton(config).attentions)
+
+
+def cache_elements(config: ModelConfig, context: int) -> int:
+    """All that one row holds after `context` tokens."""
+    return sum(attention.cost().elements(context) for attention in skeleton(config).attentions)
 
 
 def forward_flops(config: ModelConfig, tokens: int) -> int:
     """FLOPs of one sequence: two for each multiply-add, with the whole tokens × tokens square."""
     model = skeleton(config)
-    weights = sum(linear.weight.numel() for linear in model.linears)
-    mixing = sum(layer.heads * (layer.key_dim + layer.head_dim) for layer in model.attentions)
-    return 2 * tokens * (weights + model.head_weight.numel() + tokens * mixing)
+    weights = sum(p.numel() for p in model.blocks.parameters() if p.ndim > 1)
+    mixing = sum(attention.cost().flops(tokens) for attention in model.attentions)
+    return tokens * (2 * (weights + model.head_weight.numel()) + mixing)
 
 
 def match_mha_parameters(config: ModelConfig) -> ModelConfig:
-    """Resize the MLP so that the total is MHA's at this width, where attention has 4·D² a layer."""
+    """Resize the MLP so that the total is MHA's at this width, where attention has 4·D² weights."""
     one_head = replace(
-        config, attention="grouped", heads=1, kv_heads=1, latent_dim=None, rope_dim=None
+        config,
+        attention="grouped",
+        pattern=(),
+        heads=1,
+        kv_heads=1,
+        head_dim=config.width,
+        latent_dim=None,
+        rope_dim=None,
     )
-    target = count_parameters(replace(one_head, head_dim=config.width))
+    target = count_parameters(one_head)
     now = count_parameters(config)
     per_unit = count_parameters(replace(config, mlp_width=config.mlp_width + 1)) - now
     exact = config.mlp_width + (target - now) / per_unit

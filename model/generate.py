@@ -9,11 +9,13 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from .cache import KVCache, Span
+from . import kernels
+from .cache import KVCache
 from .config import ModelError
 from .gpt import GPT
+from .step import StaticStep, Step, static_logits
 
-Step = Callable[[Tensor], Tensor]  # ids (B, 1) to logits (B, V); it advances the cache
+GRAPH_TOKENS = 32  # on CUDA, a generation this long repays the recording of a graph
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Sampling:
         # One draw from the row's own generator, so that its neighbours cannot change its text.
         draws = torch.cat([1 - torch.rand(1, 1, generator=generator) for generator in generators])
         total = self.probabilities(logits).cumsum(-1)
-        return (total < draws.to(total.device) * total[:, -1:]).sum(-1).tolist()
+        return (total < kernels.upload(draws, total.device) * total[:, -1:]).sum(-1).tolist()
 
 
 class Generation:
@@ -72,7 +74,7 @@ class Generation:
         *,
         vocab_size: int | None = None,  # the tokenizer's, where the model's is padded
         use_cache: bool = True,
-        compiled: bool = False,  # decode with one static graph: on CUDA, a CUDA graph
+        compiled: bool = False,  # decode with a step that torch.compile has fused
         make_step: Callable[[GPT, KVCache], Step | None] | None = None,  # a faster decoder, if any
     ) -> None:
         if max_new_tokens < 0:
@@ -85,16 +87,15 @@ class Generation:
         self.windows = [list(prompt[-model.config.context :]) for prompt in prompts]
         self.active = set(range(len(prompts)))
         capacity = max(map(len, self.windows)) + max_new_tokens
-        self.cache = model.new_cache(len(prompts), capacity) if use_cache else None
-        self.graph = None
-        if compiled and self.cache:
-            for layer in self.cache.layers:  # or CUDA graphs would not write to them in place
-                torch._dynamo.mark_static_address(layer)
-            mode = "reduce-overhead" if self.device.type == "cuda" else None
-            self.graph = torch.compile(self.static_step, mode=mode, fullgraph=True, dynamic=False)
-        self.step = (
-            make_step(model, self.cache) if make_step and self.cache and not compiled else None
-        )
+        on_cuda = self.device.type == "cuda"
+        capacity += -capacity % kernels.ALIGNMENT if on_cuda else 0
+        self.cache = cache = model.new_cache(len(prompts), capacity) if use_cache else None
+        # A kind of your own may branch on its tensors, which a CUDA graph cannot replay.
+        replayed = on_cuda and max_new_tokens >= GRAPH_TOKENS and model.config.is_stock
+        self.step = make_step(model, cache) if make_step and cache and not compiled else None
+        if cache and not self.step and (compiled or replayed):
+            with kernels.no_cudnn_attention():
+                self.step = StaticStep(model, cache, compiled)
         self.prefill_tokens, self.prefill_seconds = 0, 0.0
         self.decode_tokens, self.decode_seconds = 0, 0.0
 
@@ -104,18 +105,13 @@ class Generation:
     def __iter__(self) -> Iterator[dict[int, int]]:
         context = self.model.config.context
         generators = [torch.Generator().manual_seed(self.sampling.seed) for _ in self.windows]
-        if self.graph:  # compile and record it off the clock, in a slot that prefill rewrites
-            with torch.inference_mode():
-                for _ in range(3):
-                    shape = len(self.windows), 1
-                    self.graph(*(torch.zeros(shape, device=self.device).long() for _ in range(2)))
         for step in range(self.max_new_tokens):
             if not self.active:
                 return
             began = time.perf_counter()
-            with torch.inference_mode():
+            with torch.inference_mode(), kernels.no_cudnn_attention():
                 logits = self.next_logits()[:, : self.vocab_size]
-                tokens = self.sampling.choose(logits, generators)  # waits for the device
+                tokens = self.sampling.choose(logits, generators)  # the one wait for the device
             if step == 0:
                 self.prefill_tokens = sum(map(len, self.windows))
                 self.prefill_seconds = time.perf_counter() - began
@@ -132,36 +128,33 @@ class Generation:
     def next_logits(self) -> Tensor:
         """(B, V). A row whose cache holds all but its newest token decodes; the others prefill."""
         cache, rows = self.cache, range(len(self.windows))
-        decoding = [r for r in self.active if cache and 0 < cache.lengths[r] == self.length(r) - 1]
+        decoding = {r for r in self.active if cache and 0 < cache.lengths[r] == self.length(r) - 1}
         if cache and decoding:
-            # The others ride along in one slot that is read by no one, or rewritten below.
-            spare = min(cache.lengths[row] for row in decoding)
-            cache.lengths = [cache.lengths[row] if row in decoding else spare for row in rows]
-            ids = torch.tensor([window[-1:] for window in self.windows], device=self.device)
-            if self.graph:
-                logits = self.graph(ids, cache.advance(1).positions.expand_as(ids).contiguous())
-            else:
-                logits = self.step(ids) if self.step else self.model(ids, cache)[:, 0]
+            cache.keep(decoding)
+            ids = self.upload([window[-1:] for window in self.windows])
+            logits = self.step(ids) if self.step else self.model(ids, cache)[:, 0]
         else:
-            logits = self.model.head_weight.new_zeros(len(rows), self.model.config.vocab_size)
+            logits = torch.zeros(len(rows), self.model.config.vocab_size, device=self.device)
         # Neighbouring rows of one length are prefilled together.
         waiting = self.active.difference(decoding)
         for length, run in groupby(rows, lambda row: self.length(row) if row in waiting else 0):
             if length:
                 first, *others = run
                 last = first + 1 + len(others)
-                ids = torch.tensor(self.windows[first:last], device=self.device)
-                share = cache.restart(first, last) if cache else None
-                logits[first:last] = self.model(ids, share, last_only=True)[:, 0]
-                if cache and share:
-                    cache.lengths[first:last] = share.lengths
+                part = cache.restart(first, last) if cache else None
+                ids = self.upload(self.windows[first:last])
+                logits[first:last] = self.model(ids, part, last_only=True)[:, 0]
+                if cache and part:
+                    cache.rejoin(first, part)
         return logits
 
     def length(self, row: int) -> int:
         return len(self.windows[row])
 
+    def upload(self, ids: list[list[int]]) -> Tensor:
+        return kernels.upload(torch.tensor(ids), self.device)
+
     def static_step(self, ids: Tensor, positions: Tensor) -> Tensor:
-        """One decoding step whose shapes never change: it reads the whole cache through a mask."""
+        """A step over the whole cache whose shapes never change, for a compiler of your own."""
         assert self.cache is not None
-        span = Span(positions, self.cache.capacity, None)
-        return self.model.logits(self.model.features(ids, self.cache, span))[:, 0]
+        return static_logits(self.model, self.cache, ids, positions, self.cache.capacity)

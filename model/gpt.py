@@ -8,49 +8,61 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import kernels
-from .attention import Attention, GroupedAttention
-from .cache import KVCache, LayerCache, Span
+from .attention import ATTENTION as ATTENTION
+from .attention import Attention, attention_class
+from .cache import KVCache, LayerState, Span
 from .config import ModelConfig, ModelError
-from .latent import LatentAttention
 from .layers import MLP, Embedding, Linear, make_norm
 from .loss import linear_cross_entropy
 from .rope import Rotation, rotation
-
-ATTENTION: dict[str, type[Attention]] = {"grouped": GroupedAttention, "latent": LatentAttention}
 
 
 def drop(x: Tensor, rate: float, training: bool) -> Tensor:
     return F.dropout(x, rate) if training and rate else x
 
 
+def make_attention(config: ModelConfig, layer: int, seed: int | None) -> Attention:
+    """Whatever torch modules a kind is made of, they follow the seed and are saved whole."""
+    torch.default_generator.manual_seed(zlib.crc32(f"{seed}/blocks.{layer}.attn".encode()))
+    attention = attention_class(config.spec(layer).kind)(config, layer)
+    for module in attention.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            module.register_buffer(name, buffer, persistent=True)
+        if loose := [name for name, value in vars(module).items() if isinstance(value, Tensor)]:
+            raise ModelError(
+                f"{type(module).__name__}.{loose[0]} would be neither saved nor moved to a GPU. "
+                "Make it an nn.Parameter, or use register_buffer"
+            )
+    return attention
+
+
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig, layer: int) -> None:
+    def __init__(self, config: ModelConfig, attention: Attention) -> None:
         super().__init__()
         self.dropout = config.dropout
         self.attn_norm = make_norm(config)
-        self.attn = ATTENTION[config.attention](config, layer)
+        self.attn = attention
         self.mlp_norm = make_norm(config)
         self.mlp = MLP(config)
 
-    def forward(self, x: Tensor, rotation: Rotation | None, cache: LayerCache | None) -> Tensor:
-        x = x + drop(self.attn(self.attn_norm(x), rotation, cache), self.dropout, self.training)
+    def forward(self, x: Tensor, span: Span, state: LayerState | None) -> Tensor:
+        x = x + drop(self.attn(self.attn_norm(x), span, state), self.dropout, self.training)
         return x + drop(self.mlp(self.mlp_norm(x)), self.dropout, self.training)
 
 
 class GPT(nn.Module):
     def __init__(self, config: ModelConfig, seed: int | None = 0) -> None:
-        """With `seed=None` the weights are left empty."""
+        """With `seed=None` the weights are arbitrary, for the caller to fill."""
         super().__init__()
-        if config.attention not in ATTENTION:
-            raise ModelError(f"attention must be one of {list(ATTENTION)}: {config.attention!r}")
         self.config = config
-        self.embed = Embedding(config.vocab_size, config.width)
-        self.embed_positions = (
-            None if config.rotary_dim else Embedding(config.context, config.width)
-        )
-        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
-        self.norm = make_norm(config)
-        self.head = None if config.tie_embeddings else Embedding(config.vocab_size, config.width)
+        rows, width = config.vocab_size, config.width
+        with torch.random.fork_rng(devices=[]):  # the caller's random numbers stay as they were
+            self.embed = Embedding(rows, width)
+            self.embed_positions = None if config.rotary_dim else Embedding(config.context, width)
+            attentions = (make_attention(config, layer, seed) for layer in range(config.layers))
+            self.blocks = nn.ModuleList(Block(config, attention) for attention in attentions)
+            self.norm = make_norm(config)
+            self.head = None if config.tie_embeddings else Embedding(rows, width)
         if seed is not None:
             self.seed_weights(seed)
 
@@ -59,7 +71,8 @@ class GPT(nn.Module):
         """A model in eval mode that takes over these tensors, in fp32."""
         with torch.device("meta"):
             model = cls(config, seed=None)
-        model.load_state_dict({k: w.float().contiguous() for k, w in weights.items()}, assign=True)
+        exact = {k: w.float() if w.is_floating_point() else w for k, w in weights.items()}
+        model.load_state_dict({k: w.contiguous() for k, w in exact.items()}, assign=True)
         return model.eval()
 
     @property
@@ -88,23 +101,23 @@ class GPT(nn.Module):
         With `targets` (B, T), two sums over the tokens whose target is not -1: the loss to train
         on, and the same without label smoothing.
         """
-        x = self.features(ids, cache, None if cache is None else cache.advance(ids.size(1)))
+        span = None if cache is None else cache.advance(ids.size(1), ids.device)
+        x = self.features(ids, cache, span)
         if targets is not None:
             return linear_cross_entropy(self.norm(x), self.head_weight, targets, label_smoothing)
         return self.logits(x[:, -1:] if last_only else x)
 
     def features(self, ids: Tensor, cache: KVCache | None, span: Span | None) -> Tensor:
         """The residual stream (B, T, D) after the last block."""
-        config = self.config
-        if ids.size(1) > config.context:
-            raise ModelError(f"{ids.size(1)} tokens do not fit a context of {config.context}")
-        positions = span.positions if span else torch.arange(ids.size(1), device=ids.device)[None]
-        x, turn = self.inputs(ids, positions)
+        config, length = self.config, ids.size(1)
+        if length > config.context:
+            raise ModelError(f"{length} tokens do not fit a context of {config.context}")
+        span = span or Span(torch.arange(length, device=ids.device)[None], length, 0)
+        x, turn = self.inputs(ids, span.positions)
+        span = Span(span.positions, span.visible, span.start, turn, span.causal_mask())
         x = drop(x, config.dropout, self.training)
-        mask = span.mask() if span else None
         for layer, block in enumerate(self.blocks):
-            share = LayerCache(cache.layers[layer], span, mask) if cache and span else None
-            x = block(x, turn, share)
+            x = block(x, span, None if cache is None else cache.state(layer))
         return x
 
     def inputs(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Rotation | None]:
@@ -114,15 +127,18 @@ class GPT(nn.Module):
         return self.embed(ids), rotation(positions, self.config.rotary_dim, self.config.rope_base)
 
     def logits(self, features: Tensor) -> Tensor:
-        return kernels.linear(self.norm(features), self.head_weight, None)
+        """In fp32 for a 16-bit model, whose rounding would often tie the two likeliest tokens."""
+        x, weight = self.norm(features), self.head_weight
+        if weight.element_size() > 2:
+            return kernels.linear(x, weight, None)
+        logits = kernels.product_in_fp32(x.reshape(1, -1, x.size(-1)), weight.T[None])
+        return logits.view(*x.shape[:-1], -1)
 
     def new_cache(self, batch: int, capacity: int | None = None) -> KVCache:
-        """An empty cache for `capacity` tokens a row, by default the whole context."""
+        """An empty cache for `capacity` tokens per row, by default the whole context."""
         capacity = min(capacity or self.config.context, self.config.context)
-        shapes = [attention.cache_shape() for attention in self.attentions]
-        # Zeros, because a masked slot still meets a weight of 0, and 0 × NaN is NaN.
-        layers = [self.head_weight.new_zeros(n, batch, G, capacity, d) for n, G, d in shapes]
-        return KVCache(layers, [0] * batch)
+        states = [attention.new_state(batch, capacity) for attention in self.attentions]
+        return KVCache(states, [0] * batch, capacity)
 
     @torch.no_grad()
     def seed_weights(self, seed: int) -> None:

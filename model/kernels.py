@@ -1,10 +1,12 @@
-"""Faster ways to run four operations on a CPU. Elsewhere, and when compiled, the plain ones run.
+"""Each device's fastest way to run a few operations. The rest of the model reads without it.
 
-The rest of the model reads the same without this file. docs/speed.md has the measurements.
+Compiled code gets the plain operations on a CPU. docs/speed.md gives the reasons.
 """
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,11 +18,29 @@ LONGEST_BANDED = 512  # tokens; the weights that it keeps grow with the square
 FEW_ROWS = 64
 LARGE_WEIGHT = 1 << 17  # elements; a smaller product is over before a second thread has started
 HAS_MKL = torch.backends.mkl.is_available()
+HAS_FLASH = torch.backends.cuda.is_flash_attention_available()  # Windows builds lack it
+ALIGNMENT = 64  # a GPU's matrix products are fastest on sizes that are multiples of this
 
 
 def eager_cpu(x: Tensor) -> bool:
     plain = x.is_cpu and x.dtype == torch.float32
     return plain and not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu")
+
+
+def on_cuda(x: Tensor) -> bool:
+    return x.is_cuda
+
+
+def upload(x: Tensor, device: torch.device) -> Tensor:
+    """Copy to the device without waiting for the work that is queued there."""
+    return x.to(device, non_blocking=device.type == "cuda")
+
+
+def product_in_fp32(a: Tensor, b: Tensor) -> Tensor:
+    """`torch.bmm`, with no rounding of the result to 16 bits."""
+    if a.is_cuda and a.dtype == b.dtype and a.element_size() == 2 and not torch.is_grad_enabled():
+        return torch.bmm(a, b, out_dtype=torch.float32)
+    return torch.bmm(a.float(), b.float())
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -51,8 +71,49 @@ def causal_attention(
     if training and 2 * BAND <= q.size(2) <= LONGEST_BANDED and eager_cpu(q):
         out: Tensor = BandedAttention.apply(q, k, v, scale)
         return out
-    grouped = k.size(1) != q.size(1)
-    return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=grouped)
+    return fused_attention(q, k, v, None, scale)
+
+
+def flash_takes(q: Tensor, mask: Tensor | None) -> bool:
+    """Whether CUDA's flash kernel runs this, backward too, on every card that has the kernel."""
+    if not HAS_FLASH or mask is not None or q.element_size() != 2 or q.size(3) > 192:
+        return False
+    return bool(torch.cuda.get_device_properties(q.device).major >= 8)
+
+
+def fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """With no T × T matrix of weights, whatever the kind. Without a mask it is causal from 0."""
+    H, G, d = q.size(1), k.size(1), v.size(3)
+    if on_cuda(q) and not flash_takes(q, mask):
+        # The other fused kernel wants a KV head for each query head, and sizes in eights.
+        # Left to itself, PyTorch would give it to MHA, and the T × T kernel to the other kinds.
+        k, v = (x if G == H else x.repeat_interleave(H // G, 1) for x in (k, v))
+        q, k, v = (F.pad(x, (0, -x.size(3) % 8)) if x.size(3) % 8 else x for x in (q, k, v))
+    y = F.scaled_dot_product_attention(
+        q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=k.size(1) != H
+    )
+    return y if y.size(3) == d else y[..., :d]
+
+
+def decode_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """One token's queries (B, G, H / G, d) over k and v (B, G, S, d), which stay where they lie."""
+    if not on_cuda(q) or flash_takes(q, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+    # CUDA's masked kernel gives each KV head to one block of threads, which starves MQA.
+    scores = product_in_fp32(q.flatten(0, 1), k.flatten(0, 1).mT).view(*q.shape[:3], -1) * scale
+    scores = scores if mask is None else torch.where(mask, scores, -torch.inf)
+    return scores.softmax(-1).type_as(v) @ v
+
+
+@contextmanager
+def no_cudnn_attention() -> Iterator[None]:
+    """For lengths that keep changing: cuDNN builds a plan for each, which takes many steps."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
 
 
 class BandedAttention(torch.autograd.Function):

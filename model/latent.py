@@ -3,12 +3,14 @@
 Further shapes: c the latent's width, r the rotary key's. A head's query and key are d + r wide.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .attention import Attention, attend
-from .cache import LayerCache
+from .cache import Span
 from .config import ModelConfig
 from .layers import Linear, RMSNorm
 from .rope import Rotation, rotate
@@ -16,7 +18,7 @@ from .rope import Rotation, rotate
 LATENT_NORM_EPS = 1e-6  # DeepSeek's value, which its config cannot change
 
 
-class LatentAttention(Attention):
+class LatentAttention(Attention, kind="latent"):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__(config, layer)
         assert config.latent_dim and config.rope_dim
@@ -54,12 +56,12 @@ class LatentAttention(Attention):
     def project(self, x: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
         return self.decompress(*self.compress(x, rotation))
 
-    def mix(self, x: Tensor, rotation: Rotation | None, cache: LayerCache | None) -> Tensor:
-        q, q_rope, latent, k_rope = self.compress(x, rotation)
-        if cache is not None:
-            (seen,) = cache.extend(torch.cat([latent, k_rope], -1))  # (B, 1, S, c + r)
-            if cache.span.start != 0:
-                return self.absorbed(q, q_rope, seen, cache.mask)
+    def mix(self, x: Tensor, span: Span, state: Any) -> Tensor:
+        q, q_rope, latent, k_rope = self.compress(x, span.rotation)
+        if state is not None:
+            (seen,) = state.extend(span, torch.cat([latent, k_rope], -1))  # (B, 1, S, c + r)
+            if span.start != 0:
+                return self.absorbed(q, q_rope, seen, span.mask)
         q, k, v = self.decompress(q, q_rope, latent, k_rope)
         # The fused kernel wants values as wide as keys.
         y = attend(q, k, F.pad(v, (0, self.rope_dim)), None, self.scale, self.training)

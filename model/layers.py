@@ -1,4 +1,4 @@
-"""The small layers. Their weights start empty: `GPT` seeds or loads them."""
+"""The small layers. Inside a `GPT`, their weights are seeded by name or loaded."""
 
 import math
 
@@ -8,6 +8,11 @@ from torch import Tensor, nn
 
 from . import kernels
 from .config import ModelConfig
+
+
+def matrix(rows: int, columns: int) -> nn.Parameter:
+    weight, bound = torch.empty(rows, columns), max(1, columns) ** -0.5
+    return nn.Parameter(weight if weight.is_meta else weight.uniform_(-bound, bound))
 
 
 class Linear(nn.Module):
@@ -20,7 +25,7 @@ class Linear(nn.Module):
         super().__init__()
         self.parts = parts
         outputs = sum(parts.values())
-        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+        self.weight = matrix(outputs, inputs)
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -30,7 +35,7 @@ class Linear(nn.Module):
 class Embedding(nn.Module):
     def __init__(self, rows: int, width: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(rows, width))
+        self.weight = matrix(rows, width)
 
     def forward(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.weight)

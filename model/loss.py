@@ -1,13 +1,17 @@
 """Cross-entropy from hidden states, a slice of tokens at a time.
 
 The logits of a whole batch would be the largest tensor of a step. Here each slice's gradient is
-taken at once, so its logits need not be kept for the backward pass.
+taken at once, so its logits need not be kept for the backward pass. Compiled code takes the plain
+formula instead, which fuses into two passes over the logits.
 """
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from . import kernels
 
 CPU_SLICE, GPU_SLICE = 1 << 23, 1 << 27  # logits held at once
 MOST_ROWS = 8192  # in fp16, the gradient summed over more tokens could overflow
@@ -15,35 +19,55 @@ MOST_ROWS = 8192  # in fp16, the gradient summed over more tokens could overflow
 
 def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, smoothing: float) -> Tensor:
     """Smoothed and plain loss of logits x @ weight.T, summed over targets other than -1."""
-    wanted = torch.is_grad_enabled()
-    losses: Tensor = SlicedLoss.apply(
-        x.flatten(0, -2), weight, targets.flatten(), smoothing, wanted
-    )
+    x, targets, vocab_size = x.flatten(0, -2), targets.flatten(), weight.size(0)
+    compiling = torch.compiler.is_compiling()
+    if compiling or kernels.on_cuda(x):  # the padding's logits never reach the softmax
+        weight = F.pad(weight, (0, 0, 0, -vocab_size % kernels.ALIGNMENT))
+    if compiling:
+        logits = F.linear(x, weight)[:, :vocab_size].float()
+        losses = summed(logits.log_softmax(-1), targets[:, None], vocab_size, smoothing)
+    else:
+        losses = SlicedLoss.apply(
+            x, weight, targets, vocab_size, smoothing, torch.is_grad_enabled()
+        )
     return torch.stack([losses[0], losses[1].detach()])
+
+
+def summed(log_p: Tensor, targets: Tensor, vocab_size: int, smoothing: float) -> Tensor:
+    """The two losses of log-probabilities (N, V or more) and targets (N, 1)."""
+    plain = F.nll_loss(log_p, targets[:, 0], ignore_index=-1, reduction="none").sum()
+    if not smoothing:
+        return torch.stack([plain, plain])
+    uniform = -(log_p[:, :vocab_size].mean(1, keepdim=True) * (targets >= 0)).sum()
+    return torch.stack([plain.lerp(uniform, smoothing), plain])
 
 
 class SlicedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, smoothing: float, with_grad: bool
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        vocab_size: int,
+        smoothing: float,
+        with_grad: bool,
     ) -> Tensor:
-        vocab_size = weight.size(0)
+        exact = torch.promote_types(x.dtype, torch.float32)
         step = min(MOST_ROWS, max(1, (CPU_SLICE if x.is_cpu else GPU_SLICE) // vocab_size))
         dx = torch.empty_like(x) if with_grad else None
-        dweight = torch.zeros_like(weight) if with_grad and weight.requires_grad else None
-        exact = torch.promote_types(x.dtype, torch.float32)
+        learning = with_grad and weight.requires_grad
+        dweight = torch.zeros_like(weight, dtype=exact) if learning else None
         losses = x.new_zeros(2, dtype=exact)
         for start in range(0, len(x), step):
             rows, target = x[start : start + step], targets[start : start + step, None]
-            counted, target = target >= 0, target.clamp(min=0)
             logits = rows @ weight.T  # in half precision under autocast
+            logits[:, vocab_size:] = -torch.inf
             log_p = logits.log_softmax(-1, dtype=exact)
-            plain = smoothed = -(log_p.gather(1, target) * counted).sum()
-            if smoothing:
-                smoothed = plain.lerp(-(log_p.mean(1, keepdim=True) * counted).sum(), smoothing)
-            losses += torch.stack([smoothed, plain])
+            losses += summed(log_p, target, vocab_size, smoothing)
             if dx is None:
                 continue
+            counted, target = target >= 0, target.clamp(min=0)
             # The gradient of the logits is the predicted distribution less the wanted one.
             error = log_p.exp_().scatter_add_(
                 1, target, log_p.new_full(target.shape, smoothing - 1)
@@ -60,4 +84,4 @@ class SlicedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         dx, dweight = ctx.saved_tensors
-        return dx * grad[0], None if dweight is None else dweight * grad[0], None, None, None
+        return dx * grad[0], None if dweight is None else dweight * grad[0], *[None] * 4

@@ -4,11 +4,15 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from headlab.model import GPT, ModelConfig
+from headlab import devices
+from headlab.model import GPT, ModelConfig, with_attention
+from headlab.model.attention import ATTENTION
+from headlab.plugins import load, load_plugins
 
 ROOT = Path(__file__).parent.parent
 
@@ -23,11 +27,19 @@ KINDS = {
     "mqa": {"kv_heads": 1},
     "mla": {"kv_heads": None, "attention": "latent", "latent_dim": 12, "rope_dim": 4},
 }
+# The shared tests take every registered kind, those of your own HEADLAB_PLUGINS too.
+PLUGINS = [ROOT / "tests/kinds.py", ROOT / "examples/custom_attention.py"]
+for plugin in PLUGINS:
+    load(plugin)
+load_plugins()
+OWN_KINDS = [kind for kind in ATTENTION if kind not in ("grouped", "latent")]
+ALL_KINDS = [*KINDS, *OWN_KINDS]
 
 
 def small_config(kind="gqa", **changes):
     shape = {"vocab_size": 257, "context": 32, "layers": 2, "width": 32, "mlp_width": 48}
-    return ModelConfig(**shape | {"heads": 8, "head_dim": 8} | KINDS[kind] | changes)
+    shape |= {"heads": 8, "head_dim": 8} | KINDS.get(kind, KINDS["gqa"]) | changes
+    return ModelConfig(**shape) if kind in KINDS else with_attention(ModelConfig(**shape), kind)
 
 
 def random_model(kind="gqa", seed=0, **changes):
@@ -43,6 +55,14 @@ def random_model(kind="gqa", seed=0, **changes):
 
 def random_ids(*shape, seed=0, high=256):
     return torch.randint(high, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def fake_cards(monkeypatch, count, major=9, memory=80 * 2**30):
+    """For code that asks about cards and runs nothing on them."""
+    card = SimpleNamespace(major=major, total_memory=memory)
+    monkeypatch.setattr(devices, "cuda_cards", lambda: count)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _=None: (major, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _=None: card)
 
 
 def python(*arguments, cwd=ROOT, ok=True, env=None, timeout=600):

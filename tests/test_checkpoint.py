@@ -1,5 +1,6 @@
 import json
 import os
+import random
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from headlab import checkpoint
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.model import Generation, Sampling
-from tests.helpers import KINDS, ROOT, random_ids, random_model
+from tests.helpers import ALL_KINDS, ROOT, python, random_ids, random_model
 
 
 @pytest.fixture
@@ -18,7 +19,7 @@ def file(tmp_path):
     return tmp_path / "last.ckpt"
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ALL_KINDS)
 def test_a_moved_checkpoint_gives_the_same_logits(tmp_path, kind):
     model, ids = random_model(kind, dropout=0.5), random_ids(1, 9)
     checkpoint.save(tmp_path / "a/last.ckpt", model, Tokenizer.for_bytes())
@@ -46,7 +47,7 @@ def test_a_truncated_file_is_refused(file, share):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "Upgrade headlab"),
+        ({"format_version": 3}, "Upgrade headlab"),
         ({"format_version": None}, "no format version"),
         ({"weights": {}}, "damaged"),
     ],
@@ -87,3 +88,54 @@ def test_a_sweeps_folder_lists_its_runs(file):
     file.rename(run / "last.ckpt")
     with pytest.raises(UserError, match=r"Choose one of its runs: .*gqa"):
         checkpoint.load(file.parent)
+
+
+@pytest.mark.parametrize(("kind", "version"), [("mla", 1), ("alternate", 2)])
+def test_format_1_is_written_wherever_it_will_do(tmp_path, kind, version):
+    checkpoint.save(tmp_path / "last.ckpt", random_model(kind), Tokenizer.for_bytes())
+    saved = torch.load(tmp_path / "last.ckpt", weights_only=True)
+    assert (saved["format_version"], "pattern" in saved["config"]) == (version, version == 2)
+
+
+def test_format_2_gives_its_recorded_tokens():
+    folder = ROOT / "tests/fixtures/format2"
+    steps = Generation(checkpoint.load(folder)[0], [[1, 2, 3]], 24, Sampling(temperature=0))
+    assert [step[0] for step in steps] == json.loads((folder / "recorded.json").read_text())
+
+
+def test_a_kind_that_is_not_loaded_names_the_variable():
+    result = python("sample.py", "--ckpt", ROOT / "tests/fixtures/format2", ok=False)
+    assert "HEADLAB_PLUGINS" in result.stderr
+
+
+def test_nan_weights_are_refused(tmp_path):
+    model = random_model()
+    model.blocks[1].mlp.up.weight.data[3, 4] = torch.nan
+    checkpoint.save(tmp_path / "last.ckpt", model, Tokenizer.for_bytes())
+    with pytest.raises(UserError, match=r"NaN or infinite \(blocks.1.mlp.up.weight\)"):
+        checkpoint.load(tmp_path)
+
+
+@pytest.mark.parametrize("damage", ["bit", "header bit", "block", "cut"])
+def test_a_damaged_checkpoint_is_refused_or_loads_unchanged(file, damage):
+    original, expected, rng = file.read_bytes(), checkpoint.load(file), random.Random(0)
+    directory, refused = original.index(b"PK\x01\x02"), 0
+    for _ in range(int(os.environ.get("HEADLAB_TRIALS", 120))):
+        data = bytearray(original)
+        at = rng.randrange(directory if damage == "header bit" else 0, len(data))
+        if damage == "block":
+            data[at : at + 4096] = bytes(len(data[at : at + 4096]))
+        elif damage == "cut":
+            del data[at : at + rng.randrange(1, 5000)]
+        else:
+            data[at] ^= 1 << rng.randrange(8)
+        file.write_bytes(data)
+        try:
+            model, tokenizer = checkpoint.load(file)
+        except UserError as error:
+            assert "damaged" in str(error) and str(file) in str(error)
+            refused += 1
+        else:
+            assert (model.config, tokenizer) == (expected[0].config, expected[1])
+            torch.testing.assert_close(model.state_dict(), expected[0].state_dict(), atol=0, rtol=0)
+    assert refused > 20

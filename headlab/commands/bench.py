@@ -1,6 +1,7 @@
 """Time a model's prefill and decoding, and set them against what this machine can do."""
 
 from headlab.commands.common import (
+    add_device_arguments,
     add_model_argument,
     chosen_model,
     make_parser,
@@ -19,14 +20,14 @@ def main() -> None:
     add("--batch", type=positive_int, default=1, help="default: 1")
     add("--new-tokens", type=positive_int, default=32, help="decoding steps timed (default: 32)")
     add("--repeats", type=positive_int, default=3, help="the median is reported (default: 3)")
-    add("--device", default="auto", help="cpu, cuda, cuda:N or mps (default: the best one here)")
-    add("--compile", action="store_true", help="decode with one static graph")
+    add_device_arguments(parser)
+    add("--compile", action="store_true", help="fuse the decoding step with torch.compile")
     args = parser.parse_args()
 
     from headlab import checkpoint, native, speed
-    from headlab.completion import to_device
+    from headlab.devices import to_device
 
-    model = to_device(checkpoint.load(chosen_model(args.ckpt))[0], args.device)
+    model = to_device(checkpoint.load(chosen_model(args.ckpt))[0], args.device, args.dtype)
     limit = model.config.context
     context = args.context or max(1, min(512, limit // 2))
     if context > limit:

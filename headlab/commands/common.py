@@ -26,6 +26,19 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_device_arguments(parser: argparse.ArgumentParser, dtype: str | None = "auto") -> None:
+    """`dtype` is the default of --dtype; None leaves that flag out."""
+    add = parser.add_argument
+    add("--device", default="auto", help="cpu, cuda, cuda:N or mps (default: the fastest here)")
+    if dtype:
+        add(
+            "--dtype",
+            choices=["auto", "fp32", "bf16", "fp16"],
+            default=dtype,
+            help=f"of weights and cache; auto is bf16 on cards that have it (default: {dtype})",
+        )
+
+
 def chosen_model(ckpt: str | None) -> str:
     """The MODEL that `--ckpt` names."""
     if ckpt is not None:

@@ -61,10 +61,10 @@ def main() -> None:
 def total_nats(model: "GPT", ids: list[int], context: int) -> float:
     from tqdm import tqdm
 
-    from headlab.devices import measuring_device
+    from headlab.devices import to_device
     from headlab.evaluation import mean_loss
 
-    model.to(measuring_device())
+    to_device(model, "auto", "fp32")
     predicted, total = len(ids) - 1, 0.0
     stride = context * max(1, 2048 // context)  # whole windows, between updates of the bar
     with tqdm(total=predicted, unit="token", delay=2, leave=False, disable=None) as bar:

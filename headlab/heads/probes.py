@@ -40,7 +40,7 @@ def attention_patterns(model: GPT, ids: Tensor) -> Tensor:
     layers = []
 
     def record(attention: Any, arguments: tuple[Any, ...]) -> None:
-        q, k, _ = attention.project(*arguments[:2])
+        q, k, _ = attention.project(arguments[0], arguments[1].rotation)
         if k.size(1) != q.size(1):
             k = k.repeat_interleave(torch.tensor(attention.groups, device=k.device), 1)
         scores = (q @ k.mT).float() * attention.scale

@@ -24,7 +24,7 @@ def why_not(model: GPT, batch: int) -> str | None:
     """Why PyTorch has to decode this model, or None if the C step can."""
     if not all(p.is_cpu and p.dtype == torch.float32 for p in model.parameters()):
         return "the C step is for fp32 on a CPU"
-    if model.config.attention not in ("grouped", "latent"):
+    if not model.config.is_stock:
         return f"the C step does not know attention {model.config.attention!r}"
     if model.training:
         return "the model is in training mode"

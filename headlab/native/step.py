@@ -64,7 +64,7 @@ class Step:
         self.decode = built.decode
         self.decode.argtypes = [ctypes.POINTER(Model), *[Pointer] * 5, ctypes.c_int]
         # These keep the memory behind the pointers alive.
-        self.tensors, self.stored = model.state_dict(), list(cache.layers)
+        self.tensors, self.stored = model.state_dict(), cache.tensors
         self.struct = Model(
             layers=(Layer * config.layers)(*map(self.layer, range(config.layers))),
             norm=self.weights("norm"),
@@ -113,7 +113,7 @@ class Step:
             raise ValueError(f"the C step takes ids of shape {batch, 1}, not {tuple(ids.shape)}")
         if any(map(is_not, self.cache.layers, self.stored)):
             raise ValueError("the cache's tensors were replaced: make a new step")
-        positions = self.cache.advance(1).positions.expand(batch, 1).contiguous()
+        positions = self.cache.advance(1, ids.device).positions.expand(batch, 1).contiguous()
         x, rotation = self.model.inputs(ids, positions)
         if rotation and rotation[0].numel() != batch * self.model.config.rotary_dim:
             raise ValueError("the C step turns all of a key's rotary features")

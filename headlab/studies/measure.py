@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from headlab import checkpoint
 from headlab.data import DataConfig, Tokenizer, TokenizerConfig, prepare
-from headlab.devices import measuring_device
+from headlab.devices import choose_device
 from headlab.errors import UserError, is_user_error
 from headlab.evaluation import Tokens
 from headlab.model import GPT
@@ -22,7 +22,7 @@ SHORTEST_CONTEXT = 8
 
 def measure(result: Comparison) -> None:
     """Fill in the rows. What cannot be measured becomes a warning."""
-    device = measuring_device()
+    device = choose_device()
     runs = [(row, run) for row in result.rows for run in row.group.runs.values()]
     # One set of distances for all groups.
     context = min(int(run.config.get("model.context", 0)) for _, run in runs)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headlab.model import GPT, ModelError, default_kv_heads, divisors
-from tests.helpers import KINDS, random_ids, random_model, small_config
+from tests.helpers import ALL_KINDS, random_ids, random_model, small_config
 
 
 def turned(x, base):
@@ -70,7 +70,7 @@ def test_mha_has_four_width_squared_parameters(heads):
 
 
 @pytest.mark.parametrize("block", ["llama", "gpt2"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ALL_KINDS)
 def test_a_later_token_never_changes_an_earlier_position(kind, block):
     model, ids = random_model(kind, block=block), random_ids(2, 24)
     changed = ids.clone()

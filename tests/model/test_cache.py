@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headlab.model import ModelError, cache_elements_per_token
-from tests.helpers import KINDS, random_ids, random_model
+from tests.helpers import ALL_KINDS, random_ids, random_model
 
 
 @torch.no_grad()
@@ -18,7 +18,7 @@ def assert_chunks_match(model, chunks):
     "chunks", [[24], [1] * 24, [4, 3, 1] * 3], ids=["whole", "singly", "mixed"]
 )
 @pytest.mark.parametrize("block", ["llama", "gpt2"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ALL_KINDS)
 def test_cached_logits_equal_whole_ones(kind, block, chunks):
     assert_chunks_match(random_model(kind, block=block), chunks)
 

@@ -3,10 +3,9 @@ import time
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounter
 
 from headlab.model import Generation, ModelError, Sampling
-from tests.helpers import KINDS, random_ids, random_model
+from tests.helpers import ALL_KINDS, random_ids, random_model
 
 GREEDY = Sampling(temperature=0)
 
@@ -21,7 +20,7 @@ def prompts_of(*lengths):
 
 
 @pytest.mark.parametrize("block", ["llama", "gpt2"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ALL_KINDS)
 def test_a_full_context_keeps_its_last_half(kind, block):
     model, prompts = random_model(kind, context=16, block=block), prompts_of(15, 16, 17, 40)
     expected = []
@@ -41,7 +40,7 @@ def test_the_smallest_contexts(context):
     assert generate(model, prompts, 9) == generate(model, prompts, 9, use_cache=False)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ALL_KINDS)
 def test_each_row_of_a_batch_equals_its_solo_run(kind):
     model, prompts, sampling = random_model(kind), prompts_of(1, 5, 11), Sampling(0.9, 50, 0.9, 3)
     solo = [generate(model, [prompt], 40, sampling)[0] for prompt in prompts]
@@ -95,21 +94,3 @@ def test_speed_counts_the_tokens_really_made_and_not_the_readers_time():
     busy = time.perf_counter() - began - 0.1
     assert 0 < generation.prefill_seconds < generation.prefill_seconds + generation.decode_seconds
     assert generation.prefill_seconds + generation.decode_seconds <= busy
-
-
-@pytest.mark.parametrize("kind", ["gqa", "mla"])
-def test_the_static_step_is_one_graph_at_every_position(kind):
-    torch.compiler.reset()
-    model, prompts, counter = random_model(kind, context=16), prompts_of(3, 7), CompileCounter()
-    generation = Generation(model, prompts, 30, GREEDY, compiled=True)
-    generation.graph = torch.compile(
-        generation.static_step, backend=counter, fullgraph=True, dynamic=False
-    )
-    assert list(generation) == list(Generation(model, prompts, 30, GREEDY))
-    assert counter.frame_count == 1
-
-
-@pytest.mark.slow
-def test_compiled_decoding_gives_the_eager_tokens():
-    model, prompts = random_model(context=16), prompts_of(3, 7)
-    assert generate(model, prompts, 30, compiled=True) == generate(model, prompts, 30)

@@ -15,7 +15,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from headlab.errors import UserError
-from headlab.model import GPT
+from headlab.model import GPT, Span
 
 from .merge import Side, choose_groups, damped_root
 from .sensitivity import Sensitivity, measure
@@ -125,7 +125,9 @@ def embed(model: GPT, ids: Tensor, openers: Tensor) -> Tensor:
 def capture_rotation(model: GPT, ids: Tensor) -> Rotation:
     """The RoPE angles that the model gives its blocks. None with learned positions."""
     passed: list[Rotation] = []
-    with model.blocks[0].register_forward_pre_hook(lambda _, inputs: passed.append(inputs[1])):
+    with model.blocks[0].register_forward_pre_hook(
+        lambda _, inputs: passed.append(inputs[1].rotation)
+    ):
         model(ids[:1], last_only=True)
     return passed[0]
 
@@ -135,8 +137,12 @@ def head_outputs(block: Block, stream: Tensor, shape: torch.Size, rotation: Rota
     x = block.attn_norm(stream)
     windows, openers = x[: shape.numel()].unflatten(0, shape), x[shape.numel() :, None]
     batches = windows.split(max(1, BATCH_TOKENS // shape[1]))
-    heads = [block.attn.mix(batch, rotation, None) for batch in batches]
-    heads.append(block.attn.mix(openers, None, None))  # RoPE leaves position 0 as it is
+    positions = torch.arange(shape[1], device=x.device)[None]
+    heads = [
+        block.attn.mix(batch, Span(positions, shape[1], 0, rotation), None) for batch in batches
+    ]
+    # RoPE leaves position 0 as it is.
+    heads.append(block.attn.mix(openers, Span(positions[:, :1], 1, 0), None))
     return torch.cat([batch.transpose(1, 2).flatten(2).flatten(0, 1) for batch in heads])
 
 

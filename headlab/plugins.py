@@ -1,0 +1,27 @@
+"""Kinds of attention in the user's own files: HEADLAB_PLUGINS=a.py,b.py."""
+
+import os
+import sys
+from functools import cache
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+
+from headlab.errors import UserError
+
+
+def load_plugins() -> bool:
+    """Run each file once. Returns whether there are any."""
+    names = [name.strip() for name in os.environ.get("HEADLAB_PLUGINS", "").split(",")]
+    for name in filter(None, names):
+        load(Path(name).expanduser().resolve())
+    return any(names)
+
+
+@cache
+def load(path: Path) -> None:
+    spec = spec_from_file_location(f"headlab_plugin_{path.stem}", path)
+    if not (path.is_file() and spec and spec.loader):
+        raise UserError(f"HEADLAB_PLUGINS names {path}, which is not a Python file")
+    # Dataclasses and torch.compile look a class's module up by its name.
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    spec.loader.exec_module(module)

@@ -1,0 +1,70 @@
+"""The choice of device on machines that are not this one."""
+
+import pytest
+import torch
+
+from headlab import devices
+from headlab.errors import UserError
+from tests.helpers import fake_cards, random_model, small_config
+
+
+def test_a_working_card_is_taken(monkeypatch):
+    fake_cards(monkeypatch, 2)
+    assert devices.choose_device() == torch.device("cuda")
+    assert devices.choose_device("cuda:1") == torch.device("cuda:1")
+    with pytest.raises(UserError, match=r"--device cuda:2 is not here.*cuda or cpu"):
+        devices.choose_device("cuda:2")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine's CUDA starts")
+def test_a_card_that_cannot_start_gives_one_line_and_the_cpu(monkeypatch, capsys):
+    monkeypatch.setattr(devices, "cuda_cards", devices.cache(devices.cuda_cards.__wrapped__))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert devices.choose_device() == devices.choose_device() == torch.device("cpu")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("CUDA cannot start")
+    with pytest.raises(UserError, match="Use --device cpu"):
+        devices.choose_device("cuda")
+
+
+@pytest.mark.parametrize(
+    ("width", "head_dim", "expected"), [(128, 64, "cpu"), (768, 48, "cpu"), (768, 64, "mps")]
+)
+def test_a_mac_takes_mps_only_where_it_suits(monkeypatch, width, head_dim, expected):
+    fake_cards(monkeypatch, 0)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    config = small_config(width=width, head_dim=head_dim)
+    assert devices.choose_device("auto", config).type == expected
+    assert devices.choose_device("mps", config).type == "mps"
+
+
+@pytest.mark.parametrize(
+    ("major", "asked", "expected"),
+    [(9, "auto", torch.bfloat16), (7, "auto", torch.float32), (7, "fp16", torch.float16)],
+)
+def test_the_dtype_follows_the_card(monkeypatch, major, asked, expected):
+    fake_cards(monkeypatch, 1, major=major)
+    model = random_model()
+    monkeypatch.setattr(model, "to", lambda device, dtype: (device.type, dtype))
+    assert devices.to_device(model, "auto", asked) == ("cuda", expected)
+
+
+def test_what_a_card_cannot_do_is_refused(monkeypatch):
+    fake_cards(monkeypatch, 1, major=7, memory=2**16)
+    with pytest.raises(UserError, match="no bf16"):
+        devices.to_device(random_model(), "cuda", "bf16")
+    with pytest.raises(UserError, match="KiB, and the card has 64 KiB"):
+        devices.to_device(random_model())
+
+
+def test_a_peak_is_given_for_known_cards_alone():
+    expected = {
+        "NVIDIA H100 80GB HBM3": 989e12,
+        "NVIDIA H100 PCIe": 756e12,
+        "NVIDIA A100-SXM4-80GB": 312e12,
+        "Tesla T4": 65e12,
+        "NVIDIA A100-SXM4-40GB MIG 1g.5gb": None,
+        "NVIDIA GeForce RTX 4090 Laptop GPU": None,
+        "NVIDIA RTX A1000": None,
+    }
+    assert {card: devices.peak_flops(card) for card in expected} == expected
