@@ -5,7 +5,7 @@ from tests.helpers import ROOT, python
 
 # A part may import from lower levels, and from the modules that are not listed.
 LEVELS = {"model": 0, "data": 0, "pretrained": 1, "checkpoint": 2}
-LEVELS |= {"training": 3, "studies": 3, "heads": 3, "commands": 4}
+LEVELS |= {"training": 3, "studies": 3, "plan": 3, "heads": 3, "commands": 4}
 
 
 def imports(file):

@@ -59,7 +59,7 @@ def main(argv: list[str] | None = None) -> None:
     if not (args.model or (args.layers and args.heads and args.head_dim)):
         raise UserError("give a MODEL or a config.json, or all of --layers, --heads and --head-dim")
 
-    from headlab.studies import planner
+    from headlab.plan import planner
 
     shape = planner.read_shape(args.model) if args.model else planner.from_flags(**flags)
     context = args.context or shape.context or CONTEXT

@@ -1,7 +1,6 @@
-"""What `compare` and `plan` are made of. Their interface is the command line and its JSON.
+"""What `compare` is made of. Its interface is the command line and its JSON.
 
-compare: runs.py → groups.py → statistics.py → comparison.py → measure.py → tables.py, report.py.
-plan: fields.py → configs.py, families.py → shape.py → planner.py.
+runs.py → groups.py → statistics.py → comparison.py → measure.py → tables.py, report.py.
 """
 
 __all__: list[str] = []

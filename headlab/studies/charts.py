@@ -11,10 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullLocator
 
+from headlab.tables import printable
 from headlab.wording import size
 
 from .comparison import Comparison, Row
-from .markdown import printable
 from .tables import LEVEL
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Markers go on from there.

@@ -11,12 +11,12 @@ from typing import Any
 
 from headlab.errors import UserError
 from headlab.files import atomic_write, write_text
+from headlab.tables import Table, printable
 
 from .charts import CHARTS, Chart
 from .comparison import Comparison
 from .groups import differing
-from .markdown import WORDS, Table, printable
-from .tables import cost_table, findings, legend, lr_table, quality_table, record
+from .tables import WORDS, cost_table, findings, legend, lr_table, quality_table, record
 
 PAGE = "report.html"
 HEAD = """<!doctype html>

@@ -5,14 +5,15 @@ from statistics import fmean
 from textwrap import fill
 from typing import Any
 
+from headlab.tables import Table, count, format_table, printable
 from headlab.wording import size
 
 from .comparison import Comparison, Row
 from .groups import differing
-from .markdown import Table, count, markdown, printable
 from .statistics import ALPHA, SEED_COUNTS, Estimate
 
 LEVEL = f"{1 - ALPHA:.0%}"
+WORDS = ("Group", "Verdict")  # the columns that are not figures
 
 
 def record(result: Comparison, row: Row) -> dict[str, Any]:
@@ -174,7 +175,7 @@ def as_text(result: Comparison, commands: Sequence[str]) -> str:
         return title + "\n".join(mark + printable(line) for line in lines) if lines else ""
 
     parts = [
-        *map(markdown, (quality_table(result), cost_table(result), lr_table(result))),
+        *(format_table(make(result), WORDS) for make in (quality_table, cost_table, lr_table)),
         listed("", findings(result)),
         "\n".join(fill(printable(line), 100, subsequent_indent="  ") for line in legend(result)),
         listed("Warnings:\n", result.warnings),

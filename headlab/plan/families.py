@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from headlab.errors import UserError
 
 from .fields import Fields
-from .shape import Layer, Rest
+from .shape import Layer, Parameters
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def has_qkv_bias(fields: Fields) -> bool:
     return bool(fields.get("bias" if fields.family == "falcon" else "attention_bias"))
 
 
-def count_rest(fields: Fields, layers: Sequence[Layer]) -> Rest:
+def count_non_attention(fields: Fields, layers: Sequence[Layer]) -> Parameters:
     if fields.family not in FAMILIES:
         raise UserError(f"the block of model_type {fields.family or None!r} is not known")
     family, width = FAMILIES[fields.family], fields.number("hidden_size")
@@ -53,7 +53,7 @@ def count_rest(fields: Fields, layers: Sequence[Layer]) -> Rest:
         params += width * (has_qkv_bias(fields) and not fields.family.startswith("qwen2"))
         multiplied += block.multiplied
         idle += block.idle
-    return Rest(params, multiplied, idle)
+    return Parameters(params, multiplied, idle)
 
 
 def norms(fields: Fields, family: Family) -> int:
@@ -63,7 +63,7 @@ def norms(fields: Fields, family: Family) -> int:
     return fields.optional("num_ln_in_parallel_attn") or default
 
 
-def dense(fields: Fields, family: Family) -> Rest:
+def dense(fields: Fields, family: Family) -> Parameters:
     width = fields.number("hidden_size")
     if family.gated:
         inner, bias = 2 * fields.number("intermediate_size"), fields.get("mlp_bias")
@@ -72,10 +72,10 @@ def dense(fields: Fields, family: Family) -> Rest:
         inner = fields.optional("intermediate_size") or 4 * width
         bias = fields.family != "falcon" or fields.get("bias")
         weights = 2 * width * inner
-    return Rest(weights + (inner + width if bias else 0), weights)
+    return Parameters(weights + (inner + width if bias else 0), weights)
 
 
-def experts(fields: Fields, layer: int) -> Rest | None:
+def experts(fields: Fields, layer: int) -> Parameters | None:
     """None for a dense layer."""
     if fields.family not in ("mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v2", "deepseek_v3"):
         return None
@@ -93,4 +93,4 @@ def experts(fields: Fields, layer: int) -> Rest | None:
     if fields.family == "qwen2_moe":  # one shared expert, with a gate of its own
         params += 3 * width * fields.number("shared_expert_intermediate_size") + width
     idle = (routed - fields.number("num_experts_per_tok")) * expert
-    return Rest(params, params - idle, idle)
+    return Parameters(params, params - idle, idle)

@@ -1,18 +1,18 @@
 """Tables that line up in a terminal and can be pasted into Markdown."""
 
 import re
+from collections.abc import Collection
 
 Table = dict[str, list[str]]  # columns by title; the first names the rows
 
-WORDS = ("Verdict", "Heads", "Group")  # the columns, besides the first, that are not figures
 
-
-def markdown(table: Table) -> str:
+def format_table(table: Table, words: Collection[str] = ()) -> str:
+    """The first column and those titled in `words` align left. The rest are figures."""
     columns = []
     for index, (title, cells) in enumerate(table.items()):
         texts = [printable(text).replace("|", r"\|") for text in (title, *cells)]
         width = max(3, *map(len, texts))
-        left = index == 0 or title in WORDS
+        left = index == 0 or title in words
         head, *body = (text.ljust(width) if left else text.rjust(width) for text in texts)
         columns.append([head, "-" * (width - 1) + ("-" if left else ":"), *body])
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))

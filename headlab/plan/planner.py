@@ -13,11 +13,11 @@ from headlab import checkpoint
 from headlab.errors import UserError
 from headlab.model import GPT, ModelConfig, count_parameters, divisors, forward_flops
 from headlab.pretrained.source import Source, read_json
+from headlab.tables import Table, count, format_table
 from headlab.wording import size
 
 from .configs import from_config
-from .markdown import Table, count, markdown
-from .shape import Layer, Rest, Shape, grouped, latent
+from .shape import Layer, Parameters, Shape, grouped, latent
 
 KINDS = ("mha", "gqa", "mqa", "mla")
 DTYPES = {"fp32": 4, "fp16": 2, "bf16": 2}
@@ -70,11 +70,11 @@ def from_checkpoint(path: Path) -> Shape:
                 vectors=sum(p.numel() for p in inner if p.ndim == 1),
             )
         )
-    rest = Rest(
+    non_attention = Parameters(
         count_parameters(config) - sum(layer.weights + layer.vectors for layer in layers),
         forward_flops(config, 1) // 2 - sum(layer.weights + layer.mixing for layer in layers),
     )
-    return Shape(tuple(layers), config.width, config.bias, config.context, rest)
+    return Shape(tuple(layers), config.width, config.bias, config.context, non_attention)
 
 
 def from_flags(
@@ -105,9 +105,11 @@ def needs(shape: Shape, load: Load) -> dict[str, Any]:
     row = shape.cache_elements(load.context) * element
     found = {
         "kind": shape.kind,
-        "heads": describe(shape),
+        "heads": head_layout(shape),
         "params": shape.params,
-        "active_params": shape.params and shape.rest and shape.params - shape.rest.idle,
+        "active_params": shape.params
+        and shape.non_attention
+        and shape.params - shape.non_attention.idle,
         "flops_per_token": shape.flops_per_token(load.context),
         "weight_bytes": weights,
         "kv_bytes_per_token": shape.cache_elements(1) * element,
@@ -132,7 +134,7 @@ def across_layers(shape: Shape, field: str) -> str:
     return f"{found[0]} to {found[-1]}" if len(found) > 1 else str(found[0])
 
 
-def describe(shape: Shape) -> str:
+def head_layout(shape: Shape) -> str:
     values = partial(across_layers, shape)
     shared = f"{values('cached')} cached" if shape.kind == "mla" else f"{values('kv_heads')} KV"
     return f"{values('heads')} × {values('head_dim')}, {shared}"
@@ -147,7 +149,11 @@ def plan(shape: Shape, load: Load) -> dict[str, Any]:
     if shape.context and load.context > shape.context:
         notes.append(f"The model was made for a context of {shape.context:,}.")
     if load.memory is not None:
-        weights = "the weights and the cache" if shape.rest else "the cache alone, not the weights"
+        weights = (
+            "the weights and the cache"
+            if shape.non_attention
+            else "the cache alone, not the weights"
+        )
         notes.append(f"The memory holds {weights}. Activations and the runtime come on top.")
         notes.append("Max batch is at this context, and max context is at this batch.")
     return needs(shape, load) | {
@@ -195,4 +201,6 @@ def as_text(found: dict[str, Any]) -> str:
         if (found["weight_bytes"] or 0) > memory:
             fit = f"the weights alone do not fit {size(memory)}"
         lines.append(f"Memory:  {fit}")
-    return "\n\n".join(filter(None, ["\n".join(lines), markdown(table), "\n".join(found["notes"])]))
+    return "\n\n".join(
+        filter(None, ["\n".join(lines), format_table(table, ["Heads"]), "\n".join(found["notes"])])
+    )

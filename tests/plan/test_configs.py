@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from headlab.studies.configs import from_config
-from headlab.studies.families import FAMILIES
+from headlab.plan.configs import from_config
+from headlab.plan.families import FAMILIES
 
 pytestmark = pytest.mark.slow  # it imports some twenty of transformers' families
 
@@ -85,5 +85,8 @@ def test_an_expert_that_a_token_skips_costs_it_nothing():
         from_config(build("mixtral", GQA | {"num_local_experts": n})[0], "") for n in (2, 5)
     )
     routers = 6 * 3 * 48
-    assert few.rest.idle == 0 and many.params - many.rest.idle == few.params + routers
+    assert (
+        few.non_attention.idle == 0
+        and many.params - many.non_attention.idle == few.params + routers
+    )
     assert many.flops_per_token(9) == few.flops_per_token(9) + 2 * routers

@@ -52,8 +52,8 @@ def latent(
 
 
 @dataclass(frozen=True)
-class Rest:
-    """Everything but the attention layers."""
+class Parameters:
+    """The size of a part of a model."""
 
     params: int
     multiplied: int  # the weights that each token is multiplied by
@@ -66,7 +66,7 @@ class Shape:
     width: int = 0  # 0: not known
     bias: bool = False  # on Q, K and V
     context: int | None = None
-    rest: Rest | None = None  # None: it cannot be counted, and the notes say why
+    non_attention: Parameters | None = None  # None: it cannot be counted, and the notes say why
     notes: tuple[str, ...] = ()
 
     @property
@@ -76,12 +76,12 @@ class Shape:
     @property
     def params(self) -> int | None:
         attention = sum(layer.weights + layer.vectors for layer in self.layers)
-        return self.rest.params + attention if self.rest else None
+        return self.non_attention.params + attention if self.non_attention else None
 
     def flops_per_token(self, context: int) -> int | None:
         """Forward, for a token that attends to a full context."""
         attention = sum(layer.weights + layer.mixing * layer.kept(context) for layer in self.layers)
-        return 2 * (self.rest.multiplied + attention) if self.rest else None
+        return 2 * (self.non_attention.multiplied + attention) if self.non_attention else None
 
     def cache_elements(self, context: int) -> int:
         return sum(layer.cached * layer.kept(context) for layer in self.layers)

@@ -7,7 +7,7 @@ from typing import Any
 
 from headlab.errors import UserError
 
-from .families import count_rest, has_qkv_bias
+from .families import count_non_attention, has_qkv_bias
 from .fields import Fields
 from .shape import Layer, Shape, grouped, latent
 
@@ -57,16 +57,16 @@ def from_config(config: Mapping[str, Any], source: str) -> Shape:
     if fields.get("quantization_config"):
         notes.append("The model is quantised, and its weights are sized here at --dtype.")
     try:
-        rest = count_rest(fields, layers)
+        non_attention = count_non_attention(fields, layers)
     except UserError as reason:
-        rest = None
+        non_attention = None
         notes.append(f"Parameters and FLOPs are not counted: {str(reason).split('. ')[0]}.")
     return Shape(
         tuple(layers),
         fields.optional("hidden_size"),
         has_qkv_bias(fields),
         fields.optional("max_position_embeddings") or None,
-        rest,
+        non_attention,
         tuple(notes),
     )
 
