@@ -4,7 +4,7 @@ from .cache import entry as cache_entry
 from .config import DataConfig, TokenizerConfig
 from .corpus import Corpus, prepare
 from .messages import DataError
-from .sources import read_text
+from .streams import iter_text, iter_tokens, read_text
 from .tokenizer import Tokenizer
 from .windows import eval_windows, train_batch
 
@@ -16,6 +16,8 @@ __all__ = [
     "TokenizerConfig",
     "cache_entry",
     "eval_windows",
+    "iter_text",
+    "iter_tokens",
     "prepare",
     "read_text",
     "train_batch",

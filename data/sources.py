@@ -1,7 +1,6 @@
 """Where the documents come from: the user's files, a preset or the Hub."""
 
 import os
-import re
 import sys
 import sysconfig
 import tokenize
@@ -13,7 +12,7 @@ from pathlib import Path
 from . import cache, remote
 from .config import DataConfig
 from .files import find_files, read_files
-from .messages import DataError, Notes, no_text, say
+from .messages import Notes
 from .records import texts
 from .spool import VAL_BYTES, Document
 
@@ -68,25 +67,6 @@ def open_sources(config: DataConfig) -> tuple[Source, Source | None]:
     if val_split and not val:
         val = _hub(preset, val_split, config)
     return _hub(preset, config.split, config), val
-
-
-def read_text(path: str | os.PathLike[str]) -> str:
-    """The text of a file, folder or glob, with a blank line between documents."""
-    notes = Notes()
-    documents = read_files(find_files(os.fspath(path), notes), DataConfig(), notes)
-    try:
-        parts = ["".join(document) for document in documents]
-    except DataError as error:
-        if not re.search(r"data\.(column|encoding|header|delimiter|format)", str(error)):
-            raise
-        raise DataError(
-            f"{error} Only training has data.* settings: for this command, save the file as "
-            "UTF-8, with the text in a column called 'text' if it has columns."
-        ) from None
-    if not parts:
-        raise no_text(os.fspath(path), notes)
-    say(*notes.lines())
-    return "\n\n".join([*(text.removesuffix("\n") for text in parts[:-1]), parts[-1]])
 
 
 def _files(pattern: str, config: DataConfig) -> Source:
