@@ -5,20 +5,66 @@ python train.py -m attn=mha,gqa,mqa heads=8
 python train.py study=kv
 """
 
-import hydra
-from omegaconf import DictConfig
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-from headlab.commands import compare
-from headlab.training.launch import current_job, launch
+from headlab.training.launch import launch, quick_imports
+
+if TYPE_CHECKING:
+    from headlab.training.job import Job
 
 
-@hydra.main(config_path="pkg://headlab.conf", config_name="config", version_base="1.3")
-def main(config: DictConfig) -> None:
-    from headlab.training.ranks import run  # loads torch, which --help does not need
+def train(job: "Job", callbacks: Sequence[Any] = (), loggers: Sequence[Any] = ()) -> dict[str, Any]:
+    """One run, from Hydra's checked settings to its summary. Every rank goes through this."""
+    from headlab.data import prepare
+    from headlab.model import GPT
+    from headlab.training.resume import find_start
+    from headlab.training.shape import model_config
 
-    with current_job(config) as job:
-        run(job)  # each device's process goes on in headlab/training/fit.py
+    settings, hardware = job.settings, job.hardware
+    start = find_start(job)  # the run's own last.ckpt, the model that init= names, or nothing
+    corpus = prepare(settings.data, start.tokenizer or settings.tokenizer)
+    start.check(corpus)
+    model = start.model or GPT(model_config(settings, corpus.tokenizer.vocab_size), settings.seed)
+
+    with quick_imports():  # Lightning takes seconds, so a mistake in the data is told first
+        from lightning.pytorch import Trainer
+
+        from headlab.training.batches import Batches
+        from headlab.training.callbacks import Checkpoints, StopOnSignal, Throughput
+        from headlab.training.loggers import LogMetrics, ProgressLine, SampleTable
+        from headlab.training.module import LanguageModel
+        from headlab.training.record import RunRecord
+        from headlab.training.trainer import resume_at, trainer_options
+
+    module = LanguageModel(job, model, corpus, start.saved)  # the training and validation steps
+    stop, throughput = StopOnSignal(), Throughput(start.saved)
+    checkpoints = Checkpoints(job, corpus, throughput, start.saved)
+    record = RunRecord(job, start, module, stop, checkpoints, loggers)
+    trainer = Trainer(
+        accelerator=hardware.accelerator,
+        devices=hardware.devices,
+        num_nodes=hardware.nodes,
+        precision=hardware.precision,  # type: ignore[arg-type]
+        max_steps=job.last_step,
+        accumulate_grad_batches=hardware.accumulation,
+        # In this order after each step, so that saving comes before logging and printing.
+        callbacks=[
+            *(stop, throughput, checkpoints),
+            *(LogMetrics(), SampleTable(corpus, record.wandb, throughput), ProgressLine()),
+            *callbacks,
+        ],
+        logger=record.loggers,  # those given, W&B and metrics.csv
+        **trainer_options(job, model, callbacks),  # DDP or FSDP, and what Lightning leaves to us
+    )
+    resume_at(trainer, start.step)
+    with record:  # holds the run's folder, and writes summary.json however the run ends
+        trainer.fit(module, datamodule=Batches(job, corpus))
+    record.report()
+    return record.summary
 
 
 if __name__ == "__main__":
-    launch(main, after_study=compare.main)
+    from headlab.commands import compare
+
+    launch(train, after_study=compare.main)

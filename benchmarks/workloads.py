@@ -162,7 +162,7 @@ def bare_loop(folder: str) -> Figures:
     """The steps and validations of the run in `folder`, with no Lightning, logging or saving."""
     from headlab.data import prepare, train_batch
     from headlab.evaluation import mean_loss
-    from headlab.training.folder import RunFolder
+    from headlab.run_folder import RunFolder
     from headlab.training.optimizer import MuonAdamW, learning_rate
     from headlab.training.settings import from_flat
     from headlab.training.shape import model_config

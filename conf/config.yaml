@@ -17,12 +17,13 @@ defaults:
 heads: 8
 kv_heads: null  # GQA: the divisor of heads nearest a quarter of it
 head_dim: null  # model.width / heads
+layout: null  # a name such as gqa-kv2-window64, which sets what it spells
 match: none  # params: size the MLP so that the total equals MHA's
 
 train:  # counted in optimizer steps
   steps: 600
-  batch_size: 16  # sequences a step, over all devices
-  micro_batch_size: null  # the most that a device takes at once; gradients accumulate
+  batch_size: 16  # sequences per step, over all devices
+  micro_batch_size: null  # the most that a device takes at once, or auto; gradients accumulate
   lr: null  # 0.01 for Muon or 0.003 for AdamW, × √(128 / model.width)
   warmup_steps: null  # 5% of the steps
   schedule: linear  # after the warm-up: linear (hold, then decay to 0), cosine or inverse_sqrt
@@ -39,6 +40,7 @@ compile: false
 seed: 0
 out: null  # runs/<time>-<name>
 resume: null  # a run's folder
+on_existing: refuse  # or resume, when `out` holds a run
 init: null  # a model to start from
 
 wandb:
@@ -46,6 +48,8 @@ wandb:
   project: null  # $WANDB_PROJECT, else headlab
   entity: null
   group: null  # in a sweep, its folder's name
+  name: null  # the head_config; in a sweep, the run's folder's name
+  tags: []
 
 hydra:  # headlab writes the run folders itself
   run: {dir: .}

@@ -1,8 +1,10 @@
 """A user's mistake ends in a message. A bug keeps its traceback."""
 
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any
 
 
 class UserError(ValueError):
@@ -32,3 +34,39 @@ def terminal() -> Iterator[None]:
         if not is_user_error(error):
             raise
         sys.exit(f"error: {error}")
+
+
+class LastingStream:
+    """Once it cannot be written, as when `head` has left or a disk is full, it writes nowhere."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        with self.guarded():
+            self.stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self.guarded():
+            self.stream.flush()
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            with suppress(OSError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+
+
+@contextmanager
+def lasting_output() -> Iterator[None]:
+    """For work that is worth more than what it prints."""
+    out: Any = sys.stdout and LastingStream(sys.stdout)
+    err: Any = sys.stderr and LastingStream(sys.stderr)
+    with redirect_stdout(out), redirect_stderr(err):
+        yield

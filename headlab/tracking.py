@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,7 @@ def start_run(
     folder: Path,
     config: Mapping[str, Any],
     run_id: str | None = None,
+    tags: Sequence[str] = (),
 ) -> wandb.Run:
     """Mode `auto` follows W&B's own settings, and is offline without a login or a network."""
 
@@ -51,7 +52,8 @@ def start_run(
             dir=folder,
             config=dict(config),
             id=run_id,
-            resume="allow" if mode == "online" and run_id else None,
+            tags=list(tags) or None,
+            resume="allow" if run_id else None,  # offline too: `wandb sync` then joins the parts
             settings=wandb.Settings(
                 silent=True,
                 console="off",

@@ -8,4 +8,4 @@ model:
   block: gpt2
   tie_embeddings: true
 train:
-  micro_batch_size: 4
+  micro_batch_size: auto  # what fits the card

@@ -36,8 +36,13 @@ class Row:
         return self.group.name
 
     @property
-    def cache_bytes(self) -> int:
-        return int(self.group.first.summary["kv_elements_per_token"]) * CACHE_BYTES
+    def cache_bytes(self) -> float:
+        """Per token of the run's context, since a window or a fixed state stops growing."""
+        run = self.group.first
+        if isinstance(total := run.summary.get("kv_cache_bytes"), int):
+            per_token: float = total / run.config["model.context"]
+            return int(per_token) if per_token.is_integer() else per_token
+        return int(run.summary["kv_elements_per_token"]) * CACHE_BYTES
 
     def typical(self, key: str) -> float | None:
         """The median over the seeds, so that one disturbed run does not move a speed."""

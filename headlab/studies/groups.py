@@ -9,10 +9,10 @@ from statistics import fmean
 from typing import Any
 
 from headlab.errors import UserError
+from headlab.layouts import LETTERS, is_layout_key, layout_name
 
 from .runs import Run
 
-HEAD_KEYS = ("attn.kind", "heads", "kv_heads", "head_dim", "attn.latent_dim", "attn.rope_dim")
 # Where the key on the right differs, it accounts for the keys that begin as on the left.
 FOLLOWS = (
     ("model.", "model.name"),
@@ -120,7 +120,7 @@ def differing(groups: Sequence[Group]) -> list[str]:
 
 def name_and_sort(groups: Sequence[Group]) -> list[Group]:
     keys = differing(groups)
-    others = [key for key in keys if key not in HEAD_KEYS and not follows(key, keys, groups)]
+    others = [key for key in keys if not is_layout_key(key) and not follows(key, keys, groups)]
     with_heads = not others or len({head_name(group, groups) for group in groups}) > 1
     for shorten in (True, False):  # two paths can end alike
         for group in groups:
@@ -133,7 +133,7 @@ def name_and_sort(groups: Sequence[Group]) -> list[Group]:
         for group in groups:
             group.name = " ".join(word(key, group.settings.get(key), keys, False) for key in keys)
     kinds = {"mha": 0, "gqa": 1, "mqa": 2, "mla": 3}
-    ordered = [*HEAD_KEYS, *others]
+    ordered = ["attn.kind", *LETTERS, *filter(is_layout_key, keys), *others]
     return sorted(
         groups,
         key=lambda g: (kinds.get(g.kind, 4), [natural(g.settings.get(key)) for key in ordered]),
@@ -152,19 +152,19 @@ def head_name(group: Group, groups: Sequence[Group]) -> str:
     """As in gqa-h8-kv2-d32, less what all groups share and what follows from the rest."""
     own, every = group.settings, [other.settings for other in groups]
     keys = differing(groups)
-    name = group.kind
-    if "heads" in keys:
-        name += f"-h{own.get('heads')}"
-    if group.kind == "gqa":
-        name += f"-kv{own.get('kv_heads')}"
     derived = (s.get("head_dim", 0) * s.get("heads", 0) == s.get("model.width") for s in every)
-    if "head_dim" in keys and not all(derived):
-        name += f"-d{own.get('head_dim')}"
-    alike = [g for g in groups if all(g.settings.get(k) == own.get(k) for k in HEAD_KEYS[:4])]
-    for key, letter in (("attn.latent_dim", "c"), ("attn.rope_dim", "r")):
-        if key in differing(alike):
-            name += f"-{letter}{own.get(key)}"
-    return name
+    same_kind = [other for other in groups if other.kind == group.kind]
+    sizes = ("heads", "kv_heads", "head_dim")
+    alike = [g for g in same_kind if all(g.settings.get(key) == own.get(key) for key in sizes)]
+    told = {
+        "kv_heads": group.kind == "gqa"
+        or (group.kind not in ("mha", "mqa") and "kv_heads" in differing(same_kind)),
+        "head_dim": "head_dim" in keys and not all(derived),
+        **{key: key in differing(alike) for key in ("attn.latent_dim", "attn.rope_dim")},
+        "attn.kind": False,
+    }
+    spelled = [key for key in own if is_layout_key(key) and told.get(key, key in keys)]
+    return layout_name(group.kind, {key: own[key] for key in spelled if own[key] is not None})
 
 
 def word(key: str, value: Any, keys: Sequence[str], shorten: bool) -> str:

@@ -1,26 +1,18 @@
 """Finding run folders and reading what they hold."""
 
-import csv
 import json
 import math
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from headlab.errors import UserError
+from headlab.run_folder import INCIDENTAL, RunFolder, find_run_folders
 from headlab.wording import short_path
 
-# These change where a run goes, what it logs or how fast it is, and not what it learns.
-NOT_SETTINGS = {
-    *("seed", "out", "resume", "study", "experiment", "compile", "wandb"),
-    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
-    *("train.eval_every", "train.eval_tokens", "train.save_every", "train.log_every"),
-    *("train.stop_after", "train.micro_batch_size", "train.activation_checkpointing"),
-}
+NOT_SETTINGS = (*INCIDENTAL, "seed", "train.eval_tokens")
+NUMBERS = ("train.lr", "heads", "kv_heads", "head_dim", "model.width", "model.context")
 LR_KEYS = ("train.lr", "optimizer.base_lr")  # the second acts only through the first
 RESULTS = ("val_loss", "val_bpb", "params", "tokens", "kv_elements_per_token")
 
@@ -49,7 +41,7 @@ class Run:
         found = {
             key: value
             for key, value in self.config.items()
-            if key not in LR_KEYS and not {key, key.split(".")[0]} & NOT_SETTINGS
+            if key not in LR_KEYS and not key.startswith(NOT_SETTINGS)
         }
         if found.get("attn.kind") in ("mha", "gqa", "mqa"):  # attn=gqa kv_heads=1 is MQA
             heads, kv_heads = found.get("heads"), found.get("kv_heads")
@@ -63,10 +55,9 @@ class Run:
     def curve(self, column: str) -> dict[int, float]:
         """A column of metrics.csv by tokens trained on. Empty if it cannot be read."""
         try:
-            with (self.folder / "metrics.csv").open(encoding="utf-8-sig", newline="") as file:
-                rows = [row for row in csv.DictReader(file) if row.get(column)]
+            rows = [row for row in RunFolder(self.folder).read_metrics() if row.get(column)]
             return {int(float(row["tokens"])): float(row[column]) for row in rows}
-        except (OSError, ValueError, KeyError, TypeError, csv.Error):
+        except (OSError, ValueError, KeyError):
             return {}
 
 
@@ -77,52 +68,31 @@ def find_runs(folders: Sequence[Path]) -> list[Run]:
         if not folder.is_dir():
             state = "is a file" if folder.exists() else "does not exist"
             raise UserError(f"{folder} {state}. Give the folder of a run or of a sweep")
-        found = run_folders(folder.absolute())
+        found = find_run_folders(folder.absolute())
         if not found:
             raise UserError(
                 f"{folder} holds no runs: a run is a folder with config.yaml and summary.json. "
                 "Give the `out` folder of a run or of a sweep"
             )
-        for path in found:
-            if path.resolve() not in runs:
-                runs[path.resolve()] = read_run(path)
+        for run in found:
+            if run.path.resolve() not in runs:
+                runs[run.path.resolve()] = read_run(run)
     return list(runs.values())
 
 
-def run_folders(top: Path) -> list[Path]:
-    found, seen = [], set()
-    for name, children, files in os.walk(top, followlinks=True):
-        folder = Path(name)
-        is_run = "config.yaml" in files and {"summary.json", "metrics.csv"} & set(files)
-        if is_run:
-            found.append(folder)
-        done = is_run or folder.resolve() in seen  # a link may lead back up
-        seen.add(folder.resolve())
-        children[:] = sorted(c for c in children if not (done or c == "wandb" or c[0] == "."))
-    return found
-
-
-def read_run(folder: Path) -> Run:
+def read_run(folder: RunFolder) -> Run:
     try:
-        config = flatten(read_mapping(folder / "config.yaml", yaml.safe_load))
-        summary = read_mapping(folder / "summary.json", json.loads)
+        config, summary = folder.read_settings(), folder.read_summary()
     except UserError as error:
-        return Run(folder, {}, {}, str(error))
+        return Run(folder.path, {}, {}, str(error).replace(f"{folder.path}/", ""))
     if not isinstance(config.get("seed"), int):
-        return Run(folder, {}, {}, "config.yaml has no seed")
-    return Run(folder, config, summary, problem_of(summary))
-
-
-def read_mapping(path: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
-    try:
-        contents = parse(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"{path.name} cannot be read ({error.strerror})") from error
-    except (ValueError, yaml.YAMLError):
-        contents = None
-    if not isinstance(contents, dict):
-        raise UserError(f"{path.name} is damaged")
-    return contents
+        return Run(folder.path, {}, {}, "config.yaml has no seed")
+    for key in NUMBERS:
+        if not isinstance(config.get(key), int | float | None):
+            return Run(folder.path, {}, {}, f"config.yaml has {key}: {config[key]}, not a number")
+    # As text, since groups are found by hashing their settings.
+    config |= {k: json.dumps(v, default=str) for k, v in config.items() if isinstance(v, list)}
+    return Run(folder.path, config, summary, problem_of(summary) if summary else "no summary.json")
 
 
 def problem_of(summary: Mapping[str, Any]) -> str | None:
@@ -135,13 +105,3 @@ def problem_of(summary: Mapping[str, Any]) -> str | None:
         if not isinstance(value, int | float) or not 0 <= value < math.inf:
             return f"its {key} is {'missing' if value is None else repr(value)}"
     return None
-
-
-def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in nested.items():
-        if isinstance(value, dict):
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = json.dumps(value) if isinstance(value, list) else value
-    return flat

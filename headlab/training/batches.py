@@ -1,36 +1,64 @@
-"""The training stream. Batch i depends on the seed and i alone, so any rank can start anywhere."""
+"""The batches. Training's batch i depends on the seed and i alone, so any rank starts anywhere."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from headlab.data import Corpus, train_batch
+from headlab.data import Corpus, eval_windows, train_batch
 
 from .job import Job
 
 
-class Batches(LightningDataModule, IterableDataset[Tensor]):
-    def __init__(self, job: Job, corpus: Corpus, first_step: int) -> None:
-        super().__init__()
-        self.job, self.corpus, self.first_step = job, corpus, first_step
+class Stream(IterableDataset[Any]):
+    def __init__(self, batches: Callable[[], Iterator[Any]]) -> None:
+        self.batches = batches
 
-    def __iter__(self) -> Iterator[Tensor]:
+    def __iter__(self) -> Iterator[Any]:
+        return self.batches()
+
+
+class Batches(LightningDataModule):
+    def __init__(self, job: Job, corpus: Corpus) -> None:
+        super().__init__()
+        self.job, self.corpus = job, corpus
+        self.size, self.context = job.settings.train.batch_size, job.settings.model.context
+        self.pieces = job.hardware.ranks * job.hardware.accumulation  # micro-batches in a step
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        return self.loader(self.training)
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        return self.loader(self.validation)
+
+    def loader(self, batches: Callable[[], Iterator[Any]]) -> DataLoader[Any]:
+        # Reading a batch takes microseconds, so workers would only cost time.
+        pinned = self.job.hardware.accelerator == "cuda"
+        return DataLoader(Stream(batches), batch_size=None, pin_memory=pinned)
+
+    def training(self) -> Iterator[Tensor]:
         """This rank's micro-batches, (rows, context + 1). Their sizes may differ by one."""
         assert self.trainer
-        settings, hardware = self.job.settings, self.job.hardware
-        size, pieces = settings.train.batch_size, hardware.ranks * hardware.accumulation
-        for step in count(self.first_step):
-            for piece in range(self.trainer.global_rank, pieces, hardware.ranks):
-                rows = slice(piece * size // pieces, (piece + 1) * size // pieces)
-                tokens, context = self.corpus.train, settings.model.context
-                yield torch.from_numpy(
-                    train_batch(tokens, settings.seed, step, size, context, rows)
-                )
+        tokens, seed, size = self.corpus.train, self.job.settings.seed, self.size
+        for step in count(self.trainer.global_step):
+            for piece in range(self.trainer.global_rank, self.pieces, self.trainer.world_size):
+                rows = slice(piece * size // self.pieces, (piece + 1) * size // self.pieces)
+                yield torch.from_numpy(train_batch(tokens, seed, step, size, self.context, rows))
 
-    def train_dataloader(self) -> DataLoader[Tensor]:
-        # Reading a batch takes microseconds, so workers would only cost time.
-        return DataLoader(self, batch_size=None, pin_memory=self.job.hardware.accelerator == "cuda")
+    def validation(self) -> Iterator[tuple[Tensor, int]]:
+        """(windows, 0) spread over train.eval_tokens. The last step adds (windows, 1) over all."""
+        assert self.trainer
+        tokens, ranks = self.corpus.val, self.trainer.world_size
+        stride = -(-(len(tokens) - 1) // self.job.settings.train.eval_tokens)
+        is_last = self.trainer.global_step == self.job.last_step
+        for part, every in enumerate([stride, 1] if is_last and stride > 1 else [stride]):
+            windows = len(range(0, len(tokens) - 1, self.context * every))
+            # FSDP needs as many calls on each rank, so the last ones get a window past the end.
+            mine = range(self.trainer.global_rank, windows + -windows % ranks, ranks)
+            for first in range(0, len(mine), rows := self.size // self.pieces):
+                starts = [index * self.context * every for index in mine[first : first + rows]]
+                yield torch.from_numpy(eval_windows(tokens, self.context, starts)), part

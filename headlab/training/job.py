@@ -1,32 +1,53 @@
 """One run's settings, completed and checked before any long work."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
-from functools import cache
 from pathlib import Path
-from typing import Any
 
-from headlab import checkpoint
-from headlab.data import Tokenizer
 from headlab.errors import UserError
-from headlab.model import ModelConfig, count_parameters
+from headlab.layouts import is_layout_key
+from headlab.model import ModelConfig
+from headlab.run_folder import RunFolder, flatten
 
-from .folder import RunFolder
-from .hardware import Hardware, find_hardware
-from .settings import Settings, flatten, from_flat
-from .shape import fill_heads, head_config, model_config, settings_of
+from . import resume, shape
+from .hardware import Hardware, find_cluster, find_hardware, is_first_rank
+from .settings import Flat, Settings, from_flat
 
-Flat = dict[str, Any]
 BASE_LR = {"muon": 0.01, "adamw": 0.003}  # at width 128
+VOCAB_SIZES = {"gpt2": 50_257, "bytes": 257}
 
-# These may change when a run goes on. Whether the data changed is decided by its hash.
-MAY_CHANGE = (
-    *("out", "resume", "study", "compile", "trainer.", "wandb.", "data."),
-    *("train.micro_batch_size", "train.activation_checkpointing", "train.stop_after"),
-    *("train.log_every", "train.eval_every", "train.save_every"),
-)
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked of one run."""
+
+    flat: Flat
+    overrides: list[str]
+    defaults: Flat | None  # conf/config.yaml's, where the run starts from a model
+    command: list[str]
+    sweep: Path | None
+    swept: Sequence[str]  # the keys that vary in the sweep
+    local: bool  # it runs on this machine
+    in_process: bool
+
+    @property
+    def typed(self) -> dict[str, str]:
+        pairs = (word.partition("=") for word in self.overrides)
+        return {key.lstrip("+"): value.strip("'") for key, _, value in pairs}
+
+    @property
+    def chosen(self) -> set[str]:
+        """The keys that the user set. Naming a default counts: `model=tiny` sets all its sizes."""
+        typed, defaults = self.typed, self.defaults or self.flat
+        return {
+            key
+            for key, value in self.flat.items()
+            if value != defaults.get(key)
+            or {key, key.removesuffix(".kind")} & typed.keys()
+            or key.partition(".")[0] in {"model", "data"} & typed.keys()
+        }
 
 
 @dataclass(frozen=True)
@@ -34,70 +55,74 @@ class Job:
     settings: Settings
     hardware: Hardware
     command: list[str]  # the arguments as typed
+    overrides: list[str]  # this run's share of them
     sweep: Path | None  # the sweep's folder
+    local: bool = True  # if not, `hardware` waits for the machine that runs the job
 
     @property
     def folder(self) -> RunFolder:
         assert self.settings.out
         return RunFolder(Path(self.settings.out))
 
+    @property
+    def may_resume(self) -> bool:
+        return bool(self.settings.resume or self.sweep) or self.settings.on_existing == "resume"
 
-def plan_job(
-    flat: Flat, chosen: set[str], command: list[str], swept: Mapping[str, str] | None, here: bool
-) -> Job:
-    """`chosen` are the keys that the user set. In a sweep, `swept` has this run's share of it.
+    @property
+    def last_step(self) -> int:
+        train = self.settings.train
+        return min(train.steps, train.stop_after or train.steps)
 
-    With `here` false the job will run on another machine, so this one's devices are not checked.
-    """
-    flat = flat | {
-        key: str(Path(flat[key]).expanduser().absolute())
-        for key in ("out", "resume", "data.path", "data.val_path")
-        if flat[key]
-    }
-    for key in ("data.path", "data.val_path"):
-        if here and flat[key] and not Path(flat[key]).exists() and not set(flat[key]) & set("*?["):
-            raise UserError(f"{key}={flat[key]} does not exist. Give a file, a folder or a glob")
+
+def plan_job(request: Request) -> Job:
+    flat, chosen = absolute_paths(request.flat, request.local), request.chosen
+    if flat["layout"]:
+        spelled = shape.layout_settings(flat["layout"])
+        typed = [key for key in spelled if {key, key.removesuffix(".kind")} & request.typed.keys()]
+        resume.refuse_changes(f"layout={flat['layout']}", spelled, flat, typed, "Keep one of them")
+        flat, chosen = flat | spelled, chosen | spelled.keys()
+    if flat["on_existing"] == "resume" and not (flat["resume"] or request.sweep):
+        if not flat["out"]:
+            raise UserError("on_existing=resume needs out=, so that a repeat finds the same folder")
+        flat["resume"] = flat["out"] if RunFolder(Path(flat["out"])).holds_run() else None
+    if flat["resume"] and request.sweep:
+        raise UserError("resume= takes one run. To resume a sweep, repeat it with its out=")
     if flat["resume"]:
-        if swept is not None:
-            raise UserError("resume= takes one run. To go on with a sweep, repeat it with its out=")
-        flat = resumed(flat, chosen)
+        flat = resume.resumed_settings(flat, chosen)
     elif flat["init"]:
-        flat = initialised(flat, chosen)
-    settings = fill_schedule(fill_heads(from_flat(flat)))
-    typed_momentum = any(word.startswith("optimizer.momentum=") for word in command)
+        flat = resume.init_settings(flat, chosen)
+    settings = fill_schedule(shape.fill_heads(from_flat(flat)))
+    typed_momentum = any(word.startswith("optimizer.momentum=") for word in request.command)
     if typed_momentum and settings.optimizer.kind != "muon":
         raise UserError("optimizer.momentum is Muon's. Add optimizer=muon, or set optimizer.betas")
     if settings.wandb.mode == "online":
         from headlab.tracking import require_login
 
         require_login()
-    count_parameters(model_config(settings, vocab_size=1024))  # an impossible shape ends here
-    hardware = find_hardware(settings) if here else Hardware("cpu", 1, 1, "32-true", 1)
-
-    name, sweep = head_config(settings), None
-    if swept is not None:
-        assert settings.out
-        sweep = Path(settings.out)
-        extras = [f"{key.rpartition('.')[2]}-{Path(value).name}" for key, value in swept.items()]
-        name = re.sub(r"[^\w.-]+", "_", "-".join([name, *extras, f"seed{settings.seed}"]))
-        group = settings.wandb.group or sweep.name
-        settings = replace(
-            settings, out=str(sweep / name), wandb=replace(settings.wandb, group=group)
-        )
-    elif not settings.out:
-        settings = replace(settings, out=str(new_folder(name)))
-    job = Job(settings, hardware, command, sweep)
-    if sweep and job.folder.holds_run():
-        before, now = job.folder.read_settings(), flatten(asdict(settings))
-        # A finished run is skipped unread, so here other data must be caught by its settings.
-        keys = [key for key in now if key.startswith("data.") or not key.startswith(MAY_CHANGE)]
-        refuse_changes(f"the run in {settings.out}", before, now, keys, "Give a new out=")
-    return job
+    config, hardware = planned_config(settings), Hardware("cpu", 1, 1, "32-true", 1)
+    if request.local:
+        hardware = find_hardware(settings, config, request.in_process)
+    settings = place(settings, request)
+    return Job(settings, hardware, request.command, request.overrides, request.sweep, request.local)
 
 
-def new_folder(name: str) -> Path:
-    # To the millisecond, so that runs started together get folders of their own.
-    return Path("runs", f"{datetime.now().strftime('%Y%m%d-%H%M%S.%f')[:-3]}-{name}").absolute()
+def absolute_paths(flat: Flat, local: bool) -> Flat:
+    keys = [key for key in ("out", "resume", "data.path", "data.val_path") if flat[key]]
+    flat = flat | {key: str(Path(flat[key]).expanduser().absolute()) for key in keys}
+    for key in keys:
+        if local and key.startswith("data.") and not set(flat[key]) & set("*?["):
+            try:
+                Path(flat[key]).stat()
+            except OSError as error:
+                cause = (
+                    "does not exist"
+                    if isinstance(error, FileNotFoundError)
+                    else f"cannot be read ({error.strerror})"
+                )
+                raise UserError(
+                    f"{key}={flat[key]} {cause}. Give a file, a folder or a glob"
+                ) from None
+    return flat
 
 
 def fill_schedule(settings: Settings) -> Settings:
@@ -110,59 +135,64 @@ def fill_schedule(settings: Settings) -> Settings:
     return replace(settings, train=train)
 
 
-def refuse_changes(what: str, before: Flat, now: Flat, keys: list[str], cure: str) -> None:
-    changed = [key for key in keys if key in before and before[key] != now[key]]
-    if changed:
-        differences = "; ".join(f"{key}={before[key]}, not {now[key]}" for key in changed)
-        raise UserError(f"{what} has {differences}. {cure}")
+def planned_config(settings: Settings) -> ModelConfig:
+    """The model's shape before the tokenizer is made. An impossible one ends here."""
+    if settings.init and not settings.resume:
+        return resume.inspect_model(settings.init)[0]
+    vocab_size = VOCAB_SIZES.get(settings.tokenizer.kind, settings.tokenizer.vocab_size)
+    config = shape.model_config(settings, vocab_size)
+    shape.check_costs(config)
+    return config
 
 
-def resumed(flat: Flat, chosen: set[str]) -> Flat:
-    """The run's own settings, under those that the user set and that may change."""
-    path = Path(flat["resume"])
-    path = path.parent if path.name == "last.ckpt" else path
-    if flat["out"] not in (None, str(path)):
-        raise UserError("a resumed run stays in its folder. Leave out=, or start anew with init=")
-    before = RunFolder(path).read_settings()
-    try:
-        from_flat(flat | before)
-    except TypeError as error:
-        raise UserError(f"{path}/config.yaml has an unknown key or a wrong type: {error}") from None
-    # Among the fixed keys, null only asks for the derived value, which the run has.
-    given = {k: flat[k] for k in chosen if flat[k] is not None or k.startswith(MAY_CHANGE)}
-    fixed = sorted(key for key in given if not key.startswith((*MAY_CHANGE, "train.steps", "init")))
-    cure = "Leave that out to resume, or start a new run from these weights with init="
-    refuse_changes(f"the run in {path}", before, given, fixed, cure)
-    here = {"out": str(path), "resume": str(path), "train.stop_after": flat["train.stop_after"]}
-    return flat | before | given | here
+def place(settings: Settings, request: Request) -> Settings:
+    """Name the run's folder."""
+    name, sweep = shape.head_config(settings), request.sweep
+    if not sweep:
+        return settings if settings.out else replace(settings, out=str(new_folder(name)))
+    extras = [
+        f"{key.rpartition('.')[2]}-{Path(request.typed[key]).name}"
+        for key in request.swept
+        if key in ("head_dim", "attn.latent_dim", "attn.rope_dim")
+        or not (is_layout_key(key) or key in ("layout", "seed"))
+    ]
+    name = re.sub(r"[^\w.-]+", "_", "-".join([name, *extras, f"seed{settings.seed}"]))
+    wandb = replace(settings.wandb, group=settings.wandb.group or sweep.name)
+    return replace(settings, out=str(sweep / name), wandb=wandb)
 
 
-@cache
-def describe(model: str) -> tuple[ModelConfig, Tokenizer]:
-    loaded, tokenizer = checkpoint.load(model)
-    return loaded.config, tokenizer
+def new_folder(name: str) -> Path:
+    # To the millisecond, so that runs started together get folders of their own.
+    return Path("runs", f"{datetime.now().strftime('%Y%m%d-%H%M%S.%f')[:-3]}-{name}").absolute()
 
 
-def initialised(flat: Flat, chosen: set[str]) -> Flat:
-    """The shape and tokenizer of `init`, and a gentler recipe unless the user chose one."""
-    source = Path(flat["init"]).expanduser()
-    init = str(source.absolute()) if source.exists() else flat["init"]
-    config, tokenizer = describe(init)
-    fixed = settings_of(config)
-    given = sorted(key for key in chosen & fixed.keys() if flat[key] is not None)
-    cure = "Leave that out; `headlab convert` changes a model's KV heads"
-    refuse_changes(f"init={init}", fixed, flat, given, cure)
-    own = {"tokenizer.kind": tokenizer.kind, "tokenizer.vocab_size": tokenizer.vocab_size}
-    cure = "A model keeps its tokenizer: leave that out"
-    refuse_changes(f"init={init}", own, flat, sorted(chosen & own.keys()), cure)
+def sweep_folder(out: str | None, study: str | None) -> Path:
+    if find_cluster():
+        raise UserError("a sweep starts its own ranks: run it without torchrun or srun")
+    if out:
+        return Path(out).expanduser().absolute()
+    return new_folder(f"study-{study}" if study else "sweep")
 
-    context = flat["model.context"] if "model.context" in chosen else min(config.context, 1024)
-    if context > config.context and not config.rotary_dim:
-        raise UserError(
-            f"init={init} has learned positions: model.context is at most {config.context}"
-        )
-    gentle: Flat = {"train.micro_batch_size": max(1, 4096 // context), "optimizer.kind": "adamw"}
-    gentle["train.lr"] = float(f"{0.0003 * 128 / config.width:.2g}")
-    gentle["train.warmup_steps"] = min(100, flat["train.steps"] // 4)  # its moments start at 0
-    gentle = {key: value for key, value in gentle.items() if key not in chosen}
-    return flat | fixed | gentle | {"init": init, "model.name": "init", "model.context": context}
+
+def check_together(jobs: list[Job]) -> list[Job]:
+    """No run may overwrite another, or join runs that had other settings or other text."""
+    resume.inspect_model.cache_clear()
+    first = jobs[0]
+    if first.sweep:
+        RunFolder(first.sweep).refuse_overwrite()
+    elif is_first_rank() and not first.may_resume:
+        first.folder.refuse_overwrite()
+    owners = {job.folder: job for job in jobs}
+    for job in jobs:
+        if (owner := owners[job.folder]) is not job and differs(owner.settings, job.settings):
+            raise UserError(
+                f"two runs would share {job.folder.path}. Give their inputs other names"
+            )
+        if job.sweep and job.folder.holds_run():
+            resume.require_same_run(job.folder, job.settings, job.local)
+    return list(owners.values())
+
+
+def differs(a: Settings, b: Settings) -> bool:
+    """Two names may spell one layout."""
+    return flatten(asdict(a)) | {"layout": None} != flatten(asdict(b)) | {"layout": None}

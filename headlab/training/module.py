@@ -1,57 +1,61 @@
-"""The Lightning module: one training step, validation, and the state that a resumed run needs."""
+"""The Lightning module: the training step, the validation step, and what resuming needs."""
 
+import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from headlab.evaluation import Tokens, summed_loss
+from headlab.data import Corpus
+from headlab.errors import UserError
 from headlab.model import GPT
 
 from .job import Job
-from .optimizer import MuonAdamW, learning_rate
-from .shards import shard_like, whole
+from .optimizer import MuonAdamW, full_tensor, learning_rate, shard_like
+
+MOST_OVERFLOWS = 30  # each halves fp16's loss scale, so after these the scale is not the cause
 
 
 class LanguageModel(LightningModule):
-    def __init__(self, job: Job, model: GPT, first_step: int, saved: dict[str, Any]) -> None:
-        """`saved` is what `training_state` gave at `first_step`, or empty."""
+    def __init__(self, job: Job, model: GPT, corpus: Corpus, saved: dict[str, Any]) -> None:
+        """`saved` is the `training` part of the checkpoint to resume from, or empty."""
         super().__init__()
-        self.settings, self.hardware = job.settings, job.hardware
-        self.model, self.first_step, self.saved = model.train(), first_step, saved
+        self.job, self.settings, self.corpus, self.saved = job, job.settings, corpus, saved
+        self.model = model.train()
+        self.run_model: Callable[..., Tensor] = model.__call__
         self.tokens_per_step = self.settings.train.batch_size * self.settings.model.context
         self.losses: list[Tensor] = []  # of this step's micro-batches, left on the device
-        self.grad_norm = torch.zeros(())
-
-    @property
-    def steps_done(self) -> int:
-        return self.first_step + self.global_step
-
-    @property
-    def scaler(self) -> torch.amp.GradScaler | None:
-        return getattr(self.trainer.precision_plugin, "scaler", None)
+        self.overflows = 0  # steps in a row
+        # For the callbacks: the step that the latest batch ended, if it did, and the last result.
+        self.metrics: dict[str, float] = {}
+        self.sampled_loss = math.inf  # on train.eval_tokens, which picks best.ckpt
+        progress = saved.get("progress", {})
+        self.result = {key: progress.get(key) for key in ("val_loss", "val_bpb", "val_is_final")}
 
     def configure_model(self) -> None:
-        # All three work in place, so the weights keep their names.
-        mesh = self.device_mesh["data_parallel"] if self.device_mesh else None
-        for block in self.model.blocks:
-            if self.settings.train.activation_checkpointing:
+        # All of this works in place, so the weights keep their names.
+        model, mesh = self.model, self.device_mesh["data_parallel"] if self.device_mesh else None
+        if self.settings.train.activation_checkpointing:
+            for block in model.blocks:
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-            if self.settings.compile:
-                block.forward = torch.compile(block.forward)
-            if mesh:
-                fully_shard(block, mesh=mesh)
         if mesh:
-            fully_shard(self.model, mesh=mesh)
+            gathered = torch.bfloat16 if self.job.hardware.precision == "bf16-mixed" else None
+            policy = MixedPrecisionPolicy(gathered, torch.float32, cast_forward_inputs=False)
+            for module in (*model.blocks, model):
+                fully_shard(module, mesh=mesh, mp_policy=policy)
+        if self.settings.compile:  # one graph with the loss; FSDP cuts it where it gathers a block
+            one_graph = model.config.is_stock and not mesh
+            self.run_model = torch.compile(self.run_model, fullgraph=one_graph, dynamic=False)
 
     def configure_optimizers(self) -> MuonAdamW:
-        self.optimizer = MuonAdamW(self.model, self.settings.optimizer)
+        self.optimizer = MuonAdamW(self.model, self.settings.optimizer, self.trainer.world_size)
+        self.optimizer.set_lr(learning_rate(self.settings.train, self.global_step + 1))
         if self.saved:
             state = self.saved.pop("optimizer")
             for name, tensor in self.optimizer.named_state().items():
@@ -61,63 +65,83 @@ class LanguageModel(LightningModule):
         return self.optimizer
 
     def training_step(self, batch: Tensor, index: int) -> Tensor:
-        if self.model.config.dropout:  # seeded by its place in the run, so there is no RNG to save
-            place = self.settings.seed, self.steps_done, self.global_rank, len(self.losses)
+        self.metrics, self.trainer.limit_val_batches = {}, 0  # until the step is complete
+        # Seeded by its place in the run, so there is no random state to save.
+        if self.model.config.dropout or not self.model.config.is_stock:
+            place = self.settings.seed, self.global_step, self.global_rank, len(self.losses)
             torch.manual_seed(zlib.crc32(repr(place).encode()))
         smoothing = self.settings.train.label_smoothing
-        sums: Tensor = self.model(batch[:, :-1], targets=batch[:, 1:], label_smoothing=smoothing)
+        sums = self.run_model(batch[:, :-1], targets=batch[:, 1:], label_smoothing=smoothing)
         objective, loss = (sums / self.tokens_per_step).unbind()
         self.losses.append(loss.detach())
         # Lightning averages over micro-batches and ranks, and this is already a share of the mean.
-        return objective * (self.hardware.accumulation * self.hardware.ranks)
+        return objective * (self.trainer.accumulate_grad_batches * self.trainer.world_size)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate(self.settings.train, self.steps_done + 1)
-        limit = self.settings.train.clip or float("inf")
-        params = self.optimizer.named.values()
-        self.grad_norm = whole(torch.nn.utils.clip_grad_norm_(params, limit))
+        self.optimizer.set_lr(learning_rate(self.settings.train, self.global_step + 1))
+        params, limit = self.optimizer.named.values(), self.settings.train.clip or math.inf
+        self.grad_norm = full_tensor(torch.nn.utils.clip_grad_norm_(params, limit))
 
-    def finish_step(self, signal: int) -> tuple[float, float, int]:
-        """The step's loss, its gradient norm, and a signal that any rank received.
-
-        This is the one place where a step waits for its device.
-        """
-        loss = torch.stack(self.losses).sum()
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
+        step, train = self.global_step + 1, self.settings.train
+        shares = [torch.stack(self.losses).sum(), self.grad_norm / self.trainer.world_size]
+        loss, grad_norm = self.sum_over_ranks(torch.stack(shares))  # the one wait for the device
         self.losses.clear()
-        flags = [torch.full_like(loss, number) for number in (signal, bool(signal))]
-        shares = torch.stack([loss, self.grad_norm / self.hardware.ranks, *flags])
-        total, grad_norm, signals, senders = self.sum_over_ranks(shares).tolist()
-        return total, grad_norm, round(signals / max(senders, 1))
+        # With fp16 an overflow in the gradient is routine: the scaler skips that step.
+        self.overflows = 0 if math.isfinite(grad_norm) else self.overflows + 1
+        routine = self.scaler and self.overflows < MOST_OVERFLOWS
+        self.require_finite(loss if routine else loss + grad_norm, "the loss or its gradient", step)
+        self.publish({"step": step, "tokens": step * self.tokens_per_step, "train/loss": loss})
+        self.publish({"train/lr": learning_rate(train, step), "train/grad_norm": grad_norm})
+        self.result["val_is_final"] = False
+        # Lightning counts its interval in micro-batches, and would leave out the last step.
+        if step % train.eval_every == 0 or step == self.job.last_step:
+            self.trainer.limit_val_batches = 1.0
 
-    def sum_over_ranks(self, tensor: Tensor) -> Tensor:
-        if self.hardware.ranks > 1:  # Lightning's `reduce` would add a barrier
-            torch.distributed.all_reduce(tensor)
-        return tensor
+    def on_validation_start(self) -> None:
+        self.val_sums = torch.zeros(2, 2, dtype=torch.float64)  # each part's nats and tokens
 
-    def validation_loss(self, tokens: Tokens, limit: int) -> float:
-        """Nats a token, over all of `tokens` or over evenly spread windows of about `limit`."""
-        context, ranks, end = self.settings.model.context, self.hardware.ranks, len(tokens) - 1
-        starts = list(range(0, end, context * -(-end // limit)))
-        predicted = sum(min(context, end - start) for start in starts)
-        # FSDP needs as many calls on each rank, so the last ones get a window with no targets.
-        mine = (starts + [len(tokens)] * (-len(starts) % ranks))[self.global_rank :: ranks]
-        rows = self.settings.train.batch_size // (ranks * self.hardware.accumulation)
-        self.model.eval()
-        with self.trainer.precision_plugin.forward_context():
-            total = summed_loss(self.model, tokens, context, mine, rows)
-        self.model.train()
-        if isinstance(self.model, FSDPModule):
-            self.model.reshard()  # the root stays gathered until a backward pass
-        return self.sum_over_ranks((total / predicted).float().to(self.device)).item()
+    def validation_step(self, batch: tuple[Tensor, int], index: int) -> None:
+        windows, part = batch
+        nats = self.model(windows[:, :-1].clamp(min=0), targets=windows[:, 1:])[1]
+        self.val_sums[part] += torch.stack([nats, (windows[:, 1:] >= 0).sum()]).cpu()
+
+    def on_validation_epoch_end(self) -> None:
+        if self.device_mesh:
+            self.model.reshard()  # type: ignore[operator]  # the root would stay gathered
+        nats, tokens, all_nats, all_tokens = self.sum_over_ranks(self.val_sums.flatten())
+        self.sampled_loss = nats / tokens
+        loss = all_nats / all_tokens if all_tokens else self.sampled_loss
+        self.require_finite(loss, "the validation loss", self.global_step)
+        bpb = loss / math.log(2) * len(self.corpus.val) / self.corpus.val_bytes
+        is_final = self.global_step == self.job.last_step
+        self.result = {"val_loss": loss, "val_bpb": bpb, "val_is_final": is_final}
+        self.publish({"val/loss": loss, "val/bpb": bpb})
+
+    def publish(self, metrics: Mapping[str, float]) -> None:
+        """As `log_dict`, which would round them to fp32 and copy each to the device."""
+        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+        self.metrics |= finite
+        self.trainer.callback_metrics.update({k: torch.tensor(v) for k, v in finite.items()})
+
+    def sum_over_ranks(self, tensor: Tensor) -> list[float]:
+        if self.trainer.world_size > 1:  # Lightning's `reduce` would add a barrier
+            torch.distributed.all_reduce(tensor := tensor.to(self.device))
+        return tensor.tolist()
+
+    def require_finite(self, value: float, what: str, step: int) -> None:
+        if not math.isfinite(value):
+            raise UserError(
+                f"{what} became {value} at step {step}. Checkpoints from before that are "
+                f"untouched. Try a train.lr below {self.settings.train.lr}, or a longer warm-up"
+            )
+
+    @property
+    def scaler(self) -> torch.amp.GradScaler | None:
+        return getattr(self.trainer.precision_plugin, "scaler", None)
 
     def gathered(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Whole copies on the first rank's CPU, made one at a time. Every rank must call it."""
-        wholes = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
-        return {name: tensor.cpu() for name, tensor in wholes if self.trainer.is_global_zero}
-
-    def training_state(self) -> dict[str, Any]:
-        return {
-            "optimizer": self.gathered(self.optimizer.named_state()),
-            "scaler": self.scaler.state_dict() if self.scaler else None,
-        }
+        """Full copies on the first rank's CPU, made one at a time. Every rank must call it."""
+        full = ((name, full_tensor(tensor.detach())) for name, tensor in tensors.items())
+        return {name: tensor.cpu() for name, tensor in full if self.trainer.is_global_zero}

@@ -9,17 +9,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim.adamw import adamw
 
 from headlab.devices import has_bf16
 from headlab.model import GPT
 
 from . import settings
-from .shards import local, shard_like, whole
 
 DECAY_SHARE = 0.6  # of the steps after the warm-up; before that the linear schedule holds its peak
-STACK_ELEMENTS = 1 << 24  # matrices of one shape are orthogonalised together, up to this size
+STACK_ELEMENTS = 1 << 24  # matrices of one shape are orthogonalised together: this much per rank
 
 
 def learning_rate(train: settings.Train, step: int) -> float:
@@ -50,20 +50,31 @@ def orthogonalise(x: Tensor) -> Tensor:
     return x
 
 
+def orthogonalise_shared(x: Tensor, ranks: int) -> Tensor:
+    """Every rank holds all of x. Each works on its share of the matrices, and gets the rest."""
+    if ranks == 1:
+        return orthogonalise(x)
+    share = -(-len(x) // ranks)
+    mine = x[torch.distributed.get_rank() * share :][:share]
+    mine = orthogonalise(torch.cat([mine, x.new_zeros(share - len(mine), *x.shape[1:])]))
+    results = mine.new_empty(ranks, *mine.shape)
+    torch.distributed.all_gather(list(results), mine.contiguous())
+    return results.flatten(0, 1)[: len(x)]
+
+
 class MuonAdamW(torch.optim.Optimizer):
-    def __init__(self, model: GPT, config: settings.Optimizer) -> None:
-        self.config = config
-        self.named = {name: p for name, p in model.named_parameters() if p.numel()}
+    def __init__(self, model: GPT, config: settings.Optimizer, ranks: int = 1) -> None:
+        self.config, self.ranks = config, ranks
+        self.named = {k: p for k, p in model.named_parameters() if p.numel() and p.requires_grad}
         stacks = defaultdict(list)  # (rows of each logical matrix, columns) -> weights
-        if config.kind == "muon":
-            for module in model.linears:
-                if module.weight.numel():
-                    stacks[tuple(module.parts.values()), module.weight.size(1)].append(
-                        module.weight
-                    )
+        linears = [*model.linears, *(m for m in model.modules() if isinstance(m, nn.Linear))]
+        for module in linears if config.kind == "muon" else ():
+            if (weight := module.weight).numel() and weight.requires_grad:
+                parts = getattr(module, "parts", {"all": len(weight)})
+                stacks[tuple(parts.values()), weight.size(1)].append(weight)
         groups: list[dict[str, Any]] = []
         for (parts, _), weights in stacks.items():
-            count = max(1, STACK_ELEMENTS // weights[0].numel())
+            count = max(1, STACK_ELEMENTS // weights[0].numel()) * min(ranks, 8)
             for first in range(0, len(weights), count):
                 groups.append({"params": weights[first : first + count], "parts": list(parts)})
         taken = {id(weight) for group in groups for weight in group["params"]}
@@ -77,6 +88,10 @@ class MuonAdamW(torch.optim.Optimizer):
                 if not group["parts"]:
                     self.state[p]["square"] = torch.zeros_like(p)
                     self.state[p]["step"] = torch.zeros((), device=p.device)
+
+    def set_lr(self, lr: float) -> None:
+        for group in self.param_groups:
+            group["lr"] = lr
 
     def named_state(self) -> dict[str, Tensor]:
         """Keyed by name, so that it fits any number of devices and either strategy."""
@@ -99,22 +114,23 @@ class MuonAdamW(torch.optim.Optimizer):
         momentum, nesterov = self.config.momentum, []
         for p in params:
             mean = self.state[p]["mean"].lerp_(p.grad, 1 - momentum)
-            nesterov.append(whole(p.grad.lerp(mean, momentum)))
+            nesterov.append(full_tensor(p.grad.lerp(mean, momentum)))
         updates = torch.stack(nesterov)
         for matrices in updates.split(group["parts"], 1):  # Q, K and V apart
             # Scaled to the size of an AdamW update, so that one learning rate serves both.
-            matrices.copy_(orthogonalise(matrices)).mul_(0.2 * max(matrices.shape[1:]) ** 0.5)
+            matrices.copy_(orthogonalise_shared(matrices, self.ranks))
+            matrices.mul_(0.2 * max(matrices.shape[1:]) ** 0.5)
         for p, update in zip(params, updates, strict=True):
             p.mul_(1 - group["lr"] * group["weight_decay"])
             p.add_(shard_like(p, update), alpha=-group["lr"])
 
     def adamw(self, params: list[Any], group: dict[str, Any]) -> None:
         means, squares, steps = (
-            [local(self.state[p][key]) for p in params] for key in ("mean", "square", "step")
+            [local_tensor(self.state[p][key]) for p in params] for key in ("mean", "square", "step")
         )
         adamw(
-            [local(p) for p in params],
-            [local(p.grad) for p in params],
+            [local_tensor(p) for p in params],
+            [local_tensor(p.grad) for p in params],
             means,
             squares,
             [],
@@ -128,3 +144,22 @@ class MuonAdamW(torch.optim.Optimizer):
             lr=group["lr"],
             weight_decay=group["weight_decay"],
         )
+
+
+# Under FSDP a tensor is split over the ranks. These three leave any other tensor as it is.
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def full_tensor(tensor: Tensor) -> Tensor:
+    """Every rank must call this at the same time."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def shard_like(like: Tensor, tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor that every rank holds in full."""
+    if not isinstance(like, DTensor):
+        return tensor
+    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)

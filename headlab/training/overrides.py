@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from dataclasses import is_dataclass
+import sys
 from pathlib import Path
 
 from hydra.core.config_store import ConfigStore
@@ -10,24 +10,20 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 
-from .settings import Settings
+from headlab.errors import UserError
+from headlab.plugins import load_plugins
+
+from .settings import KEYS, SECTIONS, Settings
 
 PATH_KEYS = ("data.path", "data.val_path", "init")
 TEXT_KEYS = (
-    *PATH_KEYS,
-    "out",
-    "resume",
-    "data.column",
-    "data.delimiter",
-    "wandb.project",
-    "wandb.group",
+    *(*PATH_KEYS, "out", "resume", "data.column", "data.delimiter"),
+    *("wandb.project", "wandb.group", "wandb.name"),
 )
-SECTIONS = {name: kind for name, kind in Settings.__annotations__.items() if is_dataclass(kind)}
-KEYS = [
-    *Settings.__annotations__,
-    *(f"{name}.{key}" for name, section in SECTIONS.items() for key in section.__annotations__),
-    "experiment",
-]
+# What other tools call a setting
+ALIASES = {"ckpt_path": "resume", "ckpt": "resume", "checkpoint": "resume", "n_head": "heads"}
+ALIASES |= {"max_steps": "train.steps", "max_iters": "train.steps", "learning_rate": "train.lr"}
+ALIASES |= {"n_layer": "model.layers", "n_embd": "model.width", "block_size": "model.context"}
 
 
 def register_schema() -> None:
@@ -36,7 +32,13 @@ def register_schema() -> None:
     for name, section in SECTIONS.items():
         schema[name] = OmegaConf.structured(section)
         OmegaConf.set_readonly(schema[name], False)
+    schema.attn = dict.fromkeys(["kind", "latent_dim", "rope_dim"])
+    OmegaConf.set_struct(schema.attn, False)  # shape.py checks these against the kind's Options
     ConfigStore.instance().store(name="schema", node=schema)
+    load_plugins()
+    if attention := sys.modules.get("headlab.model.attention"):  # or no kind can have been added
+        for kind in attention.ATTENTION.keys() - {"grouped", "latent"}:
+            ConfigStore.instance().store(group="attn", name=kind, node={"kind": kind})
 
 
 def quote(text: str) -> str:
@@ -48,6 +50,8 @@ def literal(override: str, sweeping: bool) -> str:
     """Paths and names are taken as typed. In a sweep, commas may separate paths that exist."""
     key, _, value = override.partition("=")
     quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    if key == "wandb.tags" and not value.startswith("["):
+        return f"{key}=[{','.join(map(quote, filter(None, value.split(','))))}]"
     if key.lstrip("+") not in TEXT_KEYS or value == "null" or quoted:
         return override
     values = value.split(",")
@@ -56,18 +60,24 @@ def literal(override: str, sweeping: bool) -> str:
     return f"{key}={','.join(map(quote, values))}"
 
 
-def unknown_key(key: str) -> str:
-    near = [known for known in KEYS if known.endswith(f".{key}")]
+def require_known(key: str) -> None:
+    if key in (*KEYS, *SECTIONS, "attn", "experiment") or key.startswith(("attn.", "hydra")):
+        return
+    last = key.rpartition(".")[2]
+    near = [
+        known for known in KEYS if last == known.rpartition(".")[2] or ALIASES.get(last) == known
+    ]
     near = near or difflib.get_close_matches(key, KEYS, n=3, cutoff=0.5)
     hint = f"Did you mean {' or '.join(near)}? " if near else ""
-    return f"there is no setting {key}. {hint}--help lists them all"
+    raise UserError(f"there is no setting {key}. {hint}--help lists them all")
 
 
 def explain(error: Exception) -> str:
     """One of Hydra's or OmegaConf's errors, without their internals."""
     if isinstance(error, MissingConfigException) and error.options:
         group, _, choice = str(error.missing_cfg_file).rpartition("/")
-        return f"{group}={choice} must be one of {', '.join(error.options)}"
+        own = ", or a kind in a file that HEADLAB_PLUGINS names" if group == "attn" else ""
+        return f"{group}={choice} must be one of {', '.join(dict.fromkeys(error.options))}{own}"
     if isinstance(error, OverrideParseException):
         return f"cannot read {error.override!r}. Write settings as key=value"
     if "Ambiguous value" in str(error):

@@ -1,10 +1,9 @@
 """Run a job: in this process, or in a fresh one for each device.
 
 Lightning's own launcher would run the command again, and in a sweep the ranks would pair up with
-those of other jobs.
+those of other jobs. torchrun's kills the ranks 30 seconds after a signal, even during a save.
 """
 
-import gc
 import io
 import os
 import pickle
@@ -15,55 +14,54 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, redirect_stderr
-from functools import cache
+from contextlib import redirect_stderr
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
 
-from headlab.errors import UserError, terminal
-from headlab.model import keep_freed_memory
-from headlab.wording import short_path
+from headlab.errors import UserError, lasting_output, terminal
+from headlab.plugins import load_plugins
+from headlab.wording import IN_CHECKOUT, short_path
 
-from .hardware import find_cluster, is_first_rank
-from .job import Job
-from .start import starting_point
+from .hardware import find_cluster, find_hardware, is_first_rank
+from .job import Job, planned_config
 
 GRACE_SECONDS = 15  # for the other ranks to end by themselves after one has failed
-STOP_CODES = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+RANK_PROGRAM = f"from headlab.train import train; import {__name__} as ranks; ranks.serve(train)"
 
 
-def run(job: Job) -> None:
+def stop_signals() -> list[int]:
+    """Ctrl-C, a cluster's ways to end a job, and a lost terminal unless nohup said to ignore it."""
+    names = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP")
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    return [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
+
+
+def exit_by(number: int) -> NoReturn:
+    if signal.Signals(number).name.startswith("SIGUSR") and callable(signal.getsignal(number)):
+        signal.raise_signal(number)  # now that the run is saved, submitit may requeue it
+    sys.exit(128 + number)
+
+
+def python_path() -> dict[str, str]:
+    """What another process needs in its environment to import headlab."""
+    paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))} if IN_CHECKOUT else {}
+
+
+def run_job(train: Callable[[Job], object], job: Job) -> None:
     if job.sweep and job.folder.read_summary().get("status") == "finished":
         print(f"{short_path(job.folder.path)} is finished: skipped")
-    elif job.hardware.ranks > 1 and not find_cluster():
+        return
+    if not job.local:  # a cluster's job, now on its node
+        load_plugins()
+        hardware = find_hardware(job.settings, planned_config(job.settings))
+        job = replace(job, hardware=hardware, local=True)
+    if job.hardware.ranks > 1 and not find_cluster():
         spawn(job)
-    else:
-        run_rank(job)
-
-
-def run_rank(job: Job) -> None:
-    first, folder = is_first_rank(), job.folder
-    going_on = bool(job.settings.resume or job.sweep) and folder.holds_run()
-    with ExitStack() as held:
-        if first and going_on:
-            held.enter_context(folder.lock())
-        with redirect_stderr(sys.stderr if first else io.StringIO()):  # notes on the data, once
-            start = starting_point(job, going_on)
-        if first and not going_on:  # only now, so that bad data leaves no folder behind
-            held.enter_context(folder.lock())
-            folder.refuse_overwrite()
-        fit = import_fit()
-        keep_freed_memory()
-        fit(job, *start)
-
-
-@cache
-def import_fit() -> Callable[..., None]:
-    """Lightning takes seconds to import, so it waits until all checks have passed."""
-    gc.disable()  # the import makes many objects and no garbage
-    from .fit import fit
-
-    gc.freeze()
-    gc.enable()
-    return fit
+        return
+    with redirect_stderr(sys.stderr if is_first_rank() else io.StringIO()):  # notes, once
+        train(job)
 
 
 def spawn(job: Job) -> None:
@@ -72,6 +70,7 @@ def spawn(job: Job) -> None:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     env = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // count)), **os.environ}
+    env |= python_path()
     env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GROUP_RANK": "0"}
     env |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
     ranks: list[subprocess.Popen[bytes]] = []
@@ -80,13 +79,11 @@ def spawn(job: Job) -> None:
         for rank in ranks:
             rank.send_signal(number)
 
-    handlers = {
-        number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM)
-    }
+    handlers = {number: signal.signal(number, forward) for number in stop_signals()}
     try:
         for index in map(str, range(count)):
             rank = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__],
+                [sys.executable, "-P", "-c", RANK_PROGRAM],
                 env=env | {"RANK": index, "LOCAL_RANK": index},
                 stdin=subprocess.PIPE,
                 process_group=0,  # a Ctrl-C reaches it once, through `forward`
@@ -104,8 +101,8 @@ def spawn(job: Job) -> None:
             signal.signal(number, handler)
     if failed is not None:
         code = ranks[failed].returncode
-        if code in STOP_CODES or -code in handlers:
-            sys.exit(code if code > 0 else 128 - code)
+        if (number := code - 128 if code > 0 else -code) in handlers:
+            exit_by(number)
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else "failed"
         raise UserError(f"rank {failed} of {short_path(job.folder.path)} {how}")
 
@@ -129,8 +126,9 @@ def stop_with_parent() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-if __name__ == "__main__":
-    with terminal():
-        given = pickle.load(sys.stdin.buffer)
+def serve(train: Callable[[Job], object]) -> None:
+    """A rank's whole life."""
+    with terminal(), lasting_output():
+        job = pickle.load(sys.stdin.buffer)
         threading.Thread(target=stop_with_parent, daemon=True).start()
-        run(given)
+        run_job(train, job)

@@ -1,165 +1,243 @@
-"""What a run tells its user: the progress bar, metrics.csv, summary.json and W&B."""
+"""A run's first and last words: in its folder, in W&B and on the terminal."""
 
-import math
-import secrets
+import signal
 import sys
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+import textwrap
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import asdict
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
-from headlab import tracking
-from headlab.data import Corpus
-from headlab.model import ModelConfig, cache_elements_per_token, count_parameters, forward_flops
+from headlab import checkpoint
+from headlab.errors import UserError
+from headlab.model import (
+    Generation,
+    Sampling,
+    cache_elements,
+    cache_elements_per_token,
+    count_parameters,
+    forward_flops,
+)
+from headlab.wording import command_line, offline_hint, short_path, size
 
+from .callbacks import Checkpoints, StopOnSignal
+from .hardware import is_first_rank
 from .job import Job
+from .loggers import MetricsFile, WandbRun
+from .module import LanguageModel
+from .ranks import exit_by
+from .resume import Start
 from .shape import head_config
 
-
-@dataclass
-class Progress:
-    step: int = 0
-    seconds: float = 0.0  # in training steps: validation and saving are left out
-    val_loss: float | None = None
-    val_bpb: float | None = None
-    val_is_final: bool = False  # taken at this step, over the whole split
-    best_loss: float | None = None
+IN_WANDB_CONFIG = ("head_config", "params", "kv_elements_per_token", "data_hash")
+IN_WANDB_SUMMARY = (
+    *("status", "val_loss", "val_bpb", "params", "flops_per_token", "train_flops"),
+    *("kv_bytes_per_token", "kv_cache_bytes", "tokens_per_second"),
+)
 
 
-class Record:
+class RunRecord:
+    """Every rank has one. Only the first rank's writes and prints."""
+
     def __init__(
         self,
         job: Job,
-        corpus: Corpus,
-        config: ModelConfig,
-        progress: Progress,
-        wandb_id: str | None = None,
+        start: Start,
+        module: LanguageModel,
+        stop: StopOnSignal,
+        checkpoints: Checkpoints,
+        loggers: Sequence[Any],
     ) -> None:
-        self.job, self.folder, self.progress = job, job.folder, progress
-        settings, hardware, context = job.settings, job.hardware, job.settings.model.context
-        self.tokens_per_step = settings.train.batch_size * context
-        self.logged = progress.step, progress.seconds
-        self.on_cuda = hardware.accelerator == "cuda"
-        device = torch.cuda.get_device_name() if self.on_cuda else hardware.accelerator
-        earlier = self.folder.read_summary()
-        # The settings of a pruned model give its heads as they were before.
-        pruned = sum(config.heads - sum(sizes) for sizes in config.groups or ())
-        self.facts: dict[str, Any] = {
-            "head_config": head_config(settings) + f"-pruned{pruned}" * bool(pruned),
-            "attn": settings.attn.kind,
-            **{key: getattr(settings, key) for key in ("heads", "kv_heads", "head_dim", "seed")},
-            "params": count_parameters(config),
-            "kv_elements_per_token": cache_elements_per_token(config),
-            "flops_per_token": forward_flops(config, context) // context,
-            "tokenizer": corpus.tokenizer.kind,
-            "data_hash": corpus.data_hash,
-            "val_hash": corpus.val_hash,
-            "documents": corpus.documents,
-            "bytes": corpus.bytes,
-            "train_tokens": len(corpus.train),
-            "val_tokens": len(corpus.val),
-            "passes": settings.train.steps * self.tokens_per_step / len(corpus.train),
-            "device": f"{hardware.ranks} x {device}, {hardware.precision}",
-            "wandb_id": wandb_id or earlier.get("wandb_id") or secrets.token_hex(6),
-            "command": earlier.get("command", job.command),
-        }
+        self.job, self.start, self.module = job, start, module
+        self.stop, self.checkpoints, self.folder = stop, checkpoints, job.folder
+        self.wandb = WandbRun(job.settings.wandb, job.folder.path, checkpoints.wandb_id)
+        self.loggers = [*loggers, *([self.wandb, MetricsFile(job.folder)] * is_first_rank())]
+        self.summary = facts(job, module) | {"wandb_id": checkpoints.wandb_id}
+        self.summary["command"] = job.folder.read_summary().get("command", job.command)
 
-    def start(self) -> None:
-        settings, facts = self.job.settings, self.facts
-        self.folder.write_settings(settings)
-        self.folder.rewind_metrics(self.progress.step)
-        self.folder.write_summary(self.summary("running"))
-        print(
-            f"{facts['head_config']}, seed {settings.seed}: {facts['params']:,} parameters "
-            f"on {facts['device']}\n"
-            f"Data: {facts['documents']:,} document(s), {facts['bytes']:,} bytes, "
-            f"{facts['train_tokens']:,} training and {facts['val_tokens']:,} validation tokens\n"
-            f"Plan: {settings.train.steps:,} steps of {self.tokens_per_step:,} tokens, "
-            f"{facts['passes']:.2f} passes"
-            + (f", going on after step {self.progress.step:,}" if self.progress.step else ""),
-            flush=True,
-        )
-        # `attn` is a plain name here, so that W&B can group and filter by it.
-        config = asdict(settings) | {
-            "attn": settings.attn.kind,
-            "head_config": facts["head_config"],
-        }
-        config |= {"latent_dim": settings.attn.latent_dim, "rope_dim": settings.attn.rope_dim}
-        config |= {key: facts[key] for key in ("params", "kv_elements_per_token", "data_hash")}
-        self.run = tracking.start_run(
-            **asdict(settings.wandb),
-            name=self.folder.path.name if self.job.sweep else facts["head_config"],
-            job_type=facts["head_config"],
-            folder=self.folder.path,
-            config=config,
-            run_id=facts["wandb_id"],
-        )
-        self.run.define_metric("*", step_metric="step")
-        self.bar = tqdm(
-            total=settings.train.steps,
-            initial=self.progress.step,
-            bar_format="{percentage:3.0f}%|{bar}| {n}/{total}{postfix}, {remaining} left",
-            disable=None,  # when the output is no terminal
-            leave=False,
-        )
-
-    def step(self, row: dict[str, float], log: bool) -> None:
-        step, seconds = self.progress.step, self.progress.seconds
-        rate = (step - self.logged[0]) * self.tokens_per_step / (seconds - self.logged[1])
-        status = f"loss {row['train/loss']:.3f}, {rate:,.0f} tokens/s"
-        self.bar.set_postfix_str(status, refresh=False)
-        self.bar.update()
-        if not log:
+    def __enter__(self) -> None:
+        self.lock = ExitStack()
+        if not is_first_rank():
             return
-        self.logged = step, seconds
-        row = row | {"step": step, "tokens": step * self.tokens_per_step}
-        row["train/tokens_per_second"] = rate
-        row["train/tflops"] = 3 * self.facts["flops_per_token"] * rate / 1e12
-        if self.on_cuda:
-            row["gpu/peak_memory_gib"] = torch.cuda.max_memory_allocated() / 2**30
-            with suppress(Exception):  # NVIDIA's library may be missing, and has errors of its own
-                row["gpu/utilisation"] = torch.cuda.utilization() / 100
-        row = {name: value for name, value in row.items() if math.isfinite(value)}
-        self.folder.append_metrics(row)
-        self.run.log(row)
-        if "val/loss" in row:
-            left = (self.job.settings.train.steps - step) * seconds / step
-            self.bar.write(
-                f"step {step:,}: validation {row['val/loss']:.4f}, {status}, "
-                f"{tqdm.format_interval(left)} left"
-            )
-            sys.stdout.flush()
+        with ExitStack() as held:
+            held.enter_context(self.folder.lock())
+            if not self.start.resuming:
+                self.folder.refuse_overwrite()
+            self.folder.rewind_metrics(self.start.step, self.start.saved.get("metrics"))
+            self.folder.write_settings(asdict(self.job.settings))
+            self.update("running")
+            print(opening(self.job, self.start, self.summary), flush=True)
+            config, name = wandb_config(self.job, self.summary), self.summary["head_config"]
+            self.wandb.start(self.folder.path.name if self.job.sweep else name, name, config)
+            for logger in self.loggers:
+                logger.log_hyperparams(config)
+            self.lock = held.pop_all()
 
-    def state(self) -> dict[str, Any]:
-        """What last.ckpt needs besides the optimizer."""
-        return {
-            "progress": asdict(self.progress),
-            "settings": asdict(self.job.settings),
-            **{key: self.facts[key] for key in ("data_hash", "wandb_id")},
-        }
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        exhausted = is_out_of_memory(error)
+        message = memory_advice(self.job) if exhausted else error and (str(error) or repr(error))
+        if error:
+            status = "failed" if isinstance(error, Exception) else "interrupted"
+        elif self.checkpoints.saved_step == self.job.settings.train.steps:
+            status = "finished"
+        else:
+            status = "interrupted" if self.stop.agreed else "paused"
+        with self.lock:
+            try:
+                with (
+                    suppress(OSError) if error else nullcontext()
+                ):  # it must not hide the first error
+                    self.update(status, message or None)
+            finally:
+                summary = {key: self.summary[key] for key in IN_WANDB_SUMMARY}
+                self.wandb.finish(summary, failed=status in ("failed", "interrupted"))
+        if exhausted:
+            raise UserError(message) from error
+        if isinstance(error, SystemExit):  # Lightning met a signal first, and would exit with 0
+            sys.exit(128 + signal.SIGINT)
 
-    def summary(self, status: str, error: str | None = None) -> dict[str, Any]:
-        progress = self.progress
-        tokens = progress.step * self.tokens_per_step
-        return self.facts | {
+    def update(self, status: str, error: str | None = None) -> None:
+        throughput, result = self.checkpoints.throughput, self.module.result
+        tokens, rate = throughput.steps * self.module.tokens_per_step, throughput.steps_per_second
+        self.summary |= {
             "status": status,
             "error": error,
-            "steps": progress.step,
+            "steps": throughput.steps,
             "tokens": tokens,
-            "val_loss": progress.val_loss,
-            "val_bpb": progress.val_bpb,
-            "best_val_loss": progress.best_loss,
-            "train_seconds": progress.seconds,
-            "tokens_per_second": tokens / progress.seconds if progress.seconds else None,
+            "train_flops": 3 * tokens * self.summary["flops_per_token"],
+            "val_loss": result["val_loss"],
+            "val_bpb": result["val_bpb"],
+            "best_val_loss": self.checkpoints.best_loss,
+            "train_seconds": throughput.seconds,
+            "tokens_per_second": rate and rate * self.module.tokens_per_step,
         }
+        if is_first_rank():
+            self.folder.write_summary(self.summary)
 
-    def finish(self, status: str, error: str | None = None) -> None:
-        self.bar.close()
-        summary = self.summary(status, error)
-        try:
-            self.folder.write_summary(summary)
-        finally:  # an unfinished W&B run would swallow the next job of a sweep
-            self.run.summary.update({k: summary[k] for k in ("status", "val_loss", "val_bpb")})
-            self.run.finish(exit_code=int(status in ("failed", "interrupted")))
+    def report(self) -> None:
+        """The result, a sample and what to type next. After a signal, it exits."""
+        finished = self.summary["status"] == "finished"
+        # A signal during the last step leaves the run finished, and still has to end a sweep.
+        number = (self.stop.agreed or self.stop.received) if self.job.sweep or not finished else 0
+        if is_first_rank():
+            print(closing(self.job, self.summary, stopped=bool(number) or not finished), flush=True)
+        if self.job.hardware.ranks > 1:  # a launcher ends all ranks as soon as one exits non-zero
+            self.module.trainer.strategy.barrier()
+            torch.distributed.destroy_process_group()
+        if number:
+            exit_by(number)
+
+
+def facts(job: Job, module: LanguageModel) -> dict[str, Any]:
+    """The part of summary.json that training does not change."""
+    settings, hardware, corpus, config = (
+        job.settings,
+        job.hardware,
+        module.corpus,
+        module.model.config,
+    )
+    context, on_cuda = settings.model.context, hardware.accelerator == "cuda"
+    device = torch.cuda.get_device_name() if on_cuda else hardware.accelerator
+    per_token = cache_elements_per_token(config)
+    return {
+        "head_config": head_config(settings, config),
+        "attn": settings.attn["kind"],
+        **{key: getattr(settings, key) for key in ("heads", "kv_heads", "head_dim", "seed")},
+        "params": count_parameters(config),
+        "kv_elements_per_token": per_token,
+        "kv_bytes_per_token": 2 * per_token,
+        "kv_cache_bytes": 2 * cache_elements(config, context),
+        "flops_per_token": forward_flops(config, context) // context,
+        "tokenizer": corpus.tokenizer.kind,
+        **{key: getattr(corpus, key) for key in ("data_hash", "val_hash", "documents", "bytes")},
+        "train_tokens": len(corpus.train),
+        "val_tokens": len(corpus.val),
+        "passes": settings.train.steps * module.tokens_per_step / len(corpus.train),
+        "device": f"{hardware.ranks} x {device}, {hardware.precision}",
+    }
+
+
+def wandb_config(job: Job, summary: dict[str, Any]) -> dict[str, Any]:
+    """`attn` is a plain name here, with its options beside it, so that W&B can group by each."""
+    config, data = asdict(job.settings), job.settings.data
+    options = config.pop("attn")
+    config["data"]["name"] = data.path or data.hub or data.name
+    facts = {key: summary[key] for key in IN_WANDB_CONFIG}
+    return {"attn": options.pop("kind")} | options | config | facts
+
+
+def opening(job: Job, start: Start, facts: dict[str, Any]) -> str:
+    settings, hardware = job.settings, job.hardware
+    tokens = settings.train.batch_size * settings.model.context
+    lines = [
+        f"{facts['head_config']}, seed {settings.seed}: {facts['params']:,} parameters "
+        f"on {facts['device']}",
+        f"Data: {facts['documents']:,} document(s), {facts['bytes']:,} bytes, "
+        f"{facts['train_tokens']:,} training and {facts['val_tokens']:,} validation tokens",
+        f"Plan: {settings.train.steps:,} steps of {tokens:,} tokens, {facts['passes']:.2f} passes",
+    ]
+    if hardware.accumulation > 1:
+        lines[-1] += f", in {hardware.accumulation} micro-batches per device"
+    if start.resuming:
+        saved = f"Resuming after step {start.step:,}"
+        lines.append(
+            saved if start.step else "It was stopped before its first save: starting again"
+        )
+    if hardware.idle:
+        present = hardware.devices + hardware.idle
+        lines.append(
+            f"Using {hardware.devices} of {present} GPUs: a step of {tokens:,} tokens keeps no "
+            f"more busy. Raise train.batch_size, or set trainer.devices={present}"
+        )
+    return "\n".join(lines)
+
+
+def closing(job: Job, summary: dict[str, Any], stopped: bool) -> str:
+    folder = short_path(job.folder.path)
+    if stopped:
+        arguments = [f"resume={folder}"]
+        if job.sweep:
+            kept = [
+                word for word in job.command if not word.startswith(("out=", "train.stop_after="))
+            ]
+            arguments = [*kept, f"out={short_path(job.sweep)}"]
+        return (
+            f"Saved at step {summary['steps']:,}. To resume:\n  {command_line('train', *arguments)}"
+        )
+    lines = [
+        f"Validation loss {summary['val_loss']:.4f} ({summary['val_bpb']:.4f} bits per byte)",
+        f"KV cache: {size(summary['kv_cache_bytes'])} for {job.settings.model.context:,} tokens "
+        "in 16-bit\n",
+    ]
+    if not job.sweep:
+        lines.append(textwrap.indent(short_sample(job), "  | ", lambda line: True) + "\n")
+        if any(job.folder.path.glob("wandb/offline-run-*")):
+            lines.append(offline_hint(job.folder.path, "wandb"))
+        lines.append(f"Next: {command_line('sample', '--ckpt', folder)}")
+    return "\n".join(lines)
+
+
+def short_sample(job: Job) -> str:
+    model, tokenizer = checkpoint.load(job.folder.path)
+    sampling = Sampling(temperature=0.8, top_k=40, seed=job.settings.seed)
+    steps = Generation(model, [[tokenizer.eot_id]], 64, sampling, vocab_size=tokenizer.vocab_size)
+    return tokenizer.decode(step[0] for step in steps).strip("\n")
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    # The allocators of the CPU and of MPS raise a plain RuntimeError.
+    words = ("out of memory", "can't allocate memory")
+    by_text = isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+    return by_text or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def memory_advice(job: Job) -> str:
+    rows = -(-job.settings.train.batch_size // (job.hardware.ranks * job.hardware.accumulation))
+    smaller = f"train.micro_batch_size={rows // 2}, which gives the same result"
+    return (
+        f"out of memory with {rows} sequence(s) on a device at once. "
+        f"Try {smaller if rows > 1 else 'a shorter model.context (train.micro_batch_size is 1)'}; "
+        "or train.activation_checkpointing=true; or trainer.strategy=fsdp on several devices"
+    )

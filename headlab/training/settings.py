@@ -1,12 +1,13 @@
 """The schema of conf/: Hydra checks every key against it, and a job carries it frozen."""
 
-import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 from headlab.data import DataConfig, TokenizerConfig
 from headlab.errors import UserError
+
+Flat = dict[str, Any]  # settings with dotted keys, as they are typed
 
 
 def one_of(key: str, value: object, choices: Iterable[object]) -> None:
@@ -14,20 +15,14 @@ def one_of(key: str, value: object, choices: Iterable[object]) -> None:
         raise UserError(f"{key}={value} must be one of {', '.join(map(str, choices))}")
 
 
-def within(section: object, prefix: str, names: str, low: float, high: float = math.inf) -> None:
-    """Each of the named fields is null, or in [low, high)."""
+def within(section: object, prefix: str, names: str, low: float, high: float = 2**62) -> None:
+    """Each of the named fields is null, or from `low` to `high`."""
     for name in names.split():
         value = getattr(section, name)
-        if value is not None and not low <= value < high:
-            bounds = f"{low} or more" if high == math.inf else f"at least {low} and below {high}"
-            raise UserError(f"{prefix}{name}={value} must be {bounds}")
-
-
-@dataclass(frozen=True)
-class Attn:
-    kind: str
-    latent_dim: int | None = None
-    rope_dim: int | None = None
+        if value is not None and not low <= value <= high:
+            limit = f"{high:g}" if isinstance(high, float) else f"{high:,}"
+            bound = f"at most {limit}" if value > high else f"{low} or more"
+            raise UserError(f"{prefix}{name}={value} must be {bound}")
 
 
 @dataclass(frozen=True)
@@ -44,14 +39,15 @@ class Model:
     dropout: float = 0.0
 
     def __post_init__(self) -> None:
-        within(self, "model.", "layers width context mlp_width", 1)
+        within(self, "model.", "layers context mlp_width", 1)
+        within(self, "model.", "width", 1, 2**17)
 
 
 @dataclass(frozen=True)
 class Train:
     steps: int
     batch_size: int
-    micro_batch_size: int | None
+    micro_batch_size: int | str | None  # or "auto"
     lr: float | None
     warmup_steps: int | None
     schedule: str
@@ -65,10 +61,15 @@ class Train:
     stop_after: int | None
 
     def __post_init__(self) -> None:
-        within(self, "train.", "steps batch_size micro_batch_size stop_after", 1)
-        within(self, "train.", "log_every eval_every eval_tokens save_every", 1)
-        within(self, "train.", "lr warmup_steps clip", 0)
-        within(self, "train.", "label_smoothing", 0, 1)
+        within(self, "train.", "steps stop_after log_every eval_every eval_tokens save_every", 1)
+        within(self, "train.", "batch_size", 1, 2**20)
+        within(self, "train.", "warmup_steps", 0)
+        within(self, "train.", "lr clip", 0, 1e30)
+        within(self, "train.", "label_smoothing", 0, 0.999999)
+        if not isinstance(rows := self.micro_batch_size, str):
+            within(self, "train.", "micro_batch_size", 1)
+        elif rows != "auto":
+            raise UserError(f"train.micro_batch_size={rows} must be auto or a count")
         one_of("train.schedule", self.schedule, ["linear", "cosine", "inverse_sqrt"])
 
 
@@ -82,8 +83,8 @@ class Optimizer:
 
     def __post_init__(self) -> None:
         one_of("optimizer.kind", self.kind, ["muon", "adamw"])
-        within(self, "optimizer.", "eps weight_decay", 0)
-        within(self, "optimizer.", "momentum", 0, 1)
+        within(self, "optimizer.", "eps weight_decay", 0, 1e6)
+        within(self, "optimizer.", "momentum", 0, 0.999999)
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             raise UserError(f"optimizer.betas={self.betas} must be two numbers from 0 to below 1")
 
@@ -100,8 +101,8 @@ class Trainer:
         one_of("trainer.accelerator", self.accelerator, ["auto", "cpu", "cuda", "gpu", "mps"])
         one_of("trainer.strategy", self.strategy, ["ddp", "fsdp"])
         for key, count in [("devices", self.devices), ("num_nodes", self.num_nodes)]:
-            if count != "auto" and not (count.isdecimal() and int(count) > 0):
-                raise UserError(f"trainer.{key}={count} must be auto, or a count of 1 or more")
+            if count != "auto" and not (count.isdecimal() and 0 < int(count) <= 4096):
+                raise UserError(f"trainer.{key}={count} must be auto, or a count from 1 to 4,096")
 
 
 @dataclass(frozen=True)
@@ -110,9 +111,13 @@ class Wandb:
     project: str | None
     entity: str | None
     group: str | None
+    name: str | None = None
+    tags: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         one_of("wandb.mode", self.mode, ["auto", "online", "offline", "disabled"])
+        if not all(0 < len(tag) <= 64 for tag in self.tags):
+            raise UserError(f"wandb.tags={self.tags}: a tag has from 1 to 64 characters")
         if self.project and (set(self.project) & set("/\\#?%:") or len(self.project) > 128):
             raise UserError(
                 f"wandb.project={self.project}: use up to 128 characters, none of /\\#?%:"
@@ -121,7 +126,7 @@ class Wandb:
 
 @dataclass(frozen=True)
 class Settings:
-    attn: Attn
+    attn: dict[str, Any]  # `kind`, MLA's two sizes, and the options that the kind declares
     heads: int
     kv_heads: int | None
     head_dim: int | None
@@ -138,31 +143,38 @@ class Settings:
     out: str | None
     resume: str | None
     init: str | None
+    layout: str | None = None
+    on_existing: str = "refuse"
     study: str | None = None
 
     def __post_init__(self) -> None:
+        one_of("on_existing", self.on_existing, ["refuse", "resume"])
         one_of("match", self.match, ["none", "params"])
         if self.match == "params" and self.model.mlp_width:
             raise UserError(
                 "match=params sizes the MLP: leave out model.mlp_width, or use match=none"
             )
-        within(self, "", "heads kv_heads head_dim", 1)
-        within(self, "", "seed", 0)
+        within(self, "", "heads kv_heads", 1, 2**12)
+        within(self, "", "head_dim", 1)
+        within(self, "", "seed", 0, 2**63 - 1)
 
 
-def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """{"train": {"lr": 1}} becomes {"train.lr": 1}."""
-    flat = {}
-    for key, value in nested.items():
-        is_section = isinstance(value, Mapping)
-        flat.update(flatten(value, f"{prefix}{key}.") if is_section else {prefix + key: value})
-    return flat
+SECTIONS: dict[str, Any] = {f.name: f.type for f in fields(Settings) if is_dataclass(f.type)}
+KEYS = [
+    *(f.name for f in fields(Settings) if f.name not in (*SECTIONS, "attn")),
+    *(f"{name}.{f.name}" for name, section in SECTIONS.items() for f in fields(section)),
+    *("attn.kind", "attn.latent_dim", "attn.rope_dim"),
+]
+ADDED_KEYS = ("layout", "on_existing", "wandb.name", "wandb.tags")  # older runs lack these
+
+
+def missing_keys(flat: Flat) -> list[str]:
+    return [key for key in KEYS if key not in flat and key not in ADDED_KEYS]
 
 
 def from_flat(flat: Mapping[str, Any]) -> Settings:
     values = {key: value for key, value in flat.items() if "." not in key}
-    for name, section in Settings.__annotations__.items():
+    for name, section in (SECTIONS | {"attn": dict}).items():
         keys = [key for key in flat if key.startswith(f"{name}.")]
-        if keys:
-            values[name] = section(**{key.partition(".")[2]: flat[key] for key in keys})
+        values[name] = section(**{key.partition(".")[2]: flat[key] for key in keys})
     return Settings(**values)

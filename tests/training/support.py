@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 import torch
 
+from headlab.training.compose import Command, hydra_session, plan_jobs
 from tests.helpers import ROOT
 
 SMALL = [
@@ -42,6 +43,15 @@ def refusal(action, *arguments):
 
 def train(*arguments):
     run_script("train.py", *arguments)
+
+
+def planned_jobs(*overrides):
+    with hydra_session(Command(list(overrides), list(overrides))) as command:
+        return plan_jobs(command)[0]
+
+
+def planned(*overrides):
+    return [job.settings for job in planned_jobs(*overrides)]
 
 
 def summary(folder):

@@ -1,7 +1,7 @@
 import math
 import re
 import weakref
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,10 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from headlab import checkpoint
 from headlab.model import GPT
-from headlab.model.attention import GroupedAttention
-from headlab.model.gpt import ATTENTION
 from headlab.training.module import LanguageModel
-from tests.training.support import column, refusal, saved, summary, train, write_text
+from headlab.training.shape import head_config
+from tests.training.support import column, planned, refusal, saved, summary, train, write_text
 
 
 def test_a_run_learns_and_leaves_a_whole_folder(small, tmp_path, capsys):
@@ -92,7 +91,7 @@ def at_third_step(monkeypatch, change):
     original = LanguageModel.on_train_batch_start
 
     def hook(self, *args):
-        if self.steps_done == 2:
+        if self.global_step == 2:
             change(self)
         return original(self, *args)
 
@@ -172,8 +171,11 @@ def test_a_pruned_model_trains_on(small, reference, tmp_path):
     checkpoint.save("pruned/last.ckpt", GPT(config), tokenizer)
     train(*small, "init=pruned", "optimizer=muon", "train.lr=0.02", "out=run")
     assert summary(tmp_path / "run")["val_loss"] < 4.5
-    assert summary(tmp_path / "run")["head_config"] == "gqa-h8-kv2-pruned12"
+    assert summary(tmp_path / "run")["head_config"].startswith("gqa-h8-kv2-pruned12-")
     assert checkpoint.load("run")[0].config.groups == ((), (3, 1))
+    (settings,) = planned("init=pruned")
+    other = replace(config, groups=((2,), (2,)))
+    assert head_config(settings, other) != head_config(settings, config)
 
 
 @pytest.mark.slow
@@ -183,18 +185,6 @@ def test_a_compiled_run_matches_and_loads_eagerly(small, reference, tmp_path):
         summary(reference)["val_loss"], abs=1e-3
     )
     assert checkpoint.load("run")[0].state_dict().keys() == saved(reference)["weights"].keys()
-
-
-def test_a_fifth_kind_of_attention_is_one_class_and_one_name(small, monkeypatch):
-    class Sharp(GroupedAttention):
-        def __init__(self, config, layer):
-            super().__init__(config, layer)
-            self.scale = 1.0
-
-    monkeypatch.setitem(ATTENTION, "sharp", Sharp)
-    train(*small, "attn.kind=sharp", "out=run")
-    assert summary(Path("run"))["head_config"] == "sharp-h8-kv2"
-    assert isinstance(checkpoint.load("run")[0].attentions[0], Sharp)
 
 
 def test_a_failed_run_of_a_sweep_frees_its_model(small, monkeypatch):

@@ -6,7 +6,8 @@ import torch
 
 from headlab.training.optimizer import MuonAdamW, learning_rate
 from headlab.training.settings import Optimizer
-from tests.helpers import random_model
+from tests.helpers import python, random_model
+from tests.training.support import free_port
 
 
 def step_both(model, ours, references):
@@ -67,3 +68,9 @@ def test_schedules(schedule, expected):
     assert {step: learning_rate(train, step) for step in expected} == pytest.approx(
         expected, abs=1e-6
     )
+
+
+def test_muon_shared_out_equals_one_processs_under_ddp_and_fsdp():
+    flags = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    result = python("-m", "torch.distributed.run", *flags, "-m", "tests.training.shared_muon")
+    assert result.stdout.count("equal") == 2

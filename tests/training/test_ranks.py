@@ -170,3 +170,31 @@ def test_a_study_ends_with_its_comparison_in_one_group(small, tmp_path):
     assert (len(runs), groups) == (8 + 1, {"s"})
     assert "baseline" in result.stdout
     assert list(tmp_path.glob("s/report/*.html"))
+
+
+@slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_compiled_ranks_match_one_eager(small, reference, tmp_path, strategy):
+    settings = "trainer.devices=2", f"trainer.strategy={strategy}", "wandb.mode=offline"
+    train(*small, *settings, "compile=true")
+    assert_matches(only_run(tmp_path), reference)
+
+
+@slow
+def test_fsdp_gathers_in_bf16_and_keeps_fp32_weights(small, reference, tmp_path, monkeypatch):
+    plugin = tmp_path / "probe.py"
+    plugin.write_text(
+        "import torch\n"
+        "from headlab.model import GroupedAttention\n"
+        "class Probe(GroupedAttention, kind='probe'):\n"
+        "    def mix(self, x, span, state):\n"
+        "        assert not self.training or self.qkv.weight.dtype == torch.bfloat16\n"
+        "        assert span.rotation[0].dtype == torch.float32\n"
+        "        return super().mix(x, span, state)\n"
+    )
+    sharded = "trainer.devices=2", "trainer.strategy=fsdp", "trainer.precision=bf16"
+    env = {"HEADLAB_PLUGINS": str(plugin)}
+    python(ROOT / "train.py", *small, *sharded, "attn=probe", "out=run", cwd=tmp_path, env=env)
+    result = summary(tmp_path / "run")
+    assert result["val_loss"] == pytest.approx(summary(reference)["val_loss"], abs=0.05)
+    assert {w.dtype for w in saved(tmp_path / "run")["weights"].values()} == {torch.float32}

@@ -2,12 +2,19 @@ import errno
 import os
 import shutil
 import signal
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from benchmarks.kill import process_tree
 from headlab import checkpoint
+from headlab.errors import UserError
+from headlab.run_folder import RunFolder
 from headlab.training.module import LanguageModel
+from headlab.training.resume import require_same_data
+from headlab.training.settings import from_flat
 from tests.helpers import ROOT
 from tests.training.support import (
     assert_same_weights,
@@ -141,12 +148,12 @@ def test_a_run_whose_last_checkpoint_was_removed_is_not_trained_over(reference, 
     assert summary(tmp_path / "run") == summary(reference)
 
 
-def interrupt(monkeypatch, step, *arguments):
+def interrupt(monkeypatch, step, *arguments, number=signal.SIGTERM):
     def hook(module, *args):
-        if module.steps_done + 1 == step:
-            signal.raise_signal(signal.SIGTERM)
+        if module.global_step + 1 == step:
+            signal.raise_signal(number)
 
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=str(128 + number)):
         patch.setattr(LanguageModel, "on_train_batch_start", hook)
         train(*arguments)
 
@@ -162,3 +169,107 @@ def test_a_signal_in_the_last_step_finishes_the_run_and_ends_the_sweep(
 def test_a_run_cannot_be_called_finished_without_its_validation(small, monkeypatch):
     interrupt(monkeypatch, 3, *small, "out=run")
     assert "already at step 3" in refusal(train, "resume=run", "train.steps=3")
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="finds the processes in /proc")
+@pytest.mark.parametrize(
+    ("number", "devices"),
+    [(signal.SIGTERM, 1), pytest.param(signal.SIGUSR2, 2, marks=pytest.mark.slow)],
+)
+def test_a_signal_to_every_process_saves_though_wandb_dies(small, tmp_path, number, devices):
+    settings = [*small, "train.steps=100000", "train.save_every=100000", "train.eval_every=2"]
+    settings += ["wandb.mode=offline", f"trainer.devices={devices}", "out=run"]
+    with background(ROOT / "train.py", *settings, cwd=tmp_path) as process:
+        wait_for(tmp_path / "run/best.ckpt", process)
+        tree = process_tree(process.pid)
+        assert len(tree) > devices
+        for pid in reversed(tree):
+            os.kill(pid, number)
+        output = process.communicate(timeout=60)[0]
+    assert process.returncode == 128 + number, output
+    assert "train.py resume=run\n" in output and "Traceback" not in output
+    result = summary(tmp_path / "run")
+    assert result["status"] == "interrupted"
+    assert saved(tmp_path / "run")["training"]["progress"]["step"] == result["steps"]
+
+
+def test_a_reader_that_leaves_costs_nothing(small, reference, tmp_path):
+    with background(ROOT / "train.py", *small, "out=run", cwd=tmp_path) as process:
+        process.stdout.readline()
+        process.stdout.close()
+        assert process.wait(120) == 0
+    assert_same_weights(tmp_path / "run", reference)
+
+
+def test_a_kill_between_saving_and_logging_loses_no_row(small, reference, tmp_path, monkeypatch):
+    append = RunFolder.append_metrics
+
+    def fail_at_five(folder, row):
+        if row["step"] == 5:
+            raise OSError("no room")
+        append(folder, row)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "append_metrics", fail_at_five)
+        assert "no room" in refusal(train, *small, "train.save_every=5", "out=run")
+    assert saved(tmp_path / "run")["training"]["progress"]["step"] == 5
+    train("resume=run")
+    assert column(tmp_path / "run", "train/loss") == column(reference, "train/loss")
+
+
+def test_a_requeued_job_resumes_with_its_own_command(small, reference, tmp_path, monkeypatch):
+    command = *small, "out=run", "on_existing=resume"
+    interrupt(monkeypatch, 3, *command)
+    for _ in range(2):
+        train(*command)
+        assert_same_weights(tmp_path / "run", reference)
+    assert "heads=8, not 4" in refusal(train, *command, "heads=4")
+    assert "needs out=" in refusal(train, *small, "on_existing=resume")
+
+
+def test_a_requeued_job_that_began_with_init_resumes_too(small, reference, tmp_path, monkeypatch):
+    command = small[-1], f"init={reference}", "train.steps=4", "out=run", "on_existing=resume"
+    interrupt(monkeypatch, 2, *command, "wandb.mode=disabled")
+    train(*command)
+    assert summary(tmp_path / "run")["status"] == "finished"
+
+
+def test_submitits_handler_runs_once_the_run_is_saved(small, tmp_path, monkeypatch):
+    steps = []
+
+    def requeue(*_):
+        steps.append(saved(tmp_path / "run")["training"]["progress"]["step"])
+
+    before = signal.signal(signal.SIGUSR2, requeue)
+    try:
+        interrupt(monkeypatch, 3, *small, "out=run", number=signal.SIGUSR2)
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+    assert steps == [3]
+
+
+def test_a_sweep_is_not_repeated_on_changed_text(small, tmp_path):
+    command = "-m", *small, "data.path=text.txt", "train.steps=2", "out=sweep"
+    write_text(tmp_path / "text.txt")
+    train(*command)
+    write_text(tmp_path / "text.txt", seed=1)
+    assert "the data has changed" in refusal(train, *command, "seed=1,0")
+    assert len(list(tmp_path.glob("sweep/gqa*"))) == 1
+
+
+def test_the_built_in_corpus_of_another_python_names_the_cause(reference, tmp_path):
+    settings = from_flat(RunFolder(reference).read_settings() | {"data.path": None})
+    with pytest.raises(UserError, match="use the Python that began it"):
+        require_same_data(settings, SimpleNamespace(data_hash="new"), "old", tmp_path, "use init=")
+
+
+@pytest.mark.parametrize("share", [0.1, 0.6, 0.97])
+def test_a_cut_off_config_is_refused(reference, tmp_path, share):
+    file = shutil.copytree(reference, tmp_path / "run") / "config.yaml"
+    os.truncate(file, int(share * file.stat().st_size))
+    assert "config.yaml is" in refusal(train, "resume=run", "train.steps=30")
+
+
+def test_a_summary_of_null_is_named(reference, tmp_path):
+    (shutil.copytree(reference, tmp_path / "run") / "summary.json").write_text("null")
+    assert "summary.json is damaged" in refusal(train, "resume=run")

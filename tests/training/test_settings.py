@@ -12,19 +12,12 @@ from omegaconf import OmegaConf
 
 from headlab.model import cache_elements_per_token, count_parameters
 from headlab.training.hardware import find_cluster
-from headlab.training.launch import check
-from headlab.training.overrides import quote, register_schema
+from headlab.training.overrides import quote
 from headlab.training.shape import head_config, model_config
 from tests.helpers import ROOT
-from tests.training.support import refusal, summary, train, write_text
+from tests.training.support import planned, refusal, summary, train, write_text
 
 CHOICES = sorted(f"{file.parent.name}={file.stem}" for file in ROOT.glob("conf/*/*.yaml"))
-
-
-def planned(*overrides):
-    register_schema()
-    sweeping = any(word.startswith("study=") for word in overrides)
-    return [job.settings for job in check(list(overrides), list(overrides), sweeping)]
 
 
 @pytest.mark.parametrize("choice", CHOICES)
@@ -53,7 +46,7 @@ def test_head_configurations_are_named(overrides, name):
 
 def test_the_kv_study_has_equal_parameters_and_mla_has_gqas_cache():
     jobs = planned("study=kv", "seed=4", "model=small")
-    configs = {job.attn.kind: model_config(job, 1024) for job in jobs}
+    configs = {job.attn["kind"]: model_config(job, 1024) for job in jobs}
     assert [(job.seed, job.model.width) for job in jobs] == [(4, 512)] * 4
     assert cache_elements_per_token(configs["mla"]) == cache_elements_per_token(configs["gqa"])
     counts = [count_parameters(config) for config in configs.values()]
@@ -76,8 +69,19 @@ def test_the_kv_study_has_equal_parameters_and_mla_has_gqas_cache():
         ("optimizer=adamw optimizer.momentum=0.5", "optimizer=muon"),
         ("heads=abc", "abc"),
         ("heads=0", "1 or more"),
+        ("model.width=1000000", "at most 131,072"),
+        ("model.width=65536", "would take"),
+        ("model.layers=100000", "at most 4,096"),
+        ("heads=1000000007 head_dim=2", "at most 4,096"),
+        ("train.lr=1e39", "at most 1e+30"),
+        ("seed=9223372036854775808", "at most 9,223,372,036,854,775,807"),
+        ("-m seed=range(10000000000)", "1,000 runs"),
+        ("train.micro_batch_size=many", "auto or a count"),
+        ("optimizer.lr=0.1", "Did you mean train.lr?"),
+        ("model.heads=4", "Did you mean heads?"),
+        ("ckpt_path=a", "Did you mean resume?"),
         ("train.lr=nan", "0 or more"),
-        ("attn=gqq", "gqa, mha, mla, mqa"),
+        ("attn=gqq", "mha, mla, mqa"),
         ("attn=mha,gqa", "add -m"),
         ("data.path=nowhere.txt", "nowhere.txt"),
         ("init=nowhere.ckpt", "does not exist"),
@@ -135,3 +139,38 @@ def test_a_slurm_batch_script_is_one_process_and_srun_needs_tasks_per_node(monke
     assert find_cluster() is None
     monkeypatch.setenv("SLURM_STEP_ID", "0")
     assert "--ntasks-per-node" in refusal(train)
+
+
+def test_cfg_lists_a_sweeps_runs_and_shows_one_runs_settings(capsys):
+    train("-m", "attn=mha,mqa", "heads=4", "--cfg", "job")
+    assert capsys.readouterr().out == "attn=mha heads=4\nattn=mqa heads=4\n"
+    train("heads=4", "out=a (1)", "--cfg", "job")
+    assert yaml.safe_load(capsys.readouterr().out)["out"] == "a (1)"
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "attn: mqa\ntrain: {steps: 2, lr: 1e-3}\nout: my run\n",
+        "defaults: [config, _self_, {override attn: mqa}]\ntrain: {lr: 1e-3}\nout: my run\n",
+    ],
+)
+def test_a_config_file_of_your_own(small, tmp_path, text):
+    (tmp_path / "mine.yaml").write_text(text)
+    train("-cd", ".", "-cn", "mine", *small, "train.steps=2")
+    assert summary(tmp_path / "my run")["attn"] == "mqa"
+    assert yaml.safe_load((tmp_path / "my run/config.yaml").read_text())["train"]["lr"] == 1e-3
+    (tmp_path / "bare.yaml").write_text("defaults: [_self_]\nheads: 4\n")
+    assert "Begin its defaults list" in refusal(train, "-cd", ".", "-cn", "bare")
+
+
+def test_hydras_run_dir_is_followed(small, tmp_path):
+    train(*small, "train.steps=1", "hydra.run.dir=there")
+    assert summary(tmp_path / "there")["status"] == "finished"
+    assert "Keep out=" in refusal(train, *small, "hydra.run.dir=a", "out=b")
+
+
+def test_a_link_loop_is_named(tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    assert "loop cannot be read (Too many levels" in refusal(train, "data.path=loop")

@@ -1,7 +1,9 @@
+import json
+
 import pytest
 
 from tests.helpers import ROOT, python, wandb_records
-from tests.training.support import column, free_port, summary
+from tests.training.support import assert_same_weights, column, free_port, summary, train
 
 
 def read_back(folder):
@@ -10,7 +12,7 @@ def read_back(folder):
     records = wandb_records(run_dir)
     run, end = (next(r[kind] for r in records if r["type"] == kind) for kind in ("run", "exit"))
     rows = [r["history"]["item"] for r in records if r["type"] == "history"]
-    return run, rows, end.get("exit_code", 0)
+    return run, [row for row in rows if "train/loss" in row], end.get("exit_code", 0)
 
 
 def test_a_sweep_leaves_one_run_for_each_head_configuration(small, tmp_path):
@@ -67,3 +69,25 @@ def test_without_a_login_or_a_server_a_run_is_offline(small, tmp_path, key):
     assert "W&B is offline" in result.stdout
     assert ("could not start online" in result.stderr) == bool(key)
     assert len(read_back(tmp_path / "run")[1]) == 20
+
+
+def test_a_resumed_run_has_samples_costs_and_one_identity(small, reference, tmp_path):
+    named = "wandb.mode=offline", "wandb.name=mine, first", "wandb.tags=a,b c"
+    train(*small, *named, "train.eval_every=8", "train.stop_after=10", "out=run")
+    train("resume=run")
+    assert_same_weights(tmp_path / "run", reference)
+    parts = sorted(tmp_path.glob("run/wandb/offline-run-*"))
+    records = [record for part in parts for record in wandb_records(part)]
+    first, second = (record["run"] for record in records if record["type"] == "run")
+    assert (first["display_name"], first["tags"]) == ("mine, first", ["a", "b c"])
+    assert first["config"]["update"]["data"]["name"] == small[-1].partition("=")[2]
+    assert first["run_id"] == second["run_id"] and second["resume"]
+    rows = [record["history"]["item"] for record in records if record["type"] == "history"]
+    assert [row["step"] for row in rows if "samples" in str(row)] == [8, 10, 16, 20]
+    tables = [json.loads(file.read_text()) for file in parts[1].rglob("samples*.table.json")]
+    table = max(tables, key=lambda found: len(found["data"]))
+    assert table["columns"] == ["step", "prompt", "text"]
+    assert [row[0] for row in table["data"] if row[2]] == [16, 16, 20, 20]
+    logged = str([record for record in records if record["type"] == "summary"])
+    for key in ("kv_cache_bytes", "flops_per_token"):
+        assert f"'{key}': {summary(tmp_path / 'run')[key]}" in logged

@@ -1,0 +1,1 @@
+from train import *  # noqa: F403

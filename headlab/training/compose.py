@@ -1,0 +1,162 @@
+"""From a command line to its jobs. Hydra composes each job's settings, once."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice, product
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hydra import compose, initialize_config_dir, initialize_config_module
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from headlab.errors import UserError
+from headlab.layouts import is_layout_key
+from headlab.run_folder import flatten, read_mapping
+
+from .overrides import explain, literal, quote, register_schema, require_known
+from .settings import missing_keys
+
+if TYPE_CHECKING:  # it loads torch, which --cfg does not need
+    from .job import Job
+
+MOST_RUNS = 1000
+
+
+@dataclass(frozen=True)
+class Command:
+    typed: list[str]
+    overrides: list[str]
+    multirun: bool = False
+    config_dir: str | None = None
+    config_name: str | None = None
+
+    @property
+    def sweeping(self) -> bool:
+        studies = [word for word in self.overrides if word.startswith("study=")]
+        return self.multirun or studies[-1:] not in ([], ["study=null"])
+
+
+@contextmanager
+def hydra_session(command: Command) -> Iterator[Command]:
+    """Start Hydra on conf/ and the user's own folder. Yields the command as Hydra must see it."""
+    register_schema()
+    overrides = [literal(word, command.sweeping) for word in command.overrides]
+    name, own, extra = command.config_name, None, None
+    if command.config_dir:
+        folder = Path(command.config_dir).expanduser().absolute()
+        if not folder.is_dir():
+            raise UserError(f"--config-dir {command.config_dir} is not a folder")
+        file, extra = folder / f"{name}".removesuffix(".yaml"), f"file://{folder}"
+        if name and "defaults" in (values := read_mapping(Path(f"{file}.yaml"))):
+            own, extra = str(folder), "pkg://headlab.conf"
+        elif name:  # a plain file of settings: the same as typing them
+            name, overrides = None, [*map(as_override, values.items()), *overrides]
+        overrides = [f"hydra.searchpath=[{quote(extra)}]", *overrides]
+    outer = GlobalHydra.instance().hydra  # that of a program which calls headlab.api
+    GlobalHydra.instance().clear()
+    try:
+        with (
+            initialize_config_dir(own, version_base="1.3")
+            if own
+            else initialize_config_module("headlab.conf", "train", version_base="1.3")
+        ):
+            yield replace(command, overrides=overrides, config_name=name or "config")
+    finally:
+        GlobalHydra.instance().hydra = outer
+
+
+def as_override(setting: tuple[str, Any]) -> str:
+    key, value = setting
+    if isinstance(value, str):
+        return f"{key}={value if value.isidentifier() else quote(value)}"
+    return f"{key}={json.dumps(value, default=str)}"
+
+
+@contextmanager
+def hydra_errors() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UserError(explain(error)) from error
+
+
+def plan_jobs(command: Command, in_process: bool = False) -> tuple[list["Job"], DictConfig]:
+    """Every job that the command stands for, and the config that they share."""
+    from .job import Request, check_together, plan_job, sweep_folder
+
+    with hydra_errors():
+        parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+        parsed = parser.parse_overrides(command.overrides)
+        for override in parsed:
+            require_known(override.key_or_group)
+        fixed = [o for o in parsed if not (command.sweeping and o.is_sweep_override())]
+        shared = compose(command.config_name, [o.input_line or "" for o in fixed], True)
+        sweeping = command.sweeping or shared.hydra.mode == RunMode.MULTIRUN
+        if sweeping and in_process:
+            raise UserError("this call trains one run. Loop over it, or use train.py for a study")
+        preset = dict(shared.hydra.sweeper.get("params") or {}) if sweeping else {}
+        if any(override.key_or_group == "layout" for override in parsed):
+            preset = {k: v for k, v in preset.items() if not is_layout_key(k)}
+        parsed = parser.parse_overrides([f"{k}={v}" for k, v in preset.items()]) + parsed
+        last = {override.key_or_group: override for override in parsed}
+        tasks = expand(list(last.values()))
+        configs = [compose(command.config_name, task) for task in tasks] if sweeping else [shared]
+        flats = [to_flat(config) for config in configs]
+        # Only a run that starts from a model needs to know what was left at its default.
+        loads = any(f["resume"] or f["init"] or f["on_existing"] == "resume" for f in flats)
+        defaults = to_flat(compose("config")) if loads else None
+
+    out = output_folder(shared, "sweep" if sweeping else "run")
+    sweep = sweep_folder(out, shared.study) if sweeping else None
+    # A cluster's nodes may have devices and files that this machine lacks.
+    local = "submitit" not in shared.hydra.launcher._target_
+    swept = [key for key, override in last.items() if override.is_sweep_override()]
+    requests = [
+        Request(flat | {"out": out}, task, defaults, command.typed, sweep, swept, local, in_process)
+        for flat, task in zip(flats, tasks, strict=True)
+    ]
+    return check_together([plan_job(request) for request in requests]), shared
+
+
+def expand(overrides: list[Override]) -> list[list[str]]:
+    """Each run's own overrides."""
+    axes = []
+    for override in overrides:
+        if not override.is_sweep_override():
+            values = [override.get_value_element_as_str()]
+        elif override.is_discrete_sweep():
+            values = list(islice(override.sweep_string_iterator(), MOST_RUNS + 1))
+        else:
+            raise UserError(f"{override.input_line} is not a list of values. Write one: a,b,c")
+        axes.append([f"{override.get_key_element()}={value}" for value in values])
+    if not 0 < math.prod(map(len, axes)) <= MOST_RUNS:
+        raise UserError(f"a sweep takes from 1 to {MOST_RUNS:,} runs. Split a larger one")
+    return [list(task) for task in product(*axes)]
+
+
+def to_flat(config: DictConfig) -> dict[str, Any]:
+    settings = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    nested: Any = OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)
+    if missing := missing_keys(flat := flatten(nested)):
+        raise UserError(f"this config lacks {missing[0]}. Begin its defaults list with `- config`")
+    return flat
+
+
+def output_folder(config: DictConfig, mode: str) -> str | None:
+    """`out`, which Hydra's own key for the folder may give instead."""
+    with hydra_errors():
+        out, hydras = config.out, config.hydra[mode].dir
+    if hydras in (".", None, out):
+        return out  # type: ignore[no-any-return]
+    if out:
+        raise UserError(f"out and hydra.{mode}.dir both name the folder. Keep out=")
+    return str(hydras)

@@ -1,0 +1,84 @@
+import json
+from pathlib import Path
+
+import pytest
+from hydra import compose, initialize_config_dir
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
+
+from headlab import api
+from tests.training.support import assert_same_weights, column, run_script, summary, train
+
+
+class Watcher(Callback):
+    def __init__(self):
+        self.seen = []
+
+    def on_validation_end(self, trainer, module):
+        self.seen.append((trainer.global_step, trainer.callback_metrics["val/loss"].item()))
+
+
+def test_callbacks_and_loggers_see_the_run_and_change_nothing(small, reference):
+    watcher, logger = Watcher(), CSVLogger("logs")
+    settings = [*small, "train.eval_every=8", "out=run"]
+    callbacks = [watcher, LearningRateMonitor(), ModelCheckpoint("theirs", monitor="val/loss")]
+    result = api.train(settings, callbacks=callbacks, loggers=[logger])
+    assert result == summary(Path("run")) | {"out": str(Path("run").absolute())}
+    assert dict(watcher.seen) == pytest.approx(dict(column(Path("run"), "val/loss")))
+    assert column(Path(logger.log_dir), "train/loss") == column(reference, "train/loss")
+    assert list(Path("theirs").glob("*.ckpt"))
+    assert_same_weights(Path("run"), reference)
+
+
+def test_a_run_that_a_callback_stops_is_saved_and_resumes_at_its_step(small, reference):
+    stopper, watcher = EarlyStopping("val/loss", min_delta=9, patience=1), Watcher()
+    result = api.train([*small, "train.eval_every=3", "out=run"], callbacks=[stopper])
+    assert (result["status"], result["steps"]) == ("paused", 6)
+    api.train(["resume=run", "train.eval_every=7"], callbacks=[watcher])
+    assert [step for step, _ in watcher.seen] == [7, 14, 20]
+    assert_same_weights(Path("run"), reference)
+
+
+def test_it_works_inside_another_hydra_program(small, tmp_path):
+    (tmp_path / "theirs.yaml").write_text("answer: 42")
+    with initialize_config_dir(str(tmp_path), version_base="1.3"):
+        assert api.train([*small, "train.steps=1"])["status"] == "finished"
+        assert compose("theirs").answer == 42
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cure"),
+    [(["heads=7"], "head_dim"), (["study=kv"], "one run"), (["trainer.devices=2"], "torchrun")],
+)
+def test_mistakes_raise(overrides, cure):
+    with pytest.raises(ValueError, match=cure):
+        api.train(overrides)
+
+
+def test_generate_gives_sample_pys_text(reference, capsys):
+    run_script("sample.py", "--ckpt", reference, "--prompt", "the ", "--seed", 3, "--json")
+    (expected,) = json.loads(capsys.readouterr().out)["samples"]
+    model, tokenizer = api.load(reference)
+    assert api.generate(model, tokenizer, "the ", seed=3) == expected["text"] != ""
+    stopped = api.generate(model, tokenizer, "the ", seed=3, stop="t")
+    assert stopped == expected["text"].partition("t")[0]
+
+
+def test_lightning_still_has_the_method_that_is_overridden():
+    assert callable(_TrainingEpochLoop._broadcast_sigterm_tensor)
+
+
+def test_hydras_callbacks_are_called(small, capsys):
+    target = "hydra.experimental.callbacks.PickleJobInfoCallback"
+    train(
+        "-m",
+        *small,
+        "train.steps=1",
+        "out=sweep",
+        f"+hydra.callbacks.mine._target_={target}",
+        "hydra.output_subdir=info",
+    )
+    assert Path("sweep/info/config.pickle").exists()
+    assert summary(Path("sweep/gqa-h8-kv2-seed0"))["status"] == "finished"

@@ -1,0 +1,98 @@
+"""Kinds that live only in tests/kinds.py go through the commands as a user's would."""
+
+import json
+
+import pytest
+import yaml
+
+from headlab.training.shape import head_config
+from tests.helpers import OWN_KINDS, ROOT, python
+from tests.training.support import assert_same_weights, planned, refusal, summary, train
+
+PLUGINS = {"HEADLAB_PLUGINS": f"{ROOT}/tests/kinds.py,{ROOT}/examples/custom_attention.py"}
+
+
+@pytest.mark.parametrize("kind", OWN_KINDS)
+def test_a_kind_learns_and_resumes_bit_for_bit(small, tmp_path, kind):
+    train(*small, f"attn={kind}", "out=whole")
+    train(*small, f"attn={kind}", "out=broken", "train.stop_after=7")
+    train("resume=broken")
+    assert_same_weights(tmp_path / "whole", tmp_path / "broken")
+    assert summary(tmp_path / "whole")["val_loss"] < 4.7
+
+
+def test_options_reach_the_name_the_folder_and_init(small, tmp_path):
+    train(*small, "attn=alternate", "attn.window=3", "train.stop_after=2", "out=run")
+    assert "attn.window=3, not 4" in refusal(train, "resume=run", "attn.window=4")
+    train(small[-1], "init=run", "train.steps=1", "wandb.mode=disabled", "out=next")
+    for folder in (tmp_path / "run", tmp_path / "next"):
+        assert summary(folder)["head_config"] == "alternate-h8-kv2-window3"
+        assert summary(folder)["kv_cache_bytes"] == 2 * 16 * (3 + 16)
+        assert yaml.safe_load((folder / "config.yaml").read_text())["attn"]["window"] == 3
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cure"),
+    [
+        ("attn=alternate attn.widow=3", "Its own are window"),
+        ("attn=alternate attn.window=wide", "attn.window: Value 'wide'"),
+        ("attn=example attn.window=0", "1 or more"),
+        ("attn=gqa attn.decay=0.5", "no setting attn.decay"),
+        ("attn=mine", "HEADLAB_PLUGINS"),
+        ("layout=mine-h4", "HEADLAB_PLUGINS"),
+        ("layout=gqa-kv2-wide", "unknown part, 'wide'"),
+        ("layout=gqa-kv2 kv_heads=4", "kv_heads=2, not 4"),
+        ("layout=gqa-h8-kv2-pruned12-0a1b2c3d", "init="),
+    ],
+)
+def test_mistakes_in_options_are_named(overrides, cure):
+    assert cure in refusal(train, *overrides.split())
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "attn=mha heads=7 head_dim=16",
+        "attn=mla attn.latent_dim=24",
+        "attn=recurrent attn.decay=1e-05",
+        "attn=alternate attn.window=9 kv_heads=4",
+    ],
+)
+def test_a_name_can_be_typed_back(overrides):
+    (job,) = planned(*overrides.split())
+    (again,) = planned(f"layout={head_config(job)}")
+    assert (again.attn, head_config(again)) == (job.attn, head_config(job))
+
+
+def test_layouts_replace_a_studys_shapes_and_keep_its_seeds():
+    jobs = planned("study=heads", "layout=gqa-kv4,mla,recurrent")
+    names = ["gqa-h8-kv4", "mla-h8", "recurrent-h8-kv2"]
+    assert [(job.seed, head_config(job)) for job in jobs] == [
+        (seed, name) for seed in range(3) for name in names
+    ]
+
+
+def test_a_sweep_of_own_kinds_is_compared_and_sampled(small, tmp_path):
+    train("-m", *small, "layout=mha,recurrent,alternate-window4", "train.steps=3", "out=sweep")
+    compare = "-m", "headlab", "compare", "sweep", "--json"
+    groups = json.loads(python(*compare, cwd=tmp_path, env=PLUGINS).stdout)["groups"]
+    assert {group["name"]: group["kv_bytes_per_token"] for group in groups} == {
+        "mha": 256,
+        "alternate-window4": 2 * 16 * (4 + 16) / 16,
+        "recurrent-decay0.9": 2 * 2 * 8 * 4 * 4 / 16,
+    }
+    assert all(group["decode_tokens_per_second"] and group["recall"] for group in groups)
+    sample = ROOT / "sample.py", "--ckpt", "sweep/recurrent-h8-kv2-seed0", "--json", "--ignore-eot"
+    prompts = "--prompt", "the", "--prompt", "a cat sat on the mat and", "--max-new-tokens", 40
+    rows = json.loads(python(*sample, *prompts, cwd=tmp_path, env=PLUGINS).stdout)["samples"]
+    assert [len(row["token_ids"]) for row in rows] == [40, 40]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_every_rank_loads_the_plugins(small, tmp_path, monkeypatch, strategy):
+    monkeypatch.setenv("HEADLAB_PLUGINS", PLUGINS["HEADLAB_PLUGINS"])
+    train(*small, "attn=recurrent", "out=one")
+    train(*small, "attn=recurrent", "trainer.devices=2", f"trainer.strategy={strategy}", "out=two")
+    one, two = (summary(tmp_path / name)["val_loss"] for name in ("one", "two"))
+    assert two == pytest.approx(one, abs=2e-3)
