@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from .remote import model_file
-from .tokenizer import EOT, Ids, Tokenizer
+from .tokenizer_base import EOT, Ids, Tokenizer
 
 if TYPE_CHECKING:
     import tiktoken

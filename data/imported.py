@@ -2,24 +2,27 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from .bpe import BYTE_OF, unspell
+from .chat import Chat
 from .messages import DataError
-from .tokenizer import Ids, Tokenizer, lacks
+from .tokenizer_base import Ids, Tokenizer, lacks
 
 
 class ImportedTokenizer(Tokenizer):
     kind = "huggingface"
 
-    def __init__(self, tokenizer_json: str, eot_token: str) -> None:
+    def __init__(self, state: Mapping[str, Any]) -> None:
         import tokenizers
 
-        self._json, self._eot_token = tokenizer_json, eot_token
+        # Kept as it came, with no default filled in: a run's data_hash covers it.
+        self._saved = dict(state)
+        tokenizer_json, eot_token = state["json"], state["eot_token"]
         try:
             self._inner = inner = tokenizers.Tokenizer.from_str(tokenizer_json)
         except Exception as error:  # the library raises nothing narrower
@@ -41,6 +44,36 @@ class ImportedTokenizer(Tokenizer):
         self._missing = bytes(b for c, b in BYTE_OF.items() if c not in self._vocab)
         self._complete = not self._missing if self._byte_level else "<0xFF>" in self._vocab
 
+        sample = inner.encode("a")
+        self.start_id = sample.ids[0] if sample.special_tokens_mask[:1] == [1] else None
+        self.chat_template = state.get("chat_template")
+        self.named_tokens = {
+            "bos_token": inner.id_to_token(eot_id if self.start_id is None else self.start_id),
+            "eos_token": eot_token,
+        } | {key: state[key] for key in state if key.endswith("_token") and key != "eot_token"}
+
+    @cached_property
+    def end_ids(self) -> tuple[int, ...]:
+        return (self.eot_id, *map(int, self._saved.get("end_ids", "").split()))
+
+    @cached_property
+    def markers(self) -> Sequence[str]:
+        # Some models leave the tokens of their template unflagged.
+        return [
+            token.content
+            for index, token in self._inner.get_added_tokens_decoder().items()
+            if token.special
+            or index in self.end_ids
+            or (token.content.strip() and token.content in (self.chat_template or ""))
+        ]
+
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = False
+    ) -> list[int]:
+        if self.chat_template is None:
+            return super().encode_chat(messages)
+        return self._chat.encode(messages, add_generation_prompt)
+
     def encode_chunk(self, data: bytes, continued: bool) -> Ids:
         text = data.decode()
         self._check(text)
@@ -56,7 +89,7 @@ class ImportedTokenizer(Tokenizer):
         return text.removeprefix(" ") if self._adds_space else text
 
     def to_huggingface(self) -> str:
-        return self._json
+        return str(self._saved["json"])
 
     def _encode(self, text: str) -> list[int]:
         # Only the batch call lets other threads run.
@@ -72,7 +105,11 @@ class ImportedTokenizer(Tokenizer):
                 raise lacks(character)
 
     def _state(self) -> dict[str, Any]:
-        return {"json": self._json, "eot_token": self._eot_token}
+        return self._saved
+
+    @cached_property
+    def _chat(self) -> Chat:
+        return Chat(self, self._check)
 
     @cached_property
     def _adds_space(self) -> bool:

@@ -1,33 +1,31 @@
 """A Hugging Face model, as a GPT and its tokenizer."""
 
-import json
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from headlab.data import DataError, Tokenizer
+from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.model import GPT, ModelConfig
 
 from .configs import import_config
-from .source import Source, read_json
+from .source import MAX_TABLE_BYTES, Source, read_json
+from .tokens import read_tokenizer
 from .weights import Link, links
 
 # Constants that older versions of transformers saved with the weights.
 BUFFERS = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-DEFAULT_EOS = {"gpt2": 50256, "llama": 2, "mistral": 2, "deepseek_v3": 1}
 
 
 def load_pretrained(folder_or_id: str) -> tuple[GPT, Tokenizer]:
     """In eval mode, fp32, on the CPU. A model that is refused has no weights downloaded."""
     source = Source(folder_or_id)
-    theirs = read_json(source.need("config.json", "Give a model in transformers' format"))
+    theirs = read_json(source.config_file())
     try:
         config = import_config(theirs)
     except UserError as error:
@@ -42,32 +40,6 @@ def load_pretrained(folder_or_id: str) -> tuple[GPT, Tokenizer]:
     return GPT.from_weights(config, read_weights(source, config, interleaved)), tokenizer
 
 
-def read_tokenizer(source: Source, theirs: dict[str, Any]) -> Tokenizer:
-    cure = "Write one with transformers: AutoTokenizer.from_pretrained(MODEL).save_pretrained(DIR)"
-    path = source.need("tokenizer.json", cure)
-    contents = read_json(path)
-    eos = theirs.get("eos_token_id", DEFAULT_EOS[theirs["model_type"]])
-    eos = eos[0] if isinstance(eos, list) and eos else eos
-    try:
-        special = {token["id"]: token["content"] for token in contents["added_tokens"]}
-        eot = special.get(eos)
-    except (KeyError, TypeError):
-        raise UserError(f"{path} is damaged, or eos_token_id is not an id. {cure}") from None
-    # A model with a tokenizer of its own often keeps its family's default id in config.json.
-    if eot is None and (settings := source.find("tokenizer_config.json")):
-        eot = read_json(settings).get("eos_token")
-        eot = eot.get("content") if isinstance(eot, dict) else eot
-    if not isinstance(eot, str):
-        raise UserError(
-            f"{source.name} names no end-of-text token. Set eos_token_id in its config.json to "
-            "the id of a special token, or eos_token in its tokenizer_config.json"
-        )
-    try:
-        return Tokenizer.from_huggingface(json.dumps(contents, ensure_ascii=False), eot)
-    except DataError as error:
-        raise UserError(f"cannot load {source.name}: {error}") from None
-
-
 def weight_files(source: Source) -> list[Path]:
     path = source.find("model.safetensors", "model.safetensors.index.json")
     if path is None:
@@ -78,7 +50,7 @@ def weight_files(source: Source) -> list[Path]:
         )
     if path.suffix != ".json":
         return [path]
-    shards = read_json(path).get("weight_map")
+    shards = read_json(path, MAX_TABLE_BYTES).get("weight_map")
     if not isinstance(shards, dict) or any(Path(str(s)).name != s for s in shards.values()):
         raise UserError(f"{path} needs a weight_map from tensor names to files beside it")
     return [source.need(shard, "Its index lists it") for shard in sorted(set(shards.values()))]

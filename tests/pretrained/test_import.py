@@ -197,6 +197,9 @@ def test_another_models_tokenizer_is_refused(folder):
 
 
 def test_finding_the_end_of_text_token(folder):
+    edit_json(folder / "config.json", eos_token_id=None)
+    assert load(folder)[1].end_ids == (256,)
+    (folder / "generation_config.json").unlink()
     edit_json(folder / "config.json", eos_token_id=[256, 3])
     assert load(folder)[1].eot_id == 256
     edit_json(folder / "config.json", eos_token_id=2)  # Llama's default, an ordinary token here
@@ -204,4 +207,4 @@ def test_finding_the_end_of_text_token(folder):
         load(folder)
     settings = {"eos_token": {"content": "<|endoftext|>"}}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    assert load(folder)[1].eot_id == 256
+    assert load(folder)[1].end_ids == (256,)

@@ -81,7 +81,7 @@ def test_a_refused_model_costs_only_its_config(hub):
 def test_a_failure_is_reported_without_retries(hub, model, named):
     with pytest.raises(UserError, match=f"someone/{model} .*{named}"):
         load(f"someone/{model}")
-    assert len(hub.requests) == 1
+    assert len(hub.requests) == len(set(hub.requests)) > 0
 
 
 def test_no_network(hub, monkeypatch):
