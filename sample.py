@@ -12,6 +12,7 @@ def parse_arguments() -> argparse.Namespace:
     add_model_argument(parser)
     add = parser.add_argument
     add("--prompt", action="append", help="repeat it for a batch (default: a new document)")
+    add("--chat", action="store_true", help="answer each prompt as a user's turn (chat models)")
     add("--max-new-tokens", type=int, default=256, metavar="N", help="default: 256")
     add("--temperature", type=float, default=0.8, metavar="T", help="0 is greedy (default: 0.8)")
     add("--top-k", type=int, default=40, metavar="K", help="0 is off (default: 40)")
@@ -19,12 +20,15 @@ def parse_arguments() -> argparse.Namespace:
     add("--stop", action="append", default=[], metavar="TEXT", help="end before this; repeatable")
     add("--seed", type=int, default=0, help="default: 0")
     add("--no-cache", action="store_true", help="recompute the whole context for each token")
-    add("--ignore-eot", action="store_true", help="go on past the end of a document")
+    add("--ignore-eot", action="store_true", help="continue past the end of a document or turn")
     add("--device", default="auto", help="cpu, cuda, cuda:N or mps (default: the best one here)")
     add(
         "--compile", action="store_true", help="decode with one static graph; on CUDA, a CUDA graph"
     )
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.chat and not args.prompt:
+        parser.error("--chat needs a --prompt to answer")
+    return args
 
 
 def main() -> None:
@@ -42,23 +46,26 @@ def main() -> None:
         args.max_new_tokens,
         sampling,
         stops=args.stop,
+        chat=args.chat,
         stop_at_eot=not args.ignore_eot,
         use_cache=not args.no_cache,
         compiled=args.compile,
     )
-    if not args.json:  # the first row streams; the others follow it
-        print(completions.rows[0].prompt, end="", flush=True)
-    for row, piece in completions:
-        if row == 0 and not args.json:
-            print(piece, end="", flush=True)
-
-    result = completions.result()
     if args.json:
-        print_json(result)
+        list(completions)
+        print_json(completions.result())
         return
-    print(
-        "".join(f"\n{'-' * 40}\n{row.prompt}{row.text}" for row in completions.rows[1:]), flush=True
-    )
+
+    # The first row streams, and the others follow it. An answer is shown without its question.
+    first, *others = completions.rows
+    print("" if args.chat else first.prompt, end="", flush=True)
+    for index, piece in completions:
+        if index == 0:
+            print(piece, end="", flush=True)
+    for row in others:
+        print(f"\n{'-' * 40}\n{'' if args.chat else row.prompt}{row.text}", end="")
+    print(flush=True)
+    result = completions.result()
     note(
         f"[prefill {result['prefill_tokens_per_second']:,.0f} tokens/s, "
         f"decode {result['decode_tokens_per_second']:,.0f} tokens/s, "

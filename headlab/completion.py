@@ -24,12 +24,24 @@ def to_device(model: GPT, name: str) -> GPT:
     return model.to(device, torch.bfloat16 if has_bf16(device) else torch.float32)
 
 
+def encode_prompt(tokenizer: Tokenizer, prompt: str, chat: bool) -> list[int]:
+    if marker := next((marker for marker in tokenizer.markers if marker in prompt), None):
+        cure = "" if chat else " To talk to a chat model, give --chat and only your own words."
+        print(f"{marker!r} in the prompt is read as text, not as a token.{cure}", file=sys.stderr)
+    if chat:
+        turn = {"role": "user", "content": prompt}
+        return tokenizer.encode_chat([turn], add_generation_prompt=True)
+    start = [] if tokenizer.start_id is None else [tokenizer.start_id]
+    return start + tokenizer.encode(prompt) or [tokenizer.eot_id]
+
+
 class Row:
     """One prompt's continuation. Text that may yet turn into a stop string is held back."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: str, stops: Sequence[str]) -> None:
-        self.prompt, self.stops = prompt, stops
-        self.prompt_ids = tokenizer.encode(prompt) or [tokenizer.eot_id]
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: str, stops: Sequence[str], end_ids: Sequence[int] = ()
+    ) -> None:
+        self.prompt, self.stops, self.end_ids = prompt, stops, end_ids
         self.token_ids: list[int] = []
         self.text = self.held = ""
         self.stopped = False
@@ -37,6 +49,9 @@ class Row:
 
     def push(self, token: int) -> str:
         self.token_ids.append(token)
+        if token in self.end_ids:
+            piece, self.stopped = self.flush(), True
+            return piece
         return self.release(self.stream.push(token), final=False)
 
     def flush(self) -> str:
@@ -66,6 +81,7 @@ class Completions:
         sampling: Sampling,
         *,
         stops: Sequence[str] = (),
+        chat: bool = False,  # each prompt is a user's turn, in a conversation of its own
         stop_at_eot: bool = True,
         use_cache: bool = True,
         compiled: bool = False,
@@ -74,9 +90,10 @@ class Completions:
             raise UserError("--stop needs at least one character")
         if compiled and not use_cache:
             raise UserError("--compile decodes with the cache: leave out --no-cache")
-        self.rows = [Row(tokenizer, prompt, stops) for prompt in prompts]
-        self.end_id = tokenizer.eot_id if stop_at_eot else None
-        ids, context = [row.prompt_ids for row in self.rows], model.config.context
+        end_ids = tokenizer.end_ids if stop_at_eot else ()
+        self.rows = [Row(tokenizer, prompt, stops, end_ids) for prompt in prompts]
+        ids = [encode_prompt(tokenizer, prompt, chat) for prompt in prompts]
+        context = model.config.context
         if max(map(len, ids)) > context:
             print(f"The model sees only the last {context:,} tokens of a prompt.", file=sys.stderr)
         self.generation = Generation(
@@ -94,7 +111,7 @@ class Completions:
         for tokens in self.generation:
             for index, token in tokens.items():
                 yield index, self.rows[index].push(token)
-                if self.rows[index].stopped or token == self.end_id:
+                if self.rows[index].stopped:
                     self.generation.stop(index)
         for index, row in enumerate(self.rows):
             yield index, row.flush()

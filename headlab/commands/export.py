@@ -3,14 +3,7 @@
 import shlex
 from pathlib import Path
 
-from headlab.commands.common import (
-    add_model_argument,
-    chosen_model,
-    make_parser,
-    note,
-    print_json,
-    unused_folder,
-)
+from headlab.commands.common import add_model_argument, chosen_model, make_parser, note, print_json
 from headlab.errors import UserError, terminal
 from headlab.wording import size
 
@@ -22,29 +15,32 @@ def main() -> None:
         "--format", choices=["hf", "gguf"], help="default: gguf if --out ends in .gguf, else hf"
     )
     parser.add_argument("--out", required=True, help="a new folder, or for GGUF a new file")
+    parser.add_argument(
+        "--dtype", choices=["fp32", "fp16", "bf16"], default="fp32", help="default: fp32"
+    )
     args = parser.parse_args()
+    from headlab.checkpoint import load  # these load torch, which --help does not need
+    from headlab.pretrained import export_gguf, export_huggingface
+    from headlab.pretrained.hf_export import require_unused
+
     out = Path(args.out).expanduser()
     form = args.format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")
     if form == "hf":
-        unused_folder(args.out)
+        require_unused(out)
     elif out.is_dir():
         raise UserError(f"{out} is a folder. Give --out a file, such as {out / 'model.gguf'}")
     elif out.exists():
         raise UserError(f"{out} already exists. Give --out a new file")
-    source = chosen_model(args.ckpt)
 
-    from headlab.checkpoint import load
-    from headlab.pretrained import export_gguf, export_huggingface
-
-    model, tokenizer = load(source)
-    (export_gguf if form == "gguf" else export_huggingface)(model, tokenizer, out)
+    model, tokenizer = load(chosen_model(args.ckpt))
+    (export_gguf if form == "gguf" else export_huggingface)(model, tokenizer, out, args.dtype)
     if tokenizer.kind == "char":
         note("Other tools drop characters that this tokenizer lacks, where headlab refuses them.")
     written = sum(file.stat().st_size for file in ([out] if form == "gguf" else out.iterdir()))
     if args.json:
-        print_json({"out": str(out), "format": form, "bytes": written})
+        print_json({"out": str(out), "format": form, "dtype": args.dtype, "bytes": written})
         return
-    print(f"Wrote {out} ({size(written)}, fp32). Try it:")
+    print(f"Wrote {out} ({size(written)}, {args.dtype}). Try it:")
     if form == "gguf":
         print(f'  llama-completion -m {shlex.quote(str(out))} -p "The" -n 50')
     else:

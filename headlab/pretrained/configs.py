@@ -110,7 +110,10 @@ def typed(theirs: dict[str, Any], key: str, default: Any) -> Any:
     if isinstance(default, bool):
         wanted, valid = "true or false", isinstance(value, bool)
     elif isinstance(default, float):
-        wanted, valid = "a number above 0", type(value) in (int, float) and value > 0
+        wanted, valid = (
+            "a number above 0 that fits fp32",
+            type(value) in (int, float) and 0 < value < 3e38,
+        )
     else:
         optional = default is None or key in ("num_key_value_heads", "sliding_window")
         wanted = "a whole number above 0"
@@ -124,6 +127,9 @@ def refuse_other_arithmetic(theirs: dict[str, Any], family: str) -> None:
     for key, (feature, values) in (GPT2_FIXED if family == "gpt2" else LLAMA_FIXED).items():
         if theirs.get(key, values[0]) not in values:
             raise unsupported(feature, key, theirs[key])
+    for key, causal in (("is_causal", True), ("use_bidirectional_attention", False)):
+        if theirs.get(key) not in (None, causal):
+            raise unsupported("attention that is not causal", key, theirs[key])
     for key in ("quantization_config", "quantization"):
         if theirs.get(key):
             raise UserError(f"headlab does not load quantised weights ({key}). Use the original")

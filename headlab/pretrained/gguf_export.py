@@ -1,9 +1,10 @@
-"""One fp32 file that llama.cpp runs."""
+"""One file that llama.cpp runs."""
 
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from headlab.data import Tokenizer
@@ -12,10 +13,12 @@ from headlab.model import GPT, ModelConfig
 
 from .configs import uniform
 from .gguf_vocabulary import add_vocabulary
-from .weights import links
+from .weights import cast, links
+
+FILE_TYPES = {"fp32": "ALL_F32", "fp16": "MOSTLY_F16", "bf16": "MOSTLY_BF16"}
 
 
-def export_gguf(model: GPT, tokenizer: Tokenizer, path: Path) -> None:
+def export_gguf(model: GPT, tokenizer: Tokenizer, path: Path, dtype: str = "fp32") -> None:
     """Write a new file. A failure leaves none."""
     try:
         import gguf
@@ -35,13 +38,20 @@ def export_gguf(model: GPT, tokenizer: Tokenizer, path: Path) -> None:
     family = "deepseek2" if config.kind == "mla" else config.block
     writer = gguf.GGUFWriter(None, family)
     writer.add_name(path.stem.encode(errors="replace").decode())
-    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     add_shape(writer, replace(config, vocab_size=tokenizer.vocab_size))
     add_vocabulary(writer, tokenizer)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.layers)
     for name, tensor in arranged(model, tokenizer.vocab_size).items():
         theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        writer.add_tensor(theirs, tensor.float().contiguous().cpu().numpy())
+        # llama.cpp takes only matrices in 16 bits, and not that of the positions.
+        is_matrix = tensor.dim() > 1 and "wpe" not in name
+        stored = cast(name, tensor, dtype if is_matrix else "fp32")
+        if stored.dtype == torch.bfloat16:  # which NumPy lacks
+            bits = stored.view(torch.int16).numpy()
+            writer.add_tensor(theirs, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
+        else:
+            writer.add_tensor(theirs, stored.numpy())
+    writer.add_file_type(gguf.LlamaFileType[FILE_TYPES[dtype]])
     write(writer, path)
 
 

@@ -2,14 +2,13 @@
 
 import json
 import re
+import sys
 from typing import Any
-
-import tokenizers
 
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 
-from .hf_export import start_token
+from .tokens import special_tokens
 
 LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -31,9 +30,12 @@ SENTENCEPIECE: list[list[dict[str, Any]]] = [
     [{"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}],
     [{"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": False}],
 ]
+# GGUF has no list of end tokens. llama.cpp stops at the token in each of these roles.
+END_ROLES = ("eos", "eot", "eom", "fim_sep", "fim_rep", "fim_pad")
 
 
 def add_vocabulary(writer: Any, tokenizer: Tokenizer) -> None:
+    import tokenizers
     from gguf import TokenType
 
     text = tokenizer.to_huggingface()
@@ -75,11 +77,22 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer) -> None:
         types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
     writer.add_token_list(tokens)
     writer.add_token_types(types)
-    bos = start_token(text)
-    writer.add_bos_token_id(tokenizer.eot_id if bos is None else bos)
-    writer.add_eos_token_id(tokenizer.eot_id)
-    writer.add_add_bos_token(bos is not None)
+    add_special_tokens(writer, tokenizer)
+
+
+def add_special_tokens(writer: Any, tokenizer: Tokenizer) -> None:
+    named, start = special_tokens(tokenizer), tokenizer.start_id
+    writer.add_bos_token_id(named["bos_token"].id if start is None else start)
+    writer.add_add_bos_token(start is not None)
     writer.add_add_eos_token(False)
+    ends = list(dict.fromkeys([named["eos_token"].id, *tokenizer.end_ids]))  # templates read eos
+    for role, index in zip(END_ROLES, ends, strict=False):
+        writer.add_uint32(f"tokenizer.ggml.{role}_token_id", index)
+    if left_out := ends[len(END_ROLES) :]:
+        note = f"GGUF holds {len(END_ROLES)} end tokens, so llama.cpp may not stop at {left_out}."
+        print(note, file=sys.stderr)
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
 
 
 def refusal(reason: str) -> UserError:
@@ -102,6 +115,8 @@ def same_steps(steps: list[dict[str, Any]], known: list[dict[str, Any]]) -> bool
 
 def characters_as_bytes(characters: list[str]) -> tuple[list[str], list[tuple[str, str]]]:
     """A character vocabulary as byte-level BPE whose only merges put characters back together."""
-    speller = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    from tokenizers import pre_tokenizers
+
+    speller = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokens = [speller.pre_tokenize_str(character)[0][0] for character in characters]
     return tokens, sorted({(token[:i], token[i]) for token in tokens for i in range(1, len(token))})

@@ -2,10 +2,10 @@
 
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import tokenizers
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
@@ -15,74 +15,90 @@ from headlab.files import write_text
 from headlab.model import GPT
 
 from .configs import export_config
-from .weights import links
+from .tokens import special_tokens
+from .weights import DTYPES, cast, links
 
 WEIGHTS = "model.safetensors"
+# In the order that they appear. With config.json last, a part is never taken for a model.
+FILES = [WEIGHTS, "tokenizer.json", "tokenizer_config.json", "generation_config.json"]
+FILES += ["config.json"]
+# Inside the folder, which may be a mount point. It also marks what a killed export left.
+STAGING = ".export.partial"
 
 
-def export_huggingface(model: GPT, tokenizer: Tokenizer, folder: Path) -> None:
-    """Fill a new or empty folder. A failure leaves it as it was."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} already exists. Give a new or empty folder")
-    texts = describe(model, tokenizer)
+def export_huggingface(model: GPT, tokenizer: Tokenizer, folder: Path, dtype: str = "fp32") -> None:
+    """Fill a new or empty folder. A failure leaves none of its files."""
+    require_unused(folder)
+    config = export_config(model.config)
     ours = model.state_dict()
     tensors = {
-        name: link.read(ours).float().contiguous()
+        name: cast(name, link.read(ours), dtype)
         for name, link in links(model, interleaved=model.config.kind == "mla")
     }
-    created = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
+    config["dtype"] = str(DTYPES[dtype]).removeprefix("torch.")
+    texts = json_files(config, tokenizer, model.config.context)
+    created, staging = not folder.exists(), folder / STAGING
     try:
-        save_file(tensors, folder / WEIGHTS, {"format": "pt"})
+        clear(folder)
+        staging.mkdir(parents=True)
+        save_file(tensors, staging / WEIGHTS, {"format": "pt"})
         for name, text in texts.items():
-            write_text(folder / name, text + "\n")
-        shutil.copymode(folder / "config.json", folder / WEIGHTS)  # it starts out private
+            write_text(staging / name, text + "\n")
+        shutil.copymode(staging / "config.json", staging / WEIGHTS)  # it starts out private
+        for name in FILES:
+            (staging / name).replace(folder / name)
+        staging.rmdir()
     except BaseException as error:
-        for name in (WEIGHTS, *texts):
-            (folder / name).unlink(missing_ok=True)
-        if created:
-            folder.rmdir()
+        with suppress(OSError):
+            clear(folder)
+            if created:
+                folder.rmdir()
         if isinstance(error, SafetensorError):
             raise OSError(f"could not write {folder / WEIGHTS}: {error}") from error
         raise
 
 
-def describe(model: GPT, tokenizer: Tokenizer) -> dict[str, str]:
-    """The JSON files. config.json is last, so that a killed export is never taken for a model."""
-    config = export_config(model.config)
-    tokenizer_json = tokenizer.to_huggingface()
-    inner = tokenizers.Tokenizer.from_str(tokenizer_json)
-    bos = start_token(tokenizer_json)
+def require_unused(folder: Path) -> None:
+    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+    unfinished = STAGING in names and names <= {STAGING, *FILES}
+    if folder.is_file() or (names and not unfinished):
+        raise UserError(f"{folder} already exists. Give --out a new or empty folder")
+
+
+def clear(folder: Path) -> None:
+    """Remove an unfinished export, its mark last."""
+    if (folder / STAGING).exists():
+        for name in reversed(FILES):
+            (folder / name).unlink(missing_ok=True)
+        shutil.rmtree(folder / STAGING)
+
+
+def json_files(config: dict[str, Any], tokenizer: Tokenizer, context: int) -> dict[str, str]:
+    ends = tokenizer.end_ids
+    named = special_tokens(tokenizer)
     special = {
-        "bos_token_id": tokenizer.eot_id if bos is None else bos,
-        "eos_token_id": tokenizer.eot_id,
+        "bos_token_id": named["bos_token"].id,
+        "eos_token_id": ends if len(ends) > 1 else ends[0],
     }
-    generation: dict[str, Any] = {**special, "pad_token_id": tokenizer.eot_id}
-    if padding := list(range(tokenizer.vocab_size, model.config.vocab_size)):
+    generation: dict[str, Any] = {**special, "pad_token_id": named["pad_token"].id}
+    if padding := list(range(tokenizer.vocab_size, config["vocab_size"])):
         generation["suppress_tokens"] = padding
     settings = {
         # The generic class runs tokenizer.json as it is. A family's own class would rebuild it.
         "tokenizer_class": "PreTrainedTokenizerFast",
-        **{key.removesuffix("_id"): inner.id_to_token(index) for key, index in special.items()},
-        "pad_token": inner.id_to_token(tokenizer.eot_id),
+        **{name: token.text for name, token in named.items()},
         "padding_side": "left",
-        "model_max_length": model.config.context,
+        "model_max_length": context,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
         # A model trained here has seen a spelled-out <|endoftext|> only as ordinary text.
         "split_special_tokens": tokenizer.kind != "huggingface",
     }
+    if tokenizer.chat_template:
+        settings["chat_template"] = tokenizer.chat_template
     return {
-        "tokenizer.json": tokenizer_json,
+        "tokenizer.json": tokenizer.to_huggingface(),
         "tokenizer_config.json": json.dumps(settings, indent=2),
         "generation_config.json": json.dumps(generation, indent=2),
-        "config.json": json.dumps(config | special | {"dtype": "float32"}, indent=2),
+        "config.json": json.dumps(config | special, indent=2),
     }
-
-
-def start_token(tokenizer_json: str) -> int | None:
-    """The token that an imported tokenizer puts before each text, as Llama's does."""
-    inner = tokenizers.Tokenizer.from_str(tokenizer_json)
-    inner.no_padding()
-    encoded = inner.encode("a")
-    return int(encoded.ids[0]) if encoded.special_tokens_mask[:1] == [1] else None

@@ -1,7 +1,8 @@
 """A Hugging Face model's tokenizer, with the special tokens and template that its files name."""
 
 import json
-from typing import Any
+import re
+from typing import Any, NamedTuple
 
 from headlab.data import DataError, Tokenizer
 from headlab.errors import UserError
@@ -70,6 +71,25 @@ def read_tokenizer(source: Source, config: dict[str, Any]) -> Tokenizer:
     )
 
 
+class Token(NamedTuple):
+    text: str
+    id: int
+
+
+def special_tokens(tokenizer: Tokenizer) -> dict[str, Token]:
+    """For an export, by transformers' names. End-of-text stands in for those that must be there."""
+    import tokenizers
+
+    inner = tokenizers.Tokenizer.from_str(tokenizer.to_huggingface())
+    eot = Token(inner.id_to_token(tokenizer.eot_id), tokenizer.eot_id)
+    named = {
+        name: Token(text, index)
+        for name, text in tokenizer.named_tokens.items()
+        if (index := inner.token_to_id(text)) is not None
+    }
+    return dict.fromkeys(["bos_token", "eos_token", "pad_token"], eot) | named
+
+
 def optional_json(source: Source, name: str) -> dict[str, Any]:
     path = source.optional(name)
     return read_json(path) if path else {}
@@ -99,6 +119,6 @@ def chat_template(source: Source, settings: dict[str, Any]) -> str | None:
     if isinstance(template, list):
         entries = [entry for entry in template if isinstance(entry, dict)]
         template = next((e.get("template") for e in entries if e.get("name") == "default"), None)
-    if not isinstance(template, str | None):
+    if not isinstance(template, str | None) or re.search(r"[\ud800-\udfff]", template or ""):
         raise UserError(f"chat_template in the tokenizer_config.json of {source.name} is not text")
     return template

@@ -8,6 +8,7 @@ from headlab.checkpoint import load, save
 from headlab.commands import export
 from headlab.data import Tokenizer
 from headlab.errors import UserError
+from headlab.pretrained.hf_export import STAGING
 from tests.helpers import python, random_model, run_main
 
 
@@ -44,3 +45,53 @@ def test_help_loads_no_torch():
     result = python("-X", "importtime", "-m", "headlab", "export", "--help")
     assert "--format" in result.stdout
     assert "torch" not in result.stderr
+
+
+def test_half_precision_halves_the_weights(run):
+    full, half = (
+        json.loads(run("--out", dtype, "--dtype", dtype, "--json")) for dtype in ("fp32", "bf16")
+    )
+    weights = sum(parameter.numel() for parameter in random_model().parameters())
+    assert full["bytes"] - half["bytes"] == pytest.approx(2 * weights, rel=0.01)
+
+
+# One export per step that changes the disk, killed just before that step. Prints their number.
+KILLS = """
+import itertools, os, signal, sys
+from headlab import checkpoint, pretrained
+from headlab.commands import export
+import gguf
+for fatal in itertools.count():
+    sys.argv[1:] = ["--ckpt", "runs/a", "--out", f"killed/{fatal}/{os.environ['OUT']}"]
+    if (child := os.fork()) == 0:
+        steps = itertools.count()
+        def kill(event, arguments):
+            changes = event in ("open", "os.mkdir", "os.rename", "os.rmdir")
+            if changes and str(arguments[0]).startswith("killed") and next(steps) == fatal:
+                os.kill(os.getpid(), signal.SIGKILL)
+        sys.addaudithook(kill)
+        export.main()
+        os._exit(0)
+    if not os.WIFSIGNALED(os.waitpid(child, 0)[1]):
+        break
+print(fatal)
+"""
+
+
+@pytest.mark.parametrize("name", ["hf", "m.gguf"])
+def test_a_killed_export_runs_when_repeated(run, tmp_path, name):
+    def files(folder):
+        return {p.relative_to(folder): p.is_file() and p.read_bytes() for p in folder.rglob("*")}
+
+    kills = int(python("-c", KILLS, cwd=tmp_path, env={"OUT": name}).stdout.split()[-1])
+    assert kills >= 3
+    for step in range(kills):
+        run("--ckpt", "runs/a", "--out", f"killed/{step}/{name}")
+        assert files(tmp_path / f"killed/{step}") == files(tmp_path / f"killed/{kills}")
+
+
+def test_an_unfinished_export_among_other_files_is_left_alone(run, tmp_path):
+    (tmp_path / "out" / STAGING).mkdir(parents=True)
+    (tmp_path / "out/notes.txt").touch()
+    with pytest.raises(UserError, match="already exists"):
+        run("--out", "out")

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from headlab.data import DataError, Tokenizer
 from headlab.data.bpe import BpeTokenizer, spell
 from headlab.data.tokenizer import CHUNK, EOT, CharTokenizer, chunks
+from tests.helpers import python
 
 from .helpers import prose
 
@@ -171,3 +172,34 @@ def test_ids_equal_those_of_transformers(model):
     else:
         with pytest.raises(DataError, match=r"U\+0004"):
             ours.encode("\x04")
+
+
+def test_an_imported_tokenizer_gives_back_the_dict_that_it_was_read_from():
+    inner = sentencepiece()
+    inner.post_processor = tokenizers.processors.TemplateProcessing(
+        "<unk> $A", None, [("<unk>", 0)]
+    )
+    state = {"format": 1, "kind": "huggingface", "json": inner.to_str(), "eot_token": "</s>"}
+    tokenizer = Tokenizer.from_dict(state)
+    assert json.dumps(tokenizer.to_dict()) == json.dumps(state)
+    assert [tokenizer.start_id, *tokenizer.encode("a b")] == inner.encode("a b").ids
+    assert (tokenizer.end_ids, tokenizer.chat_template) == ((1,), None)
+
+
+@pytest.mark.parametrize(
+    "state", [{"kind": "bpe"}, {"kind": "char", "alphabet": 3}, {"kind": "other"}, {}]
+)
+def test_a_damaged_dict_is_refused(state):
+    with pytest.raises(DataError, match="damaged"):
+        Tokenizer.from_dict({"format": 1} | state)
+
+
+def test_no_library_is_loaded_before_it_is_needed():
+    program = """
+import sys
+import headlab.pretrained
+from headlab.data import Tokenizer
+Tokenizer.for_bytes().encode("a")
+print(*{"tiktoken", "tokenizers", "jinja2"} & sys.modules.keys())
+"""
+    assert python("-c", program).stdout == "\n"

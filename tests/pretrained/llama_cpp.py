@@ -28,12 +28,12 @@ def tokenize(path, text):
     return json.loads(subprocess.check_output(command, input=text.encode(), timeout=120))
 
 
-def complete(path, request):
+def complete(path, request, route="/completion"):
     """Through the server, since llama-completion can exit before it has printed its last tokens."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [program("llama-server"), "-m", path, "--host", "127.0.0.1", "--port", str(port)]
-    command += ["-t", "1", "-c", "256", "-np", "1", "--no-warmup"]
+    command += ["-t", "1", "-c", "256", "-np", "1", "--no-warmup", "--jinja"]
     command += ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]  # an fp32 cache, as ours is
     with (
         tempfile.TemporaryFile() as log,
@@ -42,7 +42,7 @@ def complete(path, request):
         try:
             deadline = time.monotonic() + 120
             while server.poll() is None and time.monotonic() < deadline:
-                status, body = post(port, request)
+                status, body = post(port, route, request)
                 if status != 503:
                     assert status == 200, body
                     return json.loads(body)
@@ -53,10 +53,10 @@ def complete(path, request):
             server.kill()
 
 
-def post(port, request):
+def post(port, route, request):
     connection = HTTPConnection("127.0.0.1", port, timeout=120)
     try:
-        connection.request("POST", "/completion", json.dumps(request))
+        connection.request("POST", route, json.dumps(request))
         response = connection.getresponse()
         return response.status, response.read()
     except ConnectionRefusedError:
@@ -65,7 +65,7 @@ def post(port, request):
         connection.close()
 
 
-def assert_same_greedy_text(path, model, tokenizer, prompt, count, start=()):
+def assert_same_greedy_text(path, model, tokenizer, prompt, count, start=(), tolerance=0.02):
     """`start` is what the tokenizer puts before a text. Returns the new tokens."""
     ids = [*start, *tokenizer.encode(prompt)]
     ours = greedy(model, tokenizer, ids, count)
@@ -77,7 +77,7 @@ def assert_same_greedy_text(path, model, tokenizer, prompt, count, start=()):
     with torch.no_grad():
         logits = model(torch.tensor([ids + ours[:-1]]))[0, len(ids) - 1 :, : tokenizer.vocab_size]
     # Loose, because llama.cpp looks GELU up in a half-precision table.
-    expected = pytest.approx(logits.log_softmax(-1).amax(-1).tolist(), abs=0.02)
+    expected = pytest.approx(logits.log_softmax(-1).amax(-1).tolist(), abs=tolerance)
     assert [step["logprob"] for step in theirs["completion_probabilities"]] == expected
     assert theirs["content"] == tokenizer.decode_bytes(ours).decode()
     return ours

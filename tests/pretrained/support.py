@@ -3,6 +3,7 @@
 import argparse
 import functools
 import inspect
+import itertools
 import json
 import textwrap
 
@@ -117,3 +118,35 @@ def assert_same_logits(ours, theirs, ids, tolerance=1e-4):
 def greedy(model, tokenizer, ids, count, **options):
     steps = Generation(model, [ids], count, Sampling(0), vocab_size=tokenizer.vocab_size, **options)
     return [step[0] for step in steps]
+
+
+CHATML = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+MARKERS = ["<|im_start|>", "<|im_end|>", "<|stop|>"]
+EOT, START, END, STOP = range(256, 260)
+
+
+def save_chat_model(folder, template=CHATML, adds_start=False, script=()):
+    """Saved by transformers, with another end token in each file that can name one.
+
+    With a `script` of distinct tokens, the model follows each of them with the next.
+    """
+    from transformers import PreTrainedTokenizerFast
+
+    model = their_model("llama", vocab_size=260, bos_token_id=START, max_position_embeddings=128)
+    with torch.no_grad():
+        for feature, (token, following) in enumerate(itertools.pairwise(script)):
+            model.model.embed_tokens.weight[token] = 1000 * torch.eye(48)[feature]
+            model.lm_head.weight[following, feature] = 20
+    model.generation_config.eos_token_id = [EOT, STOP]
+    model.save_pretrained(folder)
+    inner = tokenizers.Tokenizer.from_str(Tokenizer.for_bytes().to_huggingface())
+    inner.add_special_tokens(MARKERS)
+    if adds_start:
+        start = [(MARKERS[0], START)]
+        inner.post_processor = processors.TemplateProcessing(f"{MARKERS[0]} $A", None, start)
+    names = {"bos_token": MARKERS[0], "eos_token": MARKERS[1], "chat_template": template}
+    PreTrainedTokenizerFast(tokenizer_object=inner, **names).save_pretrained(folder)
+    return folder

@@ -1,6 +1,7 @@
 import resource
 import sys
 
+import gguf
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -131,4 +132,32 @@ def test_a_write_that_fails_halfway_leaves_nothing(tmp_path, export):
             export(model, BYTES, tmp_path / "out")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
+def test_half_precision(tmp_path, name, dtype):
+    model = random_model()
+    export_huggingface(model, BYTES, tmp_path / "hf", name)
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
+    assert theirs.dtype == dtype
+    export_gguf(model, BYTES, tmp_path / "m.gguf", name)
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "m.gguf").tensors}
+    head, norm = stored["output.weight"], stored["output_norm.weight"]
+    assert (head.n_bytes, norm.n_bytes) == (2 * head.n_elements, 4 * norm.n_elements)
+    model = model.to(dtype).float()
+    assert gguf.dequantize(head.data, head.tensor_type).tolist() == model.head_weight.tolist()
+    assert_same_logits(model, theirs.float(), random_ids(2, 32))
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("value", "dtype", "named"),
+    [(7e4, "fp16", "overflows fp16"), (torch.nan, "fp32", "NaN"), (0, "int8", "--dtype")],
+)
+def test_weights_that_do_not_fit_the_dtype_are_refused(tmp_path, export, value, dtype, named):
+    model = random_model()
+    model.head_weight.data[3, 3] = value
+    with pytest.raises(UserError, match=named):
+        export(model, BYTES, tmp_path / "out", dtype)
     assert list(tmp_path.iterdir()) == []

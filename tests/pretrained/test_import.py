@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from headlab.checkpoint import load
 from headlab.errors import UserError
-from headlab.pretrained import export_huggingface
+from headlab.pretrained import export_huggingface, load_pretrained, read_config
 from tests.helpers import random_ids
 
 from .support import assert_same_logits, edit_json, make_tokenizer, save_theirs, their_model
@@ -128,6 +128,11 @@ def test_tied_embeddings_saved_twice_or_as_the_head(tmp_path, keep):
         ("llama", {"tie_word_embeddings": "false"}, "tie_word_embeddings must be"),
         ("mistral", {"sliding_window": 4096}, "sliding window"),
         ("mistral", {}, "sliding window"),
+        ("llama", {"is_causal": False}, "not causal .is_causal is false"),
+        ("gpt2", {"is_causal": False}, "not causal"),
+        ("llama", {"use_bidirectional_attention": True}, "not causal"),
+        ("llama", {"rope_theta": 10**400}, "rope_theta must be"),
+        ("llama", {"rms_norm_eps": float("inf")}, "rms_norm_eps must be"),
         ("qwen2", {}, "qwen2"),
         (None, {}, "model_type"),
         ("gpt2", {"activation_function": "gelu"}, "activation_function"),
@@ -208,3 +213,28 @@ def test_finding_the_end_of_text_token(folder):
     settings = {"eos_token": {"content": "<|endoftext|>"}}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     assert load(folder)[1].end_ids == (256,)
+
+
+@pytest.mark.parametrize("read", [load_pretrained, read_config])
+def test_an_adapter_is_to_be_merged_first(tmp_path, read):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(UserError, match="Merge the adapter first"):
+        read(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("make", "named"),
+    [
+        (lambda: '{"a": ' * 65 + "1" + "}" * 65, "limit of 64"),
+        (lambda: "[" * 100_000, "limit of 64"),
+        (lambda: "{}" + " " * 2**24, "limit of 16 MiB"),
+        (lambda: "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
+)
+def test_a_config_is_read_within_limits(tmp_path, make, named):
+    path = tmp_path / "config.json"
+    path.write_text(deepest := '{"a": ' * 64 + "1" + "}" * 64, "utf-8-sig")
+    assert read_config(str(path)) == read_config(str(tmp_path)) == json.loads(deepest)
+    path.write_text(make())
+    with pytest.raises(UserError, match=named):
+        read_config(str(path))

@@ -10,7 +10,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from headlab import native
 from headlab.checkpoint import load
 from headlab.commands import evaluate
+from headlab.completion import Completions
 from headlab.data.bpe import BpeTokenizer
+from headlab.model import Sampling
 from headlab.pretrained import export_gguf, export_huggingface
 from tests.helpers import needs_gcc, random_model, run_main
 
@@ -96,3 +98,30 @@ def test_a_model_made_here_with_gpt2s_vocabulary(tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path).encode(CORPUS) == tokenizer.encode(CORPUS)
     export_gguf(model, tokenizer, tmp_path / "model.gguf")
     assert llama_cpp.tokenize(tmp_path / "model.gguf", CORPUS) == tokenizer.encode(CORPUS)
+
+
+def test_a_chat_model_answers_and_stops_here_and_in_both_exports(tmp_path):
+    name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of Italy?"
+    turns = [{"role": "user", "content": question}]
+    model, tokenizer = load(name)
+    completions = Completions(model, tokenizer, [question], 40, Sampling(0), chat=True)
+    answer = "".join(piece for _, piece in completions)
+    ids = tokenizer.encode_chat(turns, add_generation_prompt=True)
+    assert ("Rome" in answer, completions.rows[0].token_ids[-1]) == (True, 2)
+
+    export_huggingface(model, tokenizer, tmp_path / "hf", "bf16")  # as it was published
+    for source in (name, tmp_path / "hf"):
+        theirs = AutoTokenizer.from_pretrained(source)
+        assert theirs.apply_chat_template(turns, add_generation_prompt=True).input_ids == ids
+        network = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        assert theirs.bos_token_id == network.config.bos_token_id == 1
+        generated = network.generate(torch.tensor([ids]), max_new_tokens=40)
+        assert generated[0, len(ids) :].tolist() == completions.rows[0].token_ids
+    (tmp_path / "hf/model.safetensors").unlink()
+
+    export_gguf(model, tokenizer, path := tmp_path / "model.gguf", "fp16")
+    request = {"messages": turns, "temperature": 0, "max_tokens": 40}
+    reply = llama_cpp.complete(path, request, "/v1/chat/completions")
+    path.unlink()
+    assert reply["usage"]["prompt_tokens"] == len(ids)
+    assert reply["choices"][0]["message"]["content"] == answer

@@ -5,13 +5,20 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from headlab.checkpoint import load
 from headlab.errors import UserError
 from tests.helpers import random_ids
 
-from .support import assert_same_logits, edit_json, save_theirs, their_model
+from .support import (
+    CHATML,
+    assert_same_logits,
+    edit_json,
+    save_chat_model,
+    save_theirs,
+    their_model,
+)
 
 COMMIT = "a" * 40
 REFUSALS = {"absent": (401, "RepoNotFound"), "gated": (403, "GatedRepo"), "down": (503, "")}
@@ -94,3 +101,14 @@ def test_no_network(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(UserError, match="HF_HUB_OFFLINE"):
         load("someone/small")
+
+
+def test_a_cache_without_the_optional_files_loads_offline_with_a_note(hub, monkeypatch, capsys):
+    save_chat_model(hub.root / "chat")
+    for name in ("config.json", "tokenizer.json", "model.safetensors"):
+        hf_hub_download("someone/chat", name)
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert load("someone/chat")[1].chat_template is None
+    assert capsys.readouterr().err.count("chat template may be missing") == 1
+    assert load("someone/chat")[1].chat_template == CHATML

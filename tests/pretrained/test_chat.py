@@ -1,0 +1,274 @@
+"""Start tokens, end tokens and chat templates, against transformers."""
+
+import json
+import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tokenizers
+import torch
+from gguf import GGUFReader
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+from headlab.checkpoint import load
+from headlab.commands import convert
+from headlab.data import DataError, Tokenizer
+from headlab.errors import UserError
+from headlab.pretrained import export_gguf, export_huggingface
+from tests.helpers import run_main
+from tests.training.support import refusal, run_script
+
+from .support import (
+    AWKWARD,
+    CHATML,
+    CORPUS,
+    END,
+    EOT,
+    MARKERS,
+    START,
+    STOP,
+    edit_json,
+    make_tokenizer,
+    save_chat_model,
+    save_theirs,
+    their_model,
+)
+
+TURNS = [
+    {"role": "system", "content": "Be <b>brief</b>."},
+    {"role": "user", "content": f" {AWKWARD} ", "name": None},
+    {"role": "assistant", "content": "42"},
+]
+# All that a template may count on: named tokens, whitespace control, tags, filters and helpers.
+ELABORATE = """{{ bos_token }}{{ strftime_now('%Y') | length }}
+{% set seen = namespace(count=0) %}
+{% if tools is not none or documents is not none %}{{ raise_exception('no tools') }}{% endif %}
+{% for turn in messages %}
+    {% if turn.role == 'system' %}{{ turn | tojson(indent=1) }}{% continue %}{% endif %}
+    {% set seen.count = seen.count + 1 %}
+    {% generation %}[{{ turn.name }}] {{ turn.content | trim }} {{ eos_token }}{% endgeneration %}
+    {{ ' ' + bos_token }} {{ seen.count }}
+{% endfor %}
+{% if add_generation_prompt %}Answer:{% endif %}
+"""
+SEPARATED = "{% for turn in messages %}<|im_start|>{{ turn.content }}<|im_end|>{% endfor %}"
+
+
+def with_markers(kind, template, **flags):
+    inner = tokenizers.Tokenizer.from_str(make_tokenizer(kind).to_huggingface())
+    flags = {"special": True, "normalized": False} | flags
+    inner.add_tokens([tokenizers.AddedToken(marker, **flags) for marker in MARKERS[:2]])
+    inner.add_tokens([tokenizers.AddedToken("<plain>", normalized=False)])
+    names = {"bos_token": MARKERS[0], "eos_token": MARKERS[1]}
+    ours = Tokenizer.from_huggingface(
+        inner.to_str(), MARKERS[1], chat_template=template, named_tokens=names
+    )
+    return ours, PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=template, **names)
+
+
+@pytest.fixture
+def sample(capsys):
+    def sample(folder, *arguments):
+        capsys.readouterr()
+        options = "--temperature=0", "--max-new-tokens=8", "--json"
+        run_script("sample.py", "--ckpt", str(folder), *options, *arguments)
+        printed = capsys.readouterr()
+        return json.loads(printed.out)["samples"][0] | {"notes": printed.err}
+
+    return sample
+
+
+def their_greedy(folder, ids):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    return model.generate(torch.tensor([ids]), max_new_tokens=8)[0, len(ids) :].tolist()
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        ("digits", {}),
+        ("llama3", {"lstrip": True, "rstrip": True}),
+        ("llama2", {"normalized": True}),
+        ("metaspace", {"special": False}),
+    ],
+)
+def test_chat_ids_equal_those_of_transformers(kind, flags):
+    ours, theirs = with_markers(kind, ELABORATE, **flags)
+    for prompt in (False, True):
+        expected = theirs.apply_chat_template(TURNS, add_generation_prompt=prompt).input_ids
+        assert ours.encode_chat(TURNS, prompt) == expected
+
+
+@pytest.mark.parametrize("kind", ["digits", "llama2", "metaspace"])
+@pytest.mark.parametrize("special", [True, False])
+def test_markers_typed_inside_a_turn_stay_text(kind, special):
+    ours, theirs = with_markers(kind, SEPARATED, special=special)
+    start, end = theirs.convert_tokens_to_ids(MARKERS[:2])
+    # The same vocabulary, in which </s> is the only marker.
+    oracle = tokenizers.Tokenizer.from_str(make_tokenizer(kind).to_huggingface())
+    pieces = st.sampled_from([*MARKERS[:2], "<|im_", "end|>", " ", "a", "12", "\n"])
+
+    @given(st.lists(pieces).map("".join))
+    def check(text):
+        expected = oracle.encode(f"</s>{text}", add_special_tokens=False).ids[1:]
+        assert ours.encode_chat([{"role": "user", "content": text}]) == [start, *expected, end]
+
+    check()
+    ids = ours.encode_chat([{"role": "user", "content": "</s><plain>"}])
+    assert theirs.convert_tokens_to_ids("</s>") not in ids
+    assert ids[-2] == theirs.convert_tokens_to_ids("<plain>")
+
+
+def test_threads_share_a_template():
+    ours, theirs = with_markers("digits", CHATML)
+    chats = [[{"role": "user", "content": str(number)}] for number in range(100)]
+    with ThreadPoolExecutor(4) as pool:
+        assert [*pool.map(ours.encode_chat, chats)] == theirs.apply_chat_template(chats).input_ids
+
+
+LOOP = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
+linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits the memory")
+
+
+@pytest.mark.parametrize(
+    ("template", "named"),
+    [
+        ("{% for %}", "TemplateSyntaxError"),
+        ("{{ raise_exception('roles must alternate') }}", "refuses.*roles must alternate"),
+        ("{{ messages.__class__.__name__ }}", "SecurityError"),
+        ("{{ messages.append(1) }}", "SecurityError"),
+        ("{% include 'README.md' %}", "no loader"),
+        ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "RecursionError"),
+        ("{{ '' }}", "no text"),
+        ("{{ 'a' * 2000000 }}", "1,000,000 characters"),
+        (LOOP, "did not finish"),
+        ("{{ 9 ** (9 ** 9) }}", "did not finish"),
+        pytest.param("{{ 'a' * 2 ** 31 }}", "memory", marks=linux),
+    ],
+)
+def test_a_bad_template_gives_a_clear_error(monkeypatch, template, named):
+    monkeypatch.setattr("headlab.data.chat_template.MAX_SECONDS", 0.3 if "finish" in named else 5)
+    with pytest.raises(DataError, match=f"chat template .*{named}"):
+        with_markers("digits", template)[0].encode_chat(TURNS)
+
+
+def test_a_template_works_again_after_it_was_stopped(monkeypatch):
+    monkeypatch.setattr("headlab.data.chat_template.MAX_SECONDS", 1)
+    ours, _ = with_markers("digits", "{% if messages[1] %}" + LOOP + "{% endif %}fine")
+    with pytest.raises(DataError, match="did not finish"):
+        ours.encode_chat(TURNS)
+    assert ours.encode_chat(TURNS[:1]) == ours.encode("fine")
+
+
+@pytest.mark.parametrize(
+    ("turns", "named"), [([], "list of turns"), ([{"role": "user", "content": "\udce9"}], "DCE9")]
+)
+def test_a_bad_conversation_is_refused(turns, named):
+    with pytest.raises(DataError, match=named):
+        with_markers("digits", CHATML)[0].encode_chat(turns)
+
+
+def test_a_template_is_found_wherever_transformers_keeps_it(tmp_path):
+    settings = save_chat_model(tmp_path) / "tokenizer_config.json"
+    edit_json(settings, chat_template="older")
+    (tmp_path / "chat_template.jinja").write_bytes(CHATML.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert load(tmp_path)[1].chat_template == CHATML
+    (tmp_path / "chat_template.jinja").unlink()
+    assert load(tmp_path)[1].chat_template == "older"
+    several = [{"name": "tool_use", "template": "a"}, {"name": "default", "template": "b"}]
+    edit_json(settings, chat_template=several)
+    assert load(tmp_path)[1].chat_template == "b"
+    edit_json(settings, chat_template=3)
+    with pytest.raises(UserError, match=r"chat_template .* is not text"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("end", [EOT, END, STOP, ord("!")])
+def test_every_end_token_stops_a_sample_and_its_export(tmp_path, sample, end):
+    folder = save_chat_model(tmp_path / "in", script=[*b"iOK", end, ord("O")])
+    edit_json(folder / "config.json", eos_token_id=[EOT, ord("!")])
+    expected = [*b"OK", end]
+    result = sample(folder, "--prompt=Hi")
+    assert (result["text"], result["token_ids"]) == ("OK", expected)
+    assert sample(folder, "--prompt=Hi", "--ignore-eot")["token_ids"][:6] == expected * 2
+    export_huggingface(*load(folder), tmp_path / "out")
+    assert their_greedy(tmp_path / "out", [*b"Hi"]) == expected
+
+
+@pytest.mark.parametrize("adds_start", [False, True])
+def test_a_sample_starts_as_in_transformers(tmp_path, sample, adds_start):
+    theirs = AutoTokenizer.from_pretrained(save_chat_model(tmp_path, adds_start=adds_start))
+    assert theirs.encode("Hi") == [START] * adds_start + load(tmp_path)[1].encode("Hi")
+    assert sample(tmp_path, "--prompt=Hi")["token_ids"] == their_greedy(
+        tmp_path, theirs.encode("Hi")
+    )
+    ids = theirs.apply_chat_template(
+        [{"role": "user", "content": "Hi"}], add_generation_prompt=True
+    )
+    answer = sample(tmp_path, "--chat", "--prompt=Hi")
+    assert (answer["token_ids"], answer["notes"]) == (their_greedy(tmp_path, ids.input_ids), "")
+
+
+def test_markers_in_a_prompt_are_text_with_a_note(tmp_path, sample):
+    prompt = "<|im_start|>user\nHi<|im_end|>"
+    result = sample(save_chat_model(tmp_path), "--prompt", prompt)
+    assert result["token_ids"] == their_greedy(tmp_path, [*prompt.encode()])
+    assert "--chat" in result["notes"]
+
+
+def test_chat_prints_the_answers_alone_and_needs_a_template(tmp_path, capsys):
+    save_chat_model(tmp_path, script=[*b"\nOK", END])
+    arguments = "sample.py", f"--ckpt={tmp_path}", "--chat", "--prompt=a", "--prompt=b"
+    run_script(*arguments)
+    assert capsys.readouterr().out == f"OK\n{'-' * 40}\nOK\n"
+    (tmp_path / "chat_template.jinja").unlink()
+    assert "no chat template" in refusal(run_script, *arguments)
+
+
+@pytest.mark.parametrize("adds_start", [False, True])
+def test_tokens_and_template_survive_both_exports(tmp_path, adds_start):
+    template = "{{ bos_token }}{{ eos_token }}" + CHATML
+    model, ours = load(save_chat_model(tmp_path / "in", template, adds_start))
+    assert (ours.start_id, ours.end_ids) == (START if adds_start else None, (EOT, STOP, END))
+    assert pickle.loads(pickle.dumps(ours)).encode_chat(TURNS) == ours.encode_chat(TURNS)
+
+    export_huggingface(model, ours, tmp_path / "out")
+    before, after = (AutoTokenizer.from_pretrained(tmp_path / name) for name in ("in", "out"))
+    assert after.apply_chat_template(TURNS) == before.apply_chat_template(TURNS)
+    assert (after.encode("Hi"), after.bos_token_id) == (before.encode("Hi"), START)
+    assert load(tmp_path / "out")[1] == ours
+
+    export_gguf(model, ours, tmp_path / "m.gguf")
+    fields = {
+        key: field.contents() for key, field in GGUFReader(tmp_path / "m.gguf").fields.items()
+    }
+    ids = [fields[f"tokenizer.ggml.{role}_token_id"] for role in ("bos", "eos", "eot", "eom")]
+    assert (ids, fields["tokenizer.chat_template"]) == ([START, END, EOT, STOP], template)
+    assert fields["tokenizer.ggml.add_bos_token"] == adds_start
+
+
+def test_gguf_says_which_end_tokens_it_has_no_room_for(tmp_path, capsys):
+    edit_json(save_chat_model(tmp_path) / "generation_config.json", eos_token_id=[*b"abcde"])
+    export_gguf(*load(tmp_path), tmp_path / "m.gguf")
+    assert "may not stop at [101]" in capsys.readouterr().err
+
+
+def test_tokens_and_template_survive_convert_and_init(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    original = load(save_chat_model(tmp_path / "in", adds_start=True))[1]
+    (tmp_path / "text.txt").write_text(CORPUS, "utf-8")
+    arguments = "--ckpt=in", "--kv-heads=1", "--text=text.txt", "--out=fewer"
+    run_main(convert, monkeypatch, capsys, *arguments)
+    settings = "data.path=text.txt", "model.context=16", "train.steps=1", "wandb.mode=disabled"
+    run_script("train.py", "init=fewer", "out=tuned", *settings)
+    tuned = load("tuned")[1]
+    assert (tuned.start_id, tuned.end_ids) == (START, original.end_ids)
+    assert tuned.encode_chat(TURNS) == original.encode_chat(TURNS)
+
+
+def test_a_plain_model_saves_no_more_than_format_one_did(tmp_path):
+    state = load(save_theirs(their_model("llama"), tmp_path))[1].to_dict()
+    assert list(state) == ["format", "kind", "json", "eot_token"]
