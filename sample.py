@@ -2,7 +2,14 @@
 
 import argparse
 
-from headlab.commands.common import add_model_argument, chosen_model, make_parser, note, print_json
+from headlab.commands.common import (
+    add_device_arguments,
+    add_model_argument,
+    chosen_model,
+    make_parser,
+    note,
+    print_json,
+)
 from headlab.errors import terminal
 from headlab.wording import size
 
@@ -21,10 +28,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--seed", type=int, default=0, help="default: 0")
     add("--no-cache", action="store_true", help="recompute the whole context for each token")
     add("--ignore-eot", action="store_true", help="continue past the end of a document or turn")
-    add("--device", default="auto", help="cpu, cuda, cuda:N or mps (default: the best one here)")
-    add(
-        "--compile", action="store_true", help="decode with one static graph; on CUDA, a CUDA graph"
-    )
+    add("--compile", action="store_true", help="fuse the decoding step with torch.compile")
+    add_device_arguments(parser)
     args = parser.parse_args()
     if args.chat and not args.prompt:
         parser.error("--chat needs a --prompt to answer")
@@ -34,13 +39,15 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     from headlab import checkpoint  # these load torch, which --help does not need
-    from headlab.completion import Completions, to_device
+    from headlab.completion import Completions
+    from headlab.devices import to_device
     from headlab.model import Sampling
 
     sampling = Sampling(args.temperature, args.top_k, args.top_p, args.seed)
     model, tokenizer = checkpoint.load(chosen_model(args.ckpt))
+    model = to_device(model, args.device, args.dtype)
     completions = Completions(
-        to_device(model, args.device),
+        model,
         tokenizer,
         args.prompt or [""],
         args.max_new_tokens,

@@ -4,24 +4,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
-
 from headlab import native
 from headlab.data import Tokenizer
-from headlab.devices import has_bf16
 from headlab.errors import UserError
-from headlab.model import GPT, Generation, Sampling, keep_freed_memory
-
-
-def to_device(model: GPT, name: str) -> GPT:
-    """On CUDA in bf16 where the card has it: flash attention needs half precision."""
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    present = [*["cuda"][: len(gpus)], *gpus, *["mps"][: torch.backends.mps.is_available()], "cpu"]
-    if name not in ("auto", *present):
-        raise UserError(f"--device {name} is not here. Use one of {', '.join(present)}")
-    keep_freed_memory()
-    device = torch.device(present[0] if name == "auto" else name)
-    return model.to(device, torch.bfloat16 if has_bf16(device) else torch.float32)
+from headlab.model import GPT, Generation, Sampling
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str, chat: bool) -> list[int]:
@@ -32,7 +18,7 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str, chat: bool) -> list[int]:
         turn = {"role": "user", "content": prompt}
         return tokenizer.encode_chat([turn], add_generation_prompt=True)
     start = [] if tokenizer.start_id is None else [tokenizer.start_id]
-    return start + tokenizer.encode(prompt) or [tokenizer.eot_id]
+    return (start + tokenizer.encode(prompt)) or [tokenizer.eot_id]
 
 
 class Row:

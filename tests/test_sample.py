@@ -42,6 +42,10 @@ def test_the_newest_run_streams_what_json_reports(sample, capsys):
     assert sample("--prompt", "abc", "--no-cache")["samples"] == result["samples"]
 
 
+def test_half_precision_halves_the_cache(sample):
+    assert 2 * sample("--dtype=bf16")["kv_cache_bytes"] == sample("--dtype=fp32")["kv_cache_bytes"]
+
+
 def test_an_empty_prompt_and_zero_new_tokens(sample):
     assert len(sample("--prompt", "")["samples"][0]["token_ids"]) == 40
     assert sample("--max-new-tokens=0")["samples"] == [{"prompt": "", "text": "", "token_ids": []}]

@@ -175,7 +175,13 @@ def refuse_other_mla(theirs: dict[str, Any], ours: dict[str, Any]) -> None:
 
 
 def uniform(config: ModelConfig) -> ModelConfig:
-    """The same shape with no per-layer groups, which no other tool reads."""
+    """The same shape, described as other tools need it: with all layers alike."""
+    if not config.is_stock:
+        kinds = sorted({spec.kind for spec in config.pattern} - {"grouped"}) or [config.kind]
+        raise UserError(
+            f"this model's attention ({', '.join(kinds)}) cannot be exported: other tools would "
+            "compute something else. Only plain MHA, GQA, MQA and MLA can"
+        )
     layers = {config.group_sizes(layer) for layer in range(config.layers)}
     groups = next(iter(layers))
     if len(layers) > 1 or len(set(groups)) != 1:

@@ -10,18 +10,24 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from headlab.data import Tokenizer
+from headlab.devices import DTYPES
 from headlab.errors import UserError
 from headlab.files import write_text
 from headlab.model import GPT
 
 from .configs import export_config
 from .tokens import special_tokens
-from .weights import DTYPES, cast, links
+from .weights import cast, links
 
 WEIGHTS = "model.safetensors"
 # In the order that they appear. With config.json last, a part is never taken for a model.
-FILES = [WEIGHTS, "tokenizer.json", "tokenizer_config.json", "generation_config.json"]
-FILES += ["config.json"]
+FILES = [
+    WEIGHTS,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "generation_config.json",
+    "config.json",
+]
 # Inside the folder, which may be a mount point. It also marks what a killed export left.
 STAGING = ".export.partial"
 

@@ -9,8 +9,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from headlab.data import Tokenizer
+from headlab.devices import require_memory
 from headlab.errors import UserError
-from headlab.model import GPT, ModelConfig
+from headlab.model import GPT, ModelConfig, count_parameters
 
 from .configs import import_config
 from .source import MAX_TABLE_BYTES, Source, read_json
@@ -30,6 +31,9 @@ def load_pretrained(folder_or_id: str) -> tuple[GPT, Tokenizer]:
         config = import_config(theirs)
     except UserError as error:
         raise UserError(f"cannot load {source.name}: in its config.json, {error}") from None
+    parameters = count_parameters(config)
+    what = f"the {parameters:,} parameters of {source.name}, in fp32,"
+    require_memory(4 * parameters, torch.device("cpu"), what, "Choose a smaller model")
     tokenizer = read_tokenizer(source, theirs)
     if tokenizer.vocab_size > config.vocab_size:
         raise UserError(

@@ -81,7 +81,7 @@ def special_tokens(tokenizer: Tokenizer) -> dict[str, Token]:
     import tokenizers
 
     inner = tokenizers.Tokenizer.from_str(tokenizer.to_huggingface())
-    eot = Token(inner.id_to_token(tokenizer.eot_id), tokenizer.eot_id)
+    eot = Token(str(inner.id_to_token(tokenizer.eot_id)), tokenizer.eot_id)
     named = {
         name: Token(text, index)
         for name, text in tokenizer.named_tokens.items()

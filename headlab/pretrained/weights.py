@@ -10,10 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from headlab.devices import DTYPES
 from headlab.errors import UserError
 from headlab.model import GPT
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # Their module: ours, then the parts of it that theirs holds. * is the layer.
 LLAMA = {

@@ -10,7 +10,7 @@ from headlab.checkpoint import load
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.pretrained import export_gguf, export_huggingface
-from tests.helpers import random_ids, random_model
+from tests.helpers import OWN_KINDS, random_ids, random_model
 
 from .support import AWKWARD, CORPUS, KINDS, assert_same_logits, greedy, make_tokenizer
 
@@ -87,6 +87,7 @@ def test_the_weights_are_as_readable_as_the_other_files(tmp_path):
         ("gqa", {"groups": ((4, 3), (4, 3))}, "pruned unevenly"),
         ("mha", {"block": "gpt2"}, "8 heads of 8 and width 32"),
         ("mla", {"block": "gpt2", "head_dim": 4}, "GPT-2's block with MLA"),
+        *((kind, {}, f"{kind}.* cannot be exported") for kind in OWN_KINDS),
     ],
 )
 def test_what_a_format_cannot_express_is_refused(tmp_path, export, kind, changes, reason):

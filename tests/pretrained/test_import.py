@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from headlab.checkpoint import load
 from headlab.errors import UserError
-from headlab.pretrained import export_huggingface, load_pretrained, read_config
+from headlab.pretrained import export_huggingface, read_config
 from tests.helpers import random_ids
 
 from .support import assert_same_logits, edit_json, make_tokenizer, save_theirs, their_model
@@ -133,6 +133,10 @@ def test_tied_embeddings_saved_twice_or_as_the_head(tmp_path, keep):
         ("llama", {"use_bidirectional_attention": True}, "not causal"),
         ("llama", {"rope_theta": 10**400}, "rope_theta must be"),
         ("llama", {"rms_norm_eps": float("inf")}, "rms_norm_eps must be"),
+        ("llama", {"num_hidden_layers": 10**9}, "layers must be at most"),
+        ("llama", {"num_attention_heads": 10**12 + 39, "head_dim": 2}, "heads must be at most"),
+        ("gpt2", {"n_positions": 10**30}, "context must be at most"),
+        ("llama", {"hidden_size": 2**17, "intermediate_size": 2**21}, r"would take [\d.]+ TiB"),
         ("qwen2", {}, "qwen2"),
         (None, {}, "model_type"),
         ("gpt2", {"activation_function": "gelu"}, "activation_function"),
@@ -215,7 +219,7 @@ def test_finding_the_end_of_text_token(folder):
     assert load(folder)[1].end_ids == (256,)
 
 
-@pytest.mark.parametrize("read", [load_pretrained, read_config])
+@pytest.mark.parametrize("read", [load, read_config])
 def test_an_adapter_is_to_be_merged_first(tmp_path, read):
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     with pytest.raises(UserError, match="Merge the adapter first"):
