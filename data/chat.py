@@ -15,7 +15,8 @@ from .tokenizer_base import Tokenizer, utf8
 class Chat:
     def __init__(self, tokenizer: Tokenizer, check_characters: Callable[[str], None]) -> None:
         self._json, self._check_characters = tokenizer.to_huggingface(), check_characters
-        self._template = Template(tokenizer.chat_template or "", tokenizer.named_tokens)
+        named = {name: token for name, token in tokenizer.named_tokens.items() if token}
+        self._template = Template(tokenizer.chat_template or "", named)
         # Digits, which no filter changes, and too many for a text to hold by chance.
         secret = str(10**29 + secrets.randbelow(10**29))
         markers = sorted(tokenizer.markers, key=len, reverse=True)

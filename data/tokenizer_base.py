@@ -155,11 +155,10 @@ class Tokenizer(ABC):
         named_tokens: Mapping[str, str] = {},
     ) -> "Tokenizer":
         """`end_ids` are the end tokens other than `eot_token`."""
-        extras = {"end_ids": " ".join(map(str, end_ids)), "chat_template": chat_template}
-        extras |= named_tokens
         state = {"format": FORMAT, "kind": "huggingface", "json": tokenizer_json}
+        extras = {"end_ids": " ".join(map(str, end_ids)), "chat_template": chat_template}
         given = {key: value for key, value in extras.items() if value}
-        return Tokenizer.from_dict(state | {"eot_token": eot_token} | given)
+        return Tokenizer.from_dict({**state, "eot_token": eot_token, **given, **named_tokens})
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Tokenizer) and self.to_dict() == other.to_dict()

@@ -93,6 +93,7 @@ def json_files(config: dict[str, Any], tokenizer: Tokenizer, context: int) -> di
         # The generic class runs tokenizer.json as it is. A family's own class would rebuild it.
         "tokenizer_class": "PreTrainedTokenizerFast",
         **{name: token.text for name, token in named.items()},
+        **{name: token or None for name, token in tokenizer.named_tokens.items()},
         "padding_side": "left",
         "model_max_length": context,
         "model_input_names": ["input_ids", "attention_mask"],

@@ -57,6 +57,8 @@ def read_tokenizer(source: Source, config: dict[str, Any]) -> Tokenizer:
         and 0 <= index < bare.vocab_size
         and (index in added or index != default)
     ]
+    # A template sees only what the tokenizer's own settings name. "" stands for none.
+    named |= {name: "" for name in NAMES if name in (template or "") and not spelled[name]}
     # Only what matters is saved, so that a plain model's corpus keeps its data_hash.
     named = {
         name: token

@@ -250,6 +250,16 @@ def test_tokens_and_template_survive_both_exports(tmp_path, adds_start):
     assert fields["tokenizer.ggml.add_bos_token"] == adds_start
 
 
+def test_a_token_that_the_tokenizer_does_not_name_is_not_made_up(tmp_path):
+    folder = save_chat_model(tmp_path / "in", "{{ bos_token }}{{ pad_token }}" + CHATML)
+    edit_json(folder / "tokenizer_config.json", bos_token=None)
+    model, ours = load(folder)
+    export_huggingface(model, ours, tmp_path / "out")
+    for source in (folder, tmp_path / "out"):
+        theirs = AutoTokenizer.from_pretrained(source)
+        assert theirs.apply_chat_template(TURNS[:1]).input_ids == ours.encode_chat(TURNS[:1])
+
+
 def test_gguf_says_which_end_tokens_it_has_no_room_for(tmp_path, capsys):
     edit_json(save_chat_model(tmp_path) / "generation_config.json", eos_token_id=[*b"abcde"])
     export_gguf(*load(tmp_path), tmp_path / "m.gguf")
