@@ -1,14 +1,21 @@
 """The cache folder: entries that are whole or absent, found by the content of their sources."""
 
+import errno
 import hashlib
 import json
 import os
+import random
 import shutil
 import time
+import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from .messages import DataError, say
+
+BLOCK = 1 << 22  # bytes under one checksum
+SAMPLED_BLOCKS = 16  # of a file that was not touched, checked at each start
 
 
 def root() -> Path:
@@ -29,7 +36,7 @@ def digest(*values: object) -> str:
 def entry(name: str, build: Callable[[Path], None]) -> Path:
     """The folder `name`. If it is missing or damaged, one process builds it and the others wait."""
     folder = root() / name
-    if _whole(folder):
+    if _intact(folder):
         return folder
     from filelock import FileLock, Timeout
 
@@ -46,36 +53,75 @@ def entry(name: str, build: Callable[[Path], None]) -> Path:
         ) from None
     scratch = Path(f"{folder}.partial")
     try:
-        if not _whole(folder):
+        if not _intact(folder):
+            if (folder / "checksums.json").exists():
+                say(f"{folder} is damaged, so it is built again")
             for stale in (folder, scratch):
                 shutil.rmtree(stale, ignore_errors=True)
             scratch.mkdir()
             build(scratch)
-            sizes = {file.name: file.stat().st_size for file in scratch.iterdir()}
-            (scratch / "sizes.json").write_text(json.dumps(sizes))
+            sums = {
+                file.name: [file.stat().st_size, _checksums(file)]
+                for file in list(scratch.iterdir())
+            }
+            (scratch / "checksums.json").write_text(json.dumps(sums))
+            (scratch / "stamps").write_text(digest([_stamp(scratch / name) for name in sums]))
             for file in scratch.iterdir():
                 with file.open("r+b") as handle:
                     os.fsync(handle.fileno())
             scratch.rename(folder)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise DataError(
+            f"Cannot write the cache in {root()}: {error.strerror}. "
+            "Free some space, or set HEADLAB_CACHE to a folder on another disk."
+        ) from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
         lock.release()
     return folder
 
 
-def _whole(folder: Path) -> bool:
+def _intact(folder: Path) -> bool:
+    """Files that were touched are checked in full. Of the rest, a new sample of blocks is."""
     try:
-        sizes = json.loads((folder / "sizes.json").read_text())
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError):
+        sums = json.loads((folder / "checksums.json").read_text())
+        stamps = digest([_stamp(folder / name) for name in sums])
+        touched = (folder / "stamps").read_bytes() != stamps.encode()
+        for name, (size, expected) in sums.items():
+            count = len(expected) if touched else min(len(expected), SAMPLED_BLOCKS)
+            blocks = sorted(random.SystemRandom().sample(range(len(expected)), count))
+            same = _checksums(folder / name, blocks) == [expected[block] for block in blocks]
+            if not same or (folder / name).stat().st_size != size:
+                (folder / "stamps").unlink()  # or the next sample could miss the damage
+                return False
+    except (OSError, ValueError, TypeError, AttributeError):  # the list itself may be damaged
         return False
+    if touched:
+        with suppress(OSError):  # a read-only cache is checked in full each time
+            (folder / "stamps").write_text(stamps)
+    return True
+
+
+def _checksums(file: Path, blocks: Sequence[int] | None = None) -> list[int]:
+    sums = []
+    with file.open("rb") as handle:
+        for block in range(-(-file.stat().st_size // BLOCK)) if blocks is None else blocks:
+            handle.seek(block * BLOCK)
+            sums.append(zlib.crc32(handle.read(BLOCK)))
+    return sums
+
+
+def _stamp(file: Path) -> tuple[int, int, int, int]:
+    stat = file.stat()
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def content_hash(files: Sequence[Path]) -> str:
     """A hash of the files' names and bytes. They are read again only if one was touched."""
     now = time.time()
-    stats = [file.stat() for file in files]
-    stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
+    stamps = [_stamp(file) for file in files]
 
     def compute() -> str:
         hashes = []
@@ -88,7 +134,7 @@ def content_hash(files: Sequence[Path]) -> str:
         (folder / "hash").write_text(compute())
 
     # File clocks are coarse: a file written just now could change again and keep its stamp.
-    if any(abs(now - stat.st_ctime) < 2 for stat in stats):
+    if any(abs(now - changed / 1e9) < 2 for *_, changed in stamps):
         return compute()
     folder = entry(f"stamps/{digest(list(map(str, files)), stamps)}", remember)
     return (folder / "hash").read_text()

@@ -38,7 +38,10 @@ def read_shakespeare(notes: Notes) -> Iterator[list[str]]:
             )
         (folder / "input.txt").write_bytes(content)
 
-    yield [(cache.entry("downloads/shakespeare", download) / "input.txt").read_text("utf-8")]
+    file = cache.root() / "downloads/shakespeare/input.txt"
+    if not file.is_file() or hashlib.sha256(file.read_bytes()).hexdigest() != SHAKESPEARE_SHA256:
+        cache.entry("downloads/shakespeare", download)
+    yield [file.read_text("utf-8")]
 
 
 def model_file(model: str, name: str) -> Path:
