@@ -7,7 +7,7 @@ from .messages import DataError
 
 PRESETS = ("python", "shakespeare", "wikitext", "tinystories", "fineweb_edu")
 TOKENIZERS = ("bpe", "char", "bytes", "gpt2")
-FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet")
+FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet", "arrow")
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|"}
 
 

@@ -20,9 +20,15 @@ from .sources import Source, open_sources
 from .spool import SEPARATOR, Split, Spool
 from .tokenizer import CharTokenizer, Ids, Tokenizer
 
-VERSION = 1  # raise it when the same input would give other tokens
+VERSION = 2  # raise it when the same input would give other tokens
 BYTES_PER_TOKEN = 5  # read for each of `max_tokens`; fixed, so that all tokenizers share a split
 SAMPLE_BYTES = 2048  # of BPE training text for each token of the vocabulary
+_MARKERS = (
+    "read {n} spelled-out end marker{s}, such as <|endoftext|>, as ordinary text; "
+    "to end documents there, save each as a file or a JSON Lines record"
+)
+
+_Piece = tuple[int, int, Ids]  # bytes of text, separators between documents, and all their ids
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,8 +85,9 @@ def _build(
         tokenizer = BpeTokenizer.gpt2()  # a failed download should not wait for the reading
     max_tokens = data.max_tokens or source.max_tokens
     limit = max_tokens and max_tokens * BYTES_PER_TOKEN
-    val_spool = val_source and _spool(folder / "val.spool", val_source, val_source.max_bytes, notes)
-    spool = _spool(folder / "train.spool", source, limit, notes)
+    chat = tokenizer if isinstance(tokenizer, Tokenizer) and tokenizer.chat_template else None
+    val_spool = val_source and _spool(folder / "val", val_source, val_source.max_bytes, chat, notes)
+    spool = _spool(folder / "train", source, limit, chat, notes)
     if val_spool:
         train, val = spool.without(val_spool, notes), val_spool.whole()
         if not train.size:
@@ -94,8 +101,8 @@ def _build(
         tokenizer = _learn(tokenizer, train, val, notes)
 
     try:
-        stored = _store(folder / "train.bin", train, tokenizer, max_tokens)
-        val_stored = _store(folder / "val.bin", val, tokenizer, None)
+        stored = _store(folder / "train.bin", spool, train, tokenizer, max_tokens)
+        val_stored = _store(folder / "val.bin", val_spool or spool, val, tokenizer, None)
     except DataError as error:
         raise DataError(f"{source.name}: {error}") from None
     if spool.cut_short or stored.tokens == max_tokens:
@@ -105,6 +112,10 @@ def _build(
     val_hash = hashlib.sha256()
     for chunk in val.chunks():
         val_hash.update(chunk)
+    if chat and (val_spool or spool).has_chats:  # the text that is scored is the template's
+        val_hash.update(str(chat.chat_template).encode())
+    if spool.has_chats:
+        notes.add("conversations are in the model's chat template")
     # A document whose end was held out is in both splits, and counts once.
     shared = not val_spool and not np.isin(val.starts, spool.starts).all()
     facts = {
@@ -121,8 +132,11 @@ def _build(
         file.unlink()
 
 
-def _spool(path: Path, source: Source, limit: int | None, notes: Notes) -> Spool:
-    spool = Spool(path, source.read(notes), limit)
+def _spool(
+    path: Path, source: Source, limit: int | None, chat: Tokenizer | None, notes: Notes
+) -> Spool:
+    spool = Spool(path.with_suffix(".spool"), source.read(notes), limit, chat)
+    notes.add(_MARKERS, source.name, spool.markers)
     if not len(spool.ends):
         raise no_text(source.name, notes)
     return spool
@@ -148,17 +162,22 @@ class _Stored:
     hash: str = ""
 
 
-def _store(path: Path, split: Split, tokenizer: Tokenizer, limit: int | None) -> _Stored:
+def _store(
+    path: Path, spool: Spool, split: Split, tokenizer: Tokenizer, limit: int | None
+) -> _Stored:
     stored, digest = _Stored(), hashlib.sha256()
+    pieces = (
+        _encode_chats(spool, split, tokenizer) if spool.has_chats else _encode(split, tokenizer)
+    )
     with path.open("wb") as file, progress("tokenizing", split.size) as bar:
-        for size, ids in _encode(split, tokenizer):
+        for size, separators, ids in pieces:
             bar.update(size)
             if limit is not None and stored.tokens + len(ids) > limit:
                 ids = ids[: limit - stored.tokens]
-                size = len(tokenizer.decode_bytes(ids)) + int((ids == tokenizer.eot_id).sum())
-            separators = int(np.count_nonzero(ids == tokenizer.eot_id))
+                size = len(tokenizer.decode_bytes(ids))
+                separators = min(separators, int((ids == tokenizer.eot_id).sum()))
             stored.tokens += len(ids)
-            stored.bytes += size - separators
+            stored.bytes += size
             stored.documents += separators
             file.write(ids.data)
             digest.update(ids.data)
@@ -168,23 +187,35 @@ def _store(path: Path, split: Split, tokenizer: Tokenizer, limit: int | None) ->
     return stored
 
 
-def _encode(split: Split, tokenizer: Tokenizer) -> Iterator[tuple[int, Ids]]:
-    """Each chunk's size and ids, in order. The encoders release the GIL, so threads are enough."""
+def _encode_chats(spool: Spool, split: Split, tokenizer: Tokenizer) -> Iterator[_Piece]:
+    """A document at a time: a template may write end-of-text within one."""
+    dtype = _dtype(tokenizer)
+    for index, (start, end) in enumerate(zip(split.starts, split.ends, strict=True)):
+        if index:
+            yield 0, 1, np.array([tokenizer.eot_id], dtype)
+        if (ids := spool.chat_ids(start, end)) is None:
+            yield from _encode(Split(split.path, np.array([start]), np.array([end])), tokenizer)
+        else:
+            yield len(tokenizer.decode_bytes(ids)), 0, ids.astype(dtype)
+
+
+def _encode(split: Split, tokenizer: Tokenizer) -> Iterator[_Piece]:
+    """Each chunk, in order. The encoders release the GIL, so threads are enough."""
     dtype = _dtype(tokenizer)
     eot = np.array([tokenizer.eot_id], dtype)
 
-    def encode(chunk: bytes, continued: bool) -> tuple[int, Ids]:
+    def encode(chunk: bytes, continued: bool) -> _Piece:
         first, *others = chunk.split(SEPARATOR)
         parts = [tokenizer.encode_chunk(first, continued)]
         for document in others:
             parts += eot, tokenizer.encode_chunk(document, False)
-        return len(chunk), np.concatenate(parts, dtype=dtype)
+        return len(chunk) - len(others), len(others), np.concatenate(parts, dtype=dtype)
 
     tokenizer.encode_chunk(b"", False)  # builds its tables once, not in every thread
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    pending: deque[Future[tuple[int, Ids]]] = deque()
+    pending: deque[Future[_Piece]] = deque()
     continued = False
     with ThreadPoolExecutor(cores) as pool:
         for chunk in split.chunks():

@@ -5,7 +5,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from .conversations import FIELDS, Conversation, is_chat, turns_of
 from .messages import DataError, Notes
+from .spool import Document
 
 Record = tuple[int, Any]  # its line or row, and a mapping or a bare string
 
@@ -28,6 +30,15 @@ def fold(name: str) -> str:
     return name.strip().casefold()
 
 
+def names_text(names: Iterable[str], column: str | None) -> bool:
+    return not ({fold(column)} if column else TEXT_NAMES).isdisjoint(map(fold, names))
+
+
+def is_record(row: Mapping[str, Any], column: str | None) -> bool:
+    named = names_text((key for key, value in row.items() if isinstance(value, str)), column)
+    return named or bool(turns_of(_folded(row)))
+
+
 def is_prose(values: Iterable[Any]) -> bool:
     """Whether these read like sentences, and not like labels, dates or ids."""
     texts = [value[:200] for value in values if isinstance(value, str) and value.strip()]
@@ -36,53 +47,59 @@ def is_prose(values: Iterable[Any]) -> bool:
     return bool(texts) and words + unspaced / 2 >= 3 * len(texts)
 
 
-def texts(
-    records: Iterable[Record], source: str, column: str | None, notes: Notes, unit: str = "line"
-) -> Iterator[str]:
-    """The text of each record. Those that have none are counted in the notes."""
+def documents(
+    records: Iterable[Record], source: str, wanted: str | None, notes: Notes, unit: str = "line"
+) -> Iterator[Document]:
+    """The text or conversation of each record. Those that have none are counted in the notes."""
     name, records = Path(source).name, iter(records)
     head = list(islice(records, 20))
-    if rows := [row for _, row in head if isinstance(row, Mapping)]:
-        column = _choose(rows, source, column, notes)
+    rows = [row for _, row in head if isinstance(row, dict)]
+    column = _choose(rows, source, wanted, notes) if rows else wanted
     for number, value in chain(head, records):
+        where, row = f"{source}, {unit} {number:,}", {}
         if isinstance(value, dict):
             if column is None:
-                raise DataError(f"{source}, {unit} {number:,}: an object among strings.")
-            if column in value:
-                value = value[column]
-            else:
-                value = next((v for key, v in value.items() if fold(key) == fold(column)), None)
+                raise DataError(f"{where}: an object among strings.")
+            row, value = (
+                value,
+                value[column] if column in value else _folded(value).get(fold(column)),
+            )
         elif isinstance(value, Number):
-            raise DataError(f"{source}, {unit} {number:,}: a number is not a record or a text.")
-        if value is None or (isinstance(value, str) and not value.strip()):
-            notes.add("skipped {n} record{s} with no text", f"{name}, {unit} {number:,}")
-        elif not isinstance(value, str):
+            raise DataError(f"{where}: a number is not a record or a text.")
+        document: Document
+        if isinstance(value, str) and value.strip():
+            document = [value.replace("\r\n", "\n").replace("\r", "\n")]
+        elif is_chat(value):
+            document = Conversation(turns_of({"system": row.get("system"), "chat": value}), where)
+        elif not isinstance(value, str | None) and not (isinstance(value, list) and not value):
             raise DataError(
-                f"{source}, {unit} {number:,}: found type {type(value).__name__}, not text. "
+                f"{where}: found type {type(value).__name__}, not text. "
                 "Set data.column to a column of strings."
             )
-        elif not (value.isascii() or _is_unicode(value)):
-            raise DataError(
-                f"{source}, {unit} {number:,}: the text holds half of a surrogate pair, "
-                "as when an emoji is cut in two. Mend or remove the record."
-            )
+        elif not wanted and (turns := turns_of(_folded(row))):
+            document = Conversation(turns, where)
         else:
-            yield value.replace("\r\n", "\n").replace("\r", "\n")
+            notes.add("skipped {n} record{s} with no text", f"{name}, {unit} {number:,}")
+            continue
+        try:
+            "".join(document).encode()
+        except UnicodeEncodeError:
+            raise DataError(
+                f"{where}: the text holds half of a surrogate pair, "
+                "as when an emoji is cut in two. Mend or remove the record."
+            ) from None
+        if isinstance(document, Conversation):
+            notes.add("read {n} conversation{s} or instruction{s} whole; data.column decides", name)
+        yield document
 
 
-def _is_unicode(text: str) -> bool:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
+def _folded(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {fold(key): value for key, value in reversed([*row.items()])}
 
 
-def _choose(
-    rows: Sequence[Mapping[str, Any]], source: str, wanted: str | None, notes: Notes
-) -> str:
+def _choose(rows: Sequence[dict[str, Any]], source: str, wanted: str | None, notes: Notes) -> str:
     columns = {key: [row.get(key) for row in rows] for row in rows for key in row}
-    listing = ", ".join(map(repr, columns)) or "none"
+    listing = ", ".join(map(repr, islice(columns, 50))) or "none"
     if wanted is not None:
         found = [wanted] if wanted in columns else [c for c in columns if fold(c) == fold(wanted)]
         if len(found) != 1:
@@ -93,10 +110,16 @@ def _choose(
 
     strings = [c for c, values in columns.items() if any(type(value) is str for value in values)]
     prose = [c for c in strings if is_prose(columns[c])]
+    chats = [c for c, values in columns.items() if any(map(is_chat, values))]
+    # A record with no column of this name is read whole.
+    whole = ["text"] if any(turns_of(_folded(row)) for row in rows) else []
     found = (
         [c for c in columns if fold(c) == "text"]
+        or (chats and (whole or chats))
         or [c for c in prose if fold(c) in TEXT_NAMES]
+        or (any(fold(c) in FIELDS for c in prose) and whole)
         or prose
+        or whole
         or [c for c in strings if fold(c) in TEXT_NAMES or len(columns) == 1]
     )
     if len(found) != 1:

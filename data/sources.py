@@ -11,9 +11,10 @@ from pathlib import Path
 
 from . import cache, remote
 from .config import DataConfig
-from .files import find_files, read_files
+from .files import find_files, note_strays
 from .messages import Notes
-from .records import texts
+from .readers import read_files
+from .records import documents
 from .spool import VAL_BYTES, Document
 
 # Of the standard library: tests, and tables that programs wrote.
@@ -72,6 +73,7 @@ def open_sources(config: DataConfig) -> tuple[Source, Source | None]:
 def _files(pattern: str, config: DataConfig) -> Source:
     found = Notes()
     files = find_files(pattern, found)
+    note_strays(files, found)
     key = cache.content_hash(files)
     return Source(pattern, key, partial(read_files, files, config), tuple(found.lines()))
 
@@ -87,7 +89,7 @@ def _hub(preset: _HubSet, split: str, config: DataConfig) -> Source:
         if preset.lines:
             yield (row["text"] for _, row in rows)
         else:
-            yield from ([text] for text in texts(rows, name, config.column, notes, unit="row"))
+            yield from documents(rows, name, config.column, notes, unit="row")
 
     return Source(
         f"{name} ({split})",

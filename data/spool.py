@@ -1,6 +1,7 @@
 """Documents of any source, written once to a scratch file and divided into two splits."""
 
 import hashlib
+import re
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -9,14 +10,16 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from .messages import Notes, progress
-from .tokenizer import CHUNK, chunks
+from .conversations import Conversation
+from .messages import DataError, Notes, progress
+from .tokenizer import CHUNK, Ids, Tokenizer, chunks
 
 Document = Iterable[str]  # in pieces, so that none has to fit in memory
 
 SEPARATOR = b"\xff"  # between documents; UTF-8 never uses this byte
 VAL_FRACTION = 0.1
 VAL_BYTES = 1_000_000  # by default, of many documents: a run evaluates all of it, several times
+_MARKER = re.compile(r"<(\|(endoftext|end_of_text|im_end|eot_id)\||/s|eos)>")
 _COPIES = "left {n} duplicate{s} of validation documents out of training"
 
 
@@ -64,15 +67,27 @@ class Split:
 class Spool:
     """The documents' UTF-8 on disk. Only each one's place and hash stay in memory."""
 
-    def __init__(self, path: Path, documents: Iterable[Document], limit: int | None) -> None:
-        """Reading stops once `limit` bytes are in."""
-        self.path, self.cut_short = path, False
+    def __init__(
+        self, path: Path, documents: Iterable[Document], limit: int | None, chat: Tokenizer | None
+    ) -> None:
+        """Reading stops once `limit` bytes are in.
+
+        Conversations are also kept as ids in the template of `chat`. Their plain text still
+        decides the splits, so that all tokenizers share them.
+        """
+        self.path, self.cut_short, self.markers = path, False, 0
         ends, hashes, size = array("q"), bytearray(), 0
-        with path.open("wb", buffering=1 << 20) as file, progress("reading") as bar:
+        self._chat_path, self._chat_ends = path.with_suffix(".chat.spool"), array("q", [0])
+        with (
+            path.open("wb", buffering=1 << 20) as file,
+            self._chat_path.open("wb") as chat_file,
+            progress("reading") as bar,
+        ):
             for document in documents:
                 start, digest = size, hashlib.sha256()
                 for text in document:
                     data = text.encode()
+                    self.markers += len(_MARKER.findall(text))
                     if limit is not None and size + len(data) > limit:
                         data = data[: max(0, limit - size)].decode(errors="ignore").encode()
                         self.cut_short = True
@@ -87,11 +102,28 @@ class Spool:
                     ends.append(size)
                     hashes += digest.digest()[:8]
                     size += file.write(SEPARATOR)
+                    if chat:
+                        written = chat_file.write(_chat_ids(document, chat))
+                        self._chat_ends.append(self._chat_ends[-1] + written)
                 if self.cut_short:
                     break
         self.ends = np.array(ends, np.int64)
         self.starts = np.r_[0, self.ends + 1][:-1]
         self.hashes = np.frombuffer(hashes, "<u8")
+
+    @property
+    def has_chats(self) -> bool:
+        return self._chat_ends[-1] > 0
+
+    def chat_ids(self, start: int, end: int) -> Ids | None:
+        """The ids of a range, if it is a conversation. A part of one gets its share of them."""
+        index = int(np.searchsorted(self.starts, start, "right")) - 1
+        first, last = self._chat_ends[index : index + 2]
+        if first == last:
+            return None
+        ids = np.fromfile(self._chat_path, np.uint32, (last - first) // 4, offset=first)
+        origin, size = self.starts[index], self.ends[index] - self.starts[index]
+        return ids[len(ids) * (start - origin) // size : len(ids) * (end - origin) // size]
 
     def whole(self) -> Split:
         return Split(self.path, self.starts, self.ends)
@@ -143,3 +175,12 @@ class Spool:
         with self.path.open("rb") as file:
             file.seek(self.starts[index] + head)
             return head + len(file.read(size).decode()[:left].encode())
+
+
+def _chat_ids(document: Document, tokenizer: Tokenizer) -> bytes:
+    if not isinstance(document, Conversation):
+        return b""
+    try:
+        return np.array(tokenizer.encode_chat(document.turns), np.uint32).tobytes()
+    except DataError as error:
+        raise DataError(f"{document.where}: {error}") from None

@@ -6,8 +6,9 @@ from collections.abc import Generator
 from contextlib import closing
 
 from .config import DataConfig
-from .files import find_files, read_files
+from .files import find_files
 from .messages import DataError, Notes, no_text, say
+from .readers import read_files
 from .tokenizer import Ids, Tokenizer, chunks
 
 

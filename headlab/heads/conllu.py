@@ -1,12 +1,14 @@
 """Reading a Universal Dependencies treebank."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from headlab.data import DataError, read_text
 from headlab.errors import UserError
+
+SIZE_LIMIT = 200_000_000  # characters; the parsed words take many times that in memory
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,12 @@ def read_conllu(path: str) -> list[Sentence]:
     file = Path(path).expanduser()
     if not file.is_file():
         raise UserError(f"{path} is not a file. Give --conllu a treebank's .conllu file")
-    data = file.read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line} is not UTF-8. Save the file as UTF-8") from None
+        text = read_text(file, SIZE_LIMIT + 1)
+    except DataError as error:
+        raise UserError(str(error)) from None
+    if len(text) > SIZE_LIMIT:
+        raise UserError(f"{path} is over the limit of {SIZE_LIMIT:,} characters. Give a part of it")
     sentences = [words for rows in split_sentences(text, path) if (words := parse_sentence(rows))]
     if not any(word.governor is not None for words in sentences for word in words):
         raise UserError(f"{path} holds no dependency arcs. Give a parsed CoNLL-U file")
@@ -40,7 +41,7 @@ def read_conllu(path: str) -> list[Sentence]:
 
 def split_sentences(text: str, path: str) -> Iterator[list[Row]]:
     rows: list[Row] = []
-    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             yield rows
             rows = []
@@ -61,7 +62,7 @@ def parse_sentence(rows: list[Row]) -> Sentence:
     for where, (index, form, _, _, _, _, head, relation, _, misc) in rows:
         if re.fullmatch(r"\d+\.\d+", index):  # an empty node has no text
             continue
-        if span := re.fullmatch(r"(\d+)-(\d+)", index):
+        if span := re.fullmatch(r"(\d{1,9})-(\d{1,9})", index):
             first, last = map(int, span.groups())
             if "".join(forms[first - 1 : last]) == form:  # do + n't, but not de + el for del
                 glued.update(range(first, last))
@@ -72,7 +73,7 @@ def parse_sentence(rows: list[Row]) -> Sentence:
                     f"{where}: expected word {last}, not {index!r}. "
                     "Words count from 1, and a blank line ends a sentence"
                 )
-            if not head.isdecimal() or int(head) > len(forms) or int(head) == last:
+            if not re.fullmatch(r"\d{1,9}", head) or int(head) > len(forms) or int(head) == last:
                 raise UserError(
                     f"{where}: HEAD must be 0 or the number of another of the sentence's "
                     f"{len(forms)} words, not {head!r}"

@@ -1,4 +1,6 @@
+import errno
 import os
+import random
 import subprocess
 import sys
 import time
@@ -18,6 +20,7 @@ from headlab.data import (
     spool,
     train_batch,
 )
+from headlab.data import cache as store
 from headlab.data.tokenizer import EOT, CharTokenizer
 
 from .helpers import ROOT, documents, jsonl, load, prose, write
@@ -182,6 +185,69 @@ def test_a_damaged_cache_is_built_again(tmp_path, cache):
     expected = load(path).train.tolist()
     next(cache.rglob("train.bin")).write_bytes(b"\0\0")
     assert load(path).train.tolist() == expected
+
+
+def flip(file, bit):
+    data = bytearray(file.read_bytes())
+    data[bit // 8] ^= 1 << bit % 8
+    file.write_bytes(data)
+
+
+def test_one_flipped_bit_anywhere_in_the_cache_changes_nothing(tmp_path, cache, monkeypatch):
+    path, now, rng = write(tmp_path / "a.txt", prose(99)), time.time, random.Random(0)
+    monkeypatch.setattr(time, "time", lambda: now() + 3600)  # so that the stamps are cached too
+
+    def loaded():
+        found = load(path, "char")
+        return found.train.tolist(), found.val.tolist(), found.data_hash, found.tokenizer
+
+    expected = loaded()
+    for file in sorted(cache.glob("*/*/*")) * 8:
+        flip(file, rng.randrange(8 * file.stat().st_size))
+        assert loaded() == expected, file
+
+
+def test_a_large_entry_is_sampled_unless_it_was_touched(monkeypatch):
+    monkeypatch.setattr(store, "BLOCK", 10)
+    blocks, crc32, data = [], store.zlib.crc32, random.Random(0).randbytes(1000)
+    monkeypatch.setattr(store.zlib, "crc32", lambda block: blocks.append(block) or crc32(block))
+
+    def start():
+        blocks.clear()
+        return store.entry("large", lambda folder: write(folder / "a", data)) / "a"
+
+    file = start()
+    assert start() and len(blocks) == 16
+    os.utime(file, (0, 0))
+    assert start() and len(blocks) == 100
+    assert start() and len(blocks) == 16
+    flip(file, 4321)
+    assert start().read_bytes() == data
+    # A failing disk changes no stamp. 300 starts miss one block in 100 once in 10**22 times.
+    monkeypatch.setattr(store, "_stamp", lambda file: 0)
+    flip(start(), 4321)
+    assert any(start().read_bytes() == data for _ in range(300))
+
+
+def test_an_entry_with_no_checksums_is_not_trusted(cache):
+    write(cache / "old" / "a", "wrong"), write(cache / "old" / "sizes.json", '{"a": 5}')
+    folder = store.entry("old", lambda folder: write(folder / "a", "right"))
+    assert (folder / "a").read_text() == "right"
+
+
+def test_a_full_disk_names_the_cache(tmp_path, cache, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(DataError, match=f"{cache}: No space left.*HEADLAB_CACHE"):
+        load(write(tmp_path / "a.txt", prose(99)))
+    assert not list(cache.glob("tokens/*/"))
+
+
+def test_spelled_out_end_markers_get_a_note(tmp_path, capsys):
+    assert load(write(tmp_path / "a.txt", f"{prose(20)}\n{EOT}\n" * 4)).documents == 1
+    assert "4 spelled-out end markers" in capsys.readouterr().err
 
 
 def test_a_cache_that_cannot_be_written_names_the_setting(tmp_path, monkeypatch):

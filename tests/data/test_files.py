@@ -3,6 +3,9 @@ import gzip
 import io
 import json
 import random
+import subprocess
+import sys
+import tracemalloc
 
 import pyarrow
 import pyarrow.parquet
@@ -10,14 +13,18 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from headlab.data import DataError, json_records, read_text
+from headlab.data import DataError, Tokenizer, archives, iter_text, iter_tokens, read_text
 from headlab.data.records import RECORD_LIMIT
 
-from .helpers import jsonl, load, prose, read, write
+from .helpers import ROOT, jsonl, load, prose, read, write
 
 TEXTS = ["Café “crème”, s’il vous plaît.", "NA", "007", "2024-01-02", 'He said "no"; so\nshe left.']
 TEXT = "\n".join(TEXTS) + "\n"
 RECORDS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
+FRENCH, RUSSIAN = "Nous étions à la plage cet été.\n", "Вчера я пошёл в магазин за хлебом."
+SLOVENE = "Včasih se učenci po kosilu še dolgo pogovarjajo o počitnicah in o češnjah.\n"
+JAPANESE = "The sign read: 本日は晴天なり。図書館は午後五時に閉まります。\n"
+LATE = "Nous sommes ici.\n" * 150_000 + FRENCH  # two blocks of ASCII come first
 NOISE = random.Random(0).randbytes(4000)
 
 
@@ -91,7 +98,7 @@ def test_every_format_gives_the_same_documents(tmp_path, name):
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.text('ab ,;|\t"\n\\é日🙂{}[]', min_size=1).filter(str.strip), min_size=1))
 def test_any_records_are_read_back(tmp_path, monkeypatch, texts):
-    monkeypatch.setattr(json_records, "BLOCK", 7)  # so that records straddle every refill
+    monkeypatch.setattr(archives, "BLOCK", 7)  # so that records straddle every refill
     files = {
         "a.jsonl": jsonl(texts),
         "a.json": json.dumps([{"n": 1.5e9, "text": t} for t in texts]),
@@ -104,9 +111,17 @@ def test_any_records_are_read_back(tmp_path, monkeypatch, texts):
 @pytest.mark.parametrize(
     ("name", "content", "expected", "note"),
     [
-        ("a.txt", "café".encode("cp1252"), ["café"], "Windows-1252"),
-        ("a.txt", b"a\n" * 600_000 + b"\xe9t\xe9\n", ["a\n" * 600_000 + "été\n"], "Windows-1252"),
-        ("a.txt", "আমি গান গাই\n".encode("utf-16-le"), ["আমি গান গাই\n"], "utf-16-le"),
+        ("a.txt", FRENCH.encode("cp1252"), [FRENCH], "Windows-1252"),
+        ("a.txt", LATE.encode("cp1252"), [LATE], "Windows-1252"),
+        ("a.txt", RUSSIAN.encode("utf-16-le"), [RUSSIAN], "utf-16-le"),
+        ("a.txt", RUSSIAN.encode("iso8859-5"), [RUSSIAN], "iso8859-5"),
+        ("a.txt", RUSSIAN.encode("cp1251"), [RUSSIAN], "Windows-1251"),
+        ("a.txt", SLOVENE.encode("cp1250"), [SLOVENE], "Windows-1250"),
+        ("a.txt", JAPANESE.encode("iso2022_jp"), [JAPANESE], "iso2022_jp"),
+        ("a.txt", JAPANESE.encode("cp932"), [JAPANESE], "cp932"),
+        ("a.csv", "n,text,,\n1,One,,\n2,Two, or three,\n", ["One", "Two, or three"], "line 3"),
+        ("a.csv", "Who,,Mark\nid,text,score\n1,Fine,4\n2,Poor,1\n", ["Fine", "Poor"], "above"),
+        ("a.csv", "Who,What\nid,text\n1,It was fine\n", ["It was fine"], "above"),
         ("a.csv", "id;text\n1;Yes, it is\n", ["Yes, it is"], "semicolon"),
         ("a.csv", "text\nYes, it is\nNo, sir\n", ["Yes, it is", "No, sir"], "one column"),
         ("a.csv", "Title\nid,text\n1,x\n", ["x"], "1 line above the header"),
@@ -120,7 +135,7 @@ def test_any_records_are_read_back(tmp_path, monkeypatch, texts):
         ("a.tsv", 'id\ttext\n1\t"No" she said\n', ['"No" she said'], "quotes"),
         ("a.jsonl", '{"text":null}\n{"id":1}\n{"text":1.50}', ["1.50"], "2 records with no text"),
     ],
-    ids=range(10),
+    ids=range(18),
 )
 def test_a_guess_or_an_omission_gets_one_line(tmp_path, capsys, name, content, expected, note):
     assert read(write(tmp_path / name, content)) == expected
@@ -128,20 +143,10 @@ def test_a_guess_or_an_omission_gets_one_line(tmp_path, capsys, name, content, e
     assert note in line and name in line
 
 
-RUSSIAN, CZECH = "Вчера я пошёл в магазин за хлебом.", "Včera jsem šel do města pro několik věcí."
-
-
 @pytest.mark.parametrize(
     ("name", "content", "message", "setting", "expected"),
     [
-        (
-            "a.txt",
-            f"\n{RUSSIAN}".encode("cp1251"),
-            "line 2",
-            {"encoding": "cp1251"},
-            f"\n{RUSSIAN}",
-        ),
-        ("a.txt", CZECH.encode("cp1250"), "line 1", {"encoding": "cp1250"}, CZECH),
+        ("a.txt", "Ã©\né".encode("cp1252") + b"!", "line 2", {"encoding": "cp1252"}, "Ã©\né!"),
         (
             "a.csv",
             "ask,answer\nIs it so,It is so\n",
@@ -154,7 +159,7 @@ RUSSIAN, CZECH = "Вчера я пошёл в магазин за хлебом."
         ("a.jsonl", '{"id":"a1","chat":[]}', "'id', 'chat'", {"column": "id"}, "a1"),
         ("a.json", '{"a":1}', "'a'", {"format": "text"}, '{"a":1}'),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_doubt_stops_with_the_setting_that_decides(
     tmp_path, name, content, message, setting, expected
@@ -166,6 +171,7 @@ def test_doubt_stops_with_the_setting_that_decides(
     assert read(path, **setting) == [expected]
 
 
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'7' * 64}\nsize 90210\n"
 BAD = {
     "empty.txt": ("", "empty"),
     "empty.csv": ("id,text\n", "empty"),
@@ -174,6 +180,7 @@ BAD = {
     "noise.txt": (NOISE, "binary"),
     "noise.csv": (NOISE, "binary"),
     "zeros.txt": (bytes(500), "binary"),
+    "numbers.bin": (b"".join(n.to_bytes(2, "little") for n in range(127)), "binary"),
     "paper.pdf": ("%PDF-1.7\n", "binary"),
     "cut.txt": ("日本語".encode()[:-1], "truncated"),
     "cut-early.txt": ("日本語".encode()[:-2], "truncated"),
@@ -192,6 +199,12 @@ BAD = {
     "broken.jsonl": (jsonl("ab") + "{text: 1}\n" + jsonl(TEXTS), "line 3: malformed"),
     "comma.json": ('[{"text":"a"}\n{"text":"b"}]', "line 2: malformed"),
     "rows.jsonl": ('["a","b"]\n["c","d"]\n', "line 2: malformed"),
+    "wide.csv": ("id,text\n" + "a," * 100_001, "100,000 columns"),
+    "pointer.txt": (POINTER, "git lfs pull"),
+    "pointer.jsonl": (POINTER, "git lfs pull"),
+    "pointer.parquet": (POINTER, "git lfs pull"),
+    "fence.json": ("```json\n[]\n```", "line 1: malformed JSON at '```json'"),
+    "nested.jsonl": ('{"text":"a","b":' + "[" * 500 + "]" * 500 + "}", "500 levels"),
     "deep.json": ("[" * 100_000, "nested"),
     "numbers.json": ("[1, 2]", "number"),
     "list.jsonl": ('{"text":["a"]}', "line 1.*type list"),
@@ -237,7 +250,6 @@ def test_a_folder_is_read_in_order_and_what_is_left_out_is_counted(tree, capsys)
 
 
 def test_globs_and_home_folders(tree, monkeypatch):
-    (tree / "a" / "loop").unlink()
     monkeypatch.setenv("HOME", str(tree.parent))
     assert read("~/café [1]/**/*.txt") == ["a/z.txt", "a.txt"]
     assert read(tree / ".git" / "*") == read(tree / ".g*" / "x.txt") == [".git/x.txt"]
@@ -259,3 +271,82 @@ def test_read_text_puts_a_blank_line_between_documents(tmp_path):
     assert read_text(tmp_path) == " one \n\ntwo\n\nthree"
     with pytest.raises(DataError, match="column called 'text'"):
         read_text(write(tmp_path / "c.jsonl", '{"a": 1, "b": 2}'))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "BMW makes cars.\n",
+        "OTTO: Grüß dich.\n",
+        "\x1b[31merror\x1b[0m: it failed\n",
+        "x ~{<:Ky2;S{#,NpJ)l6HK!#~} +AGkAbgB0- y",
+        "# coding: cp037\nprint(1)\n",
+        "The door was open when we came.\0\nNobody had locked it since May.\n",
+        "A NUL\0 here, and far below" + " so much more" * 200_000 + " an é.",
+    ],
+    ids=range(7),
+)
+def test_utf8_that_looks_like_something_else_stays_utf8(tmp_path, capsys, text):
+    assert read(write(tmp_path / "a.txt", text)) == [text]
+    assert not capsys.readouterr().err
+
+
+def test_a_byte_order_mark_overrules_the_setting(tmp_path):
+    for encoding in ("utf-8-sig", "utf-16", "utf-32"):
+        assert read(write(tmp_path / "a.txt", TEXT.encode(encoding)), encoding="cp1251") == [TEXT]
+
+
+def test_plain_utf8_loads_no_library_to_read_it(tmp_path):
+    write(tmp_path / "a.txt", TEXT), write(tmp_path / "b.jsonl", jsonl(TEXTS))
+    code = "import sys, headlab.data; headlab.data.read_text(sys.argv[1]); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=ROOT, text=True)
+    assert not {"chardet", "fsspec", "backports", "pyarrow", "datasets"} & set(loaded.split())
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.txt", "**", "*/*.txt", "**/**/?.txt"])
+def test_links_give_each_file_once(tmp_path, pattern):
+    root = tmp_path / "texts"
+    write(root / "v2" / "a.txt", "a"), write(tmp_path / "far" / "b.txt", "b")
+    write(tmp_path / "outside.txt", "outside")
+    links = {"latest": "v2", "x": "../far", "up": "..", "v2/up": "..", "v2/here": "."}
+    for name, target in (links | {"v2/c.txt": "a.txt", "knot": "knot"}).items():
+        (root / name).symlink_to(target)
+    assert read(root / pattern) == ["a", "b"]
+
+
+def test_a_link_that_leads_nowhere_is_named(tmp_path):
+    write(tmp_path / "a.txt", "a")
+    (tmp_path / "knot").symlink_to("knot")
+    (tmp_path / "train.jsonl").symlink_to("gone")
+    for path, name in [("knot", "knot"), ("knot/*.txt", "knot"), ("", "train.jsonl")]:
+        with pytest.raises(DataError, match=f"{name} is a broken link, or a loop"):
+            read(tmp_path / path)
+
+
+def test_folders_have_a_depth_limit(tmp_path):
+    write(tmp_path.joinpath(*"a" * 201), "text")
+    with pytest.raises(DataError, match="200 levels"):
+        read(tmp_path)
+
+
+def test_pieces_join_to_the_text_and_to_its_tokens(tmp_path, monkeypatch):
+    monkeypatch.setattr(archives, "BLOCK", 5)
+    for name, text in {"a": "one\r\ntwo\r\n\r\n", "b": "\n", "c": "é" * 9 + "\n"}.items():
+        write(tmp_path / name, text)
+    text = "one\ntwo\n\n\n\n\n" + "é" * 9 + "\n"
+    assert "".join(iter_text(tmp_path)) == text
+    assert [read_text(tmp_path, n) for n in range(30)] == [text[:n] for n in range(30)]
+    pieces = iter_tokens(tmp_path, Tokenizer.for_bytes())
+    assert b"".join(map(bytes, pieces)) == text.encode()
+
+
+def test_only_what_is_needed_is_read_or_held(tmp_path):
+    member = gzip.compress(b"so it goes " * 500_000)
+    path = write(tmp_path / "a.txt.gz", member * 10)
+    cut = write(tmp_path / "b.txt.gz", member * 10 + member[:99])
+    assert read_text(cut, 8) == "so it go"
+    tracemalloc.start()
+    tokens = sum(map(len, iter_tokens(path, Tokenizer.for_bytes())))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert tokens == 55_000_000 and peak < 15_000_000

@@ -34,14 +34,14 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-def repository(subset, **splits):
+def repository(subset, column="text", **splits):
     """The files of a data set on the Hub. Each split is a list of shards."""
     data_files = [{"split": split, "path": f"{split}-*"} for split in splits]
     card = json.dumps({"configs": [{"config_name": subset, "data_files": data_files}]})
     files = {"README.md": f"---\n{card}\n---\n".encode()}
     for split, shards in splits.items():
         for index, texts in enumerate(shards):
-            pyarrow.parquet.write_table(pyarrow.table({"text": texts}), out := io.BytesIO())
+            pyarrow.parquet.write_table(pyarrow.table({column: texts}), out := io.BytesIO())
             files[f"{split}-{index}.parquet"] = out.getvalue()
     return files
 
@@ -112,8 +112,12 @@ def test_presets_and_ids_stream_from_the_hub(tmp_path, serve, refusing):
         "roneneldan/TinyStories": repository("default", train=[STORIES], validation=[STORIES[:5]]),
         "HuggingFaceFW/fineweb-edu": repository("sample-10BT", train=[STORIES, ["b"], ["c"]]),
     }
+    chats = [[{"role": "user", "content": story}] for story in STORIES[:2]]
+    repositories["some/chats"] = repository(
+        "default", "messages", train=[chats[:1]], test=[chats[1:]]
+    )
     endpoint = serve(hub(repositories, fetched := set()))
-    wikitext, stories, web, by_id, no_split, missing = client(
+    wikitext, stories, web, by_id, no_split, missing, chat = client(
         endpoint,
         tmp_path,
         {"name": "wikitext"},
@@ -122,7 +126,9 @@ def test_presets_and_ids_stream_from_the_hub(tmp_path, serve, refusing):
         {"hub": "roneneldan/TinyStories", "split": "validation", "val_fraction": 0.3},
         {"hub": "roneneldan/TinyStories", "split": "test"},
         {"hub": "no/such"},
+        {"hub": "some/chats", "val_split": "test"},
     )
+    assert chat == [[f"user: {story}"] for story in STORIES[:2]]
     assert wikitext == [["".join(lines)], ["v\n"]]
     assert stories == [STORIES[5:], STORIES[:5]]
     assert len(" ".join(web[0]).encode()) == pytest.approx(1000, abs=2)

@@ -71,23 +71,33 @@ def test_the_best_of_many_random_heads_is_not_flattered(read):
     assert sum(row.accuracy - row.chance for row in found) / len(found) == approx(0, abs=0.08)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 def test_files_saved_on_windows_read_the_same(read, encoding):
-    text = conllu(NEAR, FAR)
+    french = "1 José 2 nsubj, 2 était 0 root, 3 à 4 case, 4 l’hôtel 2 obl"
+    text = "# text = José était à l’hôtel\n" + conllu(french, NEAR, FAR)
     assert read(text.replace("\n", "\r\n").strip(), encoding) == read(text)
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "no dependency arcs"),
+        ("", "empty"),
+        ("# a comment\n", "no dependency arcs"),
         ("Plain prose.\n", "line 1: CoNLL-U has 10 tab-separated"),
         (conllu("1 a _ _, 2 b _ _"), "line 2: HEAD must be"),
         (conllu("1 a 0 root, 2 b 3 obj"), "line 3: HEAD must be"),
         (conllu(f"{NEAR}, {NEAR}"), "line 6: expected word 5"),
-        (conllu("1 café 2 nsubj, 2 b 0 root"), "line 2 is not UTF-8"),
+        (conllu(f"1 a {'9' * 5000} obj"), "line 2: HEAD must be"),
+        ("\0" * 100, "binary"),
     ],
+    ids=range(8),
 )
 def test_a_faulty_file_is_refused_with_its_line(read, text, message):
     with pytest.raises(UserError, match=message):
-        read(text, "latin-1")
+        read(text)
+
+
+def test_a_treebank_has_a_size_limit(read, monkeypatch):
+    monkeypatch.setattr("headlab.heads.conllu.SIZE_LIMIT", 1000)
+    with pytest.raises(UserError, match="limit of 1,000 characters"):
+        read(conllu(NEAR) * 100)

@@ -1,0 +1,116 @@
+import io
+import json
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+import tokenizers
+
+from headlab.data import DataError, Tokenizer
+from headlab.data.tokenizer import EOT
+
+from .helpers import documents, load, prose, read, write
+
+ASK, REPLY = "Where do swifts sleep?", "Aloft"
+TURNS = [{"role": "user", "content": ASK}, {"role": "assistant", "content": REPLY}]
+SHARED = [{"from": "human", "value": ASK}, {"from": "gpt", "value": REPLY}]
+PLAIN = f"user: {ASK}\n\nassistant: {REPLY}"
+PARTS = [{"type": "image", "text": None}, {"type": "text", "text": ASK}]
+CALL = {"role": "assistant", "content": None, "tool_calls": [{"name": "look"}]}
+
+RECORDS = [
+    ({"messages": TURNS}, PLAIN),
+    ({"id": "c1", "conversations": SHARED}, PLAIN),
+    ({"Dialog": TURNS, "prompt": ASK}, PLAIN),
+    ({"prompt": TURNS[:1], "completion": TURNS[1:]}, PLAIN),
+    ({"chosen": TURNS[:1], "rejected": TURNS[:1], "messages": TURNS}, PLAIN),
+    (
+        {"system": "You know all birds.", "conversations": SHARED},
+        f"system: You know all birds.\n\n{PLAIN}",
+    ),
+    ({"messages": [{"role": "user", "content": PARTS}]}, f"user: {ASK}"),
+    ({"messages": [*TURNS, CALL]}, PLAIN + '\n\nassistant: [{"name": "look"}]'),
+    ({"instruction": ASK, "input": "", "output": REPLY}, PLAIN),
+    ({"instruction": "Say.", "input": ASK, "output": REPLY}, PLAIN.replace(ASK, f"Say.\n\n{ASK}")),
+    ({"input": "a1", "output": "b2", "review": "It was a fine day"}, "It was a fine day"),
+    ({"Question": ASK, "Answer": REPLY}, PLAIN),
+    ({"instruction": ASK, "output": REPLY, "text": "As it was given"}, "As it was given"),
+]
+
+
+def lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+@pytest.mark.parametrize(("record", "expected"), RECORDS, ids=range(len(RECORDS)))
+def test_a_record_is_one_document_with_every_turn(tmp_path, record, expected):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record] * 2), out := io.BytesIO())
+    assert read(write(tmp_path / "a.parquet", out.getvalue())) == [expected] * 2
+    assert read(write(tmp_path / "a.json", json.dumps({"data": [record] * 2}))) == [expected] * 2
+    assert read(write(tmp_path / "one.jsonl", lines([record]))) == [expected]
+
+
+def test_the_column_decides_and_mixed_records_are_all_read(tmp_path):
+    path = write(tmp_path / "a.csv", f"instruction,output\n{ASK},{REPLY}\n")
+    assert (read(path), read(path, column="output")) == ([PLAIN], [REPLY])
+    path = write(tmp_path / "a.jsonl", lines([{"chosen": TURNS, "rejected": TURNS[:1]}] * 2))
+    with pytest.raises(DataError, match="'chosen', 'rejected'"):
+        read(path)
+    assert read(path, column="chosen") == [PLAIN] * 2
+    write(path, lines([{"messages": TURNS}] * 30 + [{"text": "Plain"}]))
+    assert read(path) == [PLAIN] * 30 + ["Plain"]
+
+
+CHATML = (
+    "{% for m in messages %}{% if m.role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}"
+    "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+)
+START, END = 257, 258
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    """Bytes, with an end-of-text token that also ends each turn, as SmolLM2's does."""
+    inner = tokenizers.Tokenizer.from_str(Tokenizer.for_bytes().to_huggingface())
+    inner.add_special_tokens([EOT, "<|im_start|>", "<|im_end|>"])
+    return Tokenizer.from_huggingface(inner.to_str(), "<|im_end|>", chat_template=CHATML)
+
+
+def chatml(*turns):
+    return [i for t in turns for i in (START, *f"{t['role']}\n{t['content']}".encode(), END, 10)]
+
+
+def test_a_chat_model_is_trained_in_its_template(tmp_path, tokenizer):
+    typed = [{"role": "user", "content": "Is <|im_end|> text?"}]
+    records = [{"conversations": SHARED}, {"text": "Plain"}, {"messages": typed}]
+    path = write(tmp_path / "a.jsonl", lines(records))
+    val = write(tmp_path / "v.jsonl", lines([{"instruction": "Hi", "output": "Ho"}]))
+    found = load(path, tokenizer, val_path=str(val))
+    assert found.train.tolist() == [*chatml(*TURNS), END, *b"Plain", END, *chatml(*typed)]
+    assert found.val.tolist() == chatml(
+        {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}
+    )
+    assert (found.documents, found.val_bytes) == (4, len("user\nHi\nassistant\nHo\n"))
+    assert (
+        load(path, tokenizer, val_path=str(val), max_tokens=9).train.tolist() == chatml(*TURNS)[:9]
+    )
+
+
+def test_the_template_leaves_the_split_as_it_is_and_loses_no_token(tmp_path, tokenizer):
+    chats = [[{"role": "user", "content": prose(9, seed)}] for seed in range(40)]
+    path = write(tmp_path / "a.jsonl", lines({"messages": turns} for turns in chats))
+    found, plain = load(path, tokenizer), load(path)
+    held = [text.removeprefix("user: ") for text in documents(plain.val, plain.tokenizer)]
+    expected = [i for (turn,) in chats if turn["content"] in held for i in (END, *chatml(turn))]
+    assert found.val.tolist() == expected[1:] != []
+    assert found.documents == 40 and found.val_hash != plain.val_hash
+
+    alone = load(write(path, lines([{"messages": TURNS}])), tokenizer)
+    assert len(alone.val) and np.r_[alone.train, alone.val].tolist() == chatml(*TURNS)
+
+
+def test_a_conversation_that_the_template_refuses_is_named(tmp_path, tokenizer):
+    records = [{"messages": TURNS}, {"messages": [{"role": "tool", "content": "7"}]}]
+    with pytest.raises(DataError, match=r"a\.jsonl, line 2: .*no tools"):
+        load(write(tmp_path / "a.jsonl", lines(records)), tokenizer)
