@@ -74,7 +74,11 @@ def test_the_best_of_many_random_heads_is_not_flattered(read):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 def test_files_saved_on_windows_read_the_same(read, encoding):
     french = "1 José 2 nsubj, 2 était 0 root, 3 à 4 case, 4 l’hôtel 2 obl"
-    text = "# text = José était à l’hôtel\n" + conllu(french, NEAR, FAR)
+    # chardet needs a sentence or so: on these four words alone it guesses Windows-1250.
+    comment = (
+        "# source = Une journée à la mer, où les élèves ont goûté des crêpes près du château\n"
+    )
+    text = comment + conllu(french, NEAR, FAR)
     assert read(text.replace("\n", "\r\n").strip(), encoding) == read(text)
 
 
