@@ -6,6 +6,7 @@ from decimal import Decimal
 
 from headlab.commands.common import make_parser, positive_int, print_json
 from headlab.errors import UserError, terminal
+from headlab.plan.limits import check_limit
 
 CONTEXT = 4096  # where the model gives none
 FLAGS = {
@@ -35,7 +36,7 @@ def main(argv: list[str] | None = None) -> None:
         help="a run's folder, a .ckpt file, a Hugging Face folder or id, or a config.json",
     )
     parser.add_argument(
-        "--context", type=positive_int, help=f"tokens a row (default: the model's, or {CONTEXT})"
+        "--context", type=positive_int, help=f"tokens per row (default: the model's, or {CONTEXT})"
     )
     parser.add_argument("--batch", type=positive_int, default=1, help="rows (default: 1)")
     parser.add_argument(
@@ -58,6 +59,10 @@ def main(argv: list[str] | None = None) -> None:
         raise UserError(f"give a MODEL or --{given[0].replace('_', '-')}, not both")
     if not (args.model or (args.layers and args.heads and args.head_dim)):
         raise UserError("give a MODEL or a config.json, or all of --layers, --heads and --head-dim")
+
+    for name in (*FLAGS, "context", "batch", "memory"):
+        flag = f"--{name.replace('_', '-')}"
+        check_limit(flag, getattr(args, name) or 0, name.rpartition("_")[2])
 
     from headlab.plan import planner
 

@@ -1,45 +1,54 @@
 """The attention layers of any decoder, from its Hugging Face config.json."""
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from headlab.errors import UserError
 
 from .families import count_non_attention, has_qkv_bias
-from .fields import Fields
+from .fields import USE_FLAGS, Fields
+from .limits import LIMITS
 from .shape import Layer, Shape, grouped, latent
+from .verification import refuse_unread, unverified_part
 
 FULL, WINDOW, STATE = "full", "window", "state"
 LAYER_TYPES = {
-    **dict.fromkeys(
-        ("full_attention", "indexed_attention", "attention", "global", "hybrid", "*"), FULL
-    ),
+    **dict.fromkeys(("full_attention", "attention", "global", "hybrid", "*"), FULL),
+    **dict.fromkeys(("indexed_attention", "deepseek_sparse_attention"), FULL),
     **dict.fromkeys(("sliding_attention", "chunked_attention", "local"), WINDOW),
     **dict.fromkeys(("linear_attention", "mamba", "recurrent", "conv", "mlp", "moe"), STATE),
     **dict.fromkeys("ME-", STATE),  # as hybrid_override_pattern spells them
 }
 
 
-def from_config(config: Mapping[str, Any], source: str) -> Shape:
-    notes = []
+def from_config(config: dict[str, Any], source: str) -> Shape:
+    notes, wrappers = [], []
     for key in ("thinker_config", "text_config", "llm_config", "language_config"):
         if isinstance(config.get(key), dict):
+            wrappers.append(str(config.get("model_type") or ""))
             config = config[key]
             notes.append(f"Only the language model under {key} is counted.")
     encoder = "type_vocab_size" in config or "MaskedLM" in str(config.get("architectures"))
-    if config.get("is_encoder_decoder") or (encoder and not config.get("is_decoder")):
+    bidirectional = config.get("use_bidirectional_attention") is True
+    if (
+        config.get("is_encoder_decoder")
+        or bidirectional
+        or (encoder and not config.get("is_decoder"))
+    ):
         raise UserError(f"{source} is not a decoder-only model, and plan covers only those")
     if isinstance(config.get("attn_config"), dict):  # MPT and DBRX
-        config = {**config["attn_config"], **config}
-    fields = Fields(config, source)
+        config = {**config["attn_config"], **config, "attn_config": None}
+    if len(config) > LIMITS["keys"]:
+        raise UserError(f"{source} has over {LIMITS['keys']:,} keys. Give a model's config.json")
+    fields = Fields(config, source, nested=bool(wrappers))
 
     types = layer_types(fields)
+    listed = fields.get("layer_types") or fields.get("full_attention_interval")
+    refuse_unread(fields, len(types), types_given=STATE in types or bool(listed))
     if sharing := fields.optional("num_kv_shared_layers"):
-        types = types[:-sharing]
         notes.append(f"The last {sharing} layers read the cache of earlier ones, and add none.")
-    layers = [read_layer(fields, i, kind) for i, kind in enumerate(types) if kind != STATE]
+    layers = read_layers(fields)
     if not layers:
         raise UserError(f"{source} has no attention layer, so it has no KV cache")
     if STATE in types:
@@ -49,8 +58,8 @@ def from_config(config: Mapping[str, Any], source: str) -> Shape:
         )
     for window, many in Counter(layer.window for layer in layers if layer.window).items():
         notes.append(
-            f"{many} of {len(types)} layers keep only the last {window:,} tokens. "
-            "A runtime that does not trim them needs the figure for a token × the context."
+            f"{many} of {len(types) - sharing} layers keep only the last {window:,} tokens. "
+            "A runtime that does not trim them needs the figure per token × the context."
         )
     if fields.get("index_head_dim"):
         notes.append("The keys of the sparse attention's indexer are not counted.")
@@ -68,16 +77,23 @@ def from_config(config: Mapping[str, Any], source: str) -> Shape:
         fields.optional("max_position_embeddings") or None,
         non_attention,
         tuple(notes),
+        unverified_part(fields, wrappers, read_layers),
     )
 
 
+def read_layers(fields: Fields) -> list[Layer]:
+    """Those that keep a cache of their own."""
+    types = layer_types(fields)[: -fields.optional("num_kv_shared_layers") or None]
+    return [read_layer(fields, i, kind) for i, kind in enumerate(types) if kind != STATE]
+
+
 def layer_types(fields: Fields) -> list[str]:
-    named = fields.get("layer_types") or fields.get("hybrid_override_pattern")
-    if isinstance(named, list | str):
+    named = fields.sequence("layer_types") or fields.sequence("hybrid_override_pattern")
+    if named:
         if unknown := [name for name in named if str(name) not in LAYER_TYPES]:
             raise UserError(
-                f"{fields.source} has layers of type {unknown[0]!r}, and plan does not know what "
-                "those cache. Describe the model with --layers, --heads, --kv-heads and --head-dim"
+                f"{fields.source} has layers of type {unknown[0]!r:.100}, and plan does not know what "
+                f"those cache. {USE_FLAGS}"
             )
         if fields.optional("num_hidden_layers") not in (0, len(named)):
             raise UserError(
@@ -94,17 +110,19 @@ def layer_type(fields: Fields, layer: int) -> str:
         return FULL if layer % period == fields.optional("attn_layer_offset") else STATE
     if period := fields.optional("full_attention_interval"):
         return STATE if (layer + 1) % period else FULL
-    if "attn_layer_indices" in fields.values or fields.get("full_attn_idxs"):
-        listed = fields.get("attn_layer_indices") or fields.get("full_attn_idxs") or ()
-        return FULL if layer in listed else STATE
-    if isinstance(cycle := fields.get("block_types"), list):
+    if "attn_layer_indices" in fields.given or fields.get("full_attn_idxs"):
+        listed = fields.sequence("attn_layer_indices") or fields.sequence("full_attn_idxs")
+        return FULL if layer in list(listed) else STATE
+    if cycle := fields.sequence("block_types"):
         return WINDOW if cycle[layer % len(cycle)] == "attention" else STATE
-    if isinstance(listed := fields.get("hybrid_layer_pattern"), list):
-        return WINDOW if listed[layer] else FULL
+    if fields.get("hybrid_layer_pattern"):
+        return WINDOW if fields.optional("hybrid_layer_pattern", layer) else FULL
     if fields.get("use_sliding_window") is False:
         return FULL
     if fields.get("use_sliding_window") and fields.family in ("qwen2", "qwen3"):
         return WINDOW if layer >= fields.optional("max_window_layers") else FULL
+    if fields.get("use_sliding_window") and fields.family == "qwen2_moe":
+        return WINDOW if layer % 2 == 0 and layer < fields.optional("max_window_layers") else FULL
     if isinstance(cycle := fields.get("sliding_window_pattern"), str) and cycle:  # as in LLLG
         return WINDOW if cycle[layer % len(cycle)] == "L" else FULL
     period = fields.optional("sliding_window_pattern")
@@ -112,7 +130,7 @@ def layer_type(fields: Fields, layer: int) -> str:
 
 
 def read_layer(fields: Fields, index: int, kind: str) -> Layer:
-    fields = Fields(fields.values | overrides(fields, index, kind), fields.source)
+    fields = fields.overridden(overrides(fields, index, kind))
     width, heads = fields.optional("hidden_size"), fields.number("num_attention_heads", index)
     value_dim = fields.optional("v_head_dim")
     if latent_dim := fields.optional("kv_lora_rank"):  # its num_key_value_heads means nothing
@@ -142,10 +160,15 @@ def read_layer(fields: Fields, index: int, kind: str) -> Layer:
 
 def overrides(fields: Fields, index: int, kind: str) -> dict[str, Any]:
     """Where a layer's heads differ from the file's main ones."""
-    if isinstance(listed := fields.get("per_layer_config"), dict):
-        return next((own for key, own in listed.items() if str(key).zfill(9) == f"{index:09}"), {})
+    if listed := fields.get("per_layer_config"):
+        spellings = [f"{index:0{digits}}" for digits in range(1, 5)]
+        own = isinstance(listed, dict) and next((listed[k] for k in spellings if k in listed), {})
+        if not isinstance(own, dict):
+            raise UserError(f"{fields.source}: per_layer_config must map layers to their settings")
+        return own
     if kind == WINDOW:
-        found = {key[4:]: value for key, value in fields.values.items() if key.startswith("swa_")}
+        keys = ("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim")
+        found = {key: value for key in keys if (value := fields.get(f"swa_{key}"))}
         if fields.family == "mimo_v2_flash":
             found.setdefault("num_key_value_heads", 2 * fields.number("num_key_value_heads"))
         return found

@@ -82,7 +82,7 @@ def experts(fields: Fields, layer: int) -> Parameters | None:
     if (
         not fields.optional("num_experts")
         or layer < fields.optional("first_k_dense_replace")
-        or layer in (fields.get("mlp_only_layers") or ())
+        or layer in list(fields.sequence("mlp_only_layers"))
         or (layer + 1) % (fields.optional("decoder_sparse_step") or 1)
     ):
         return None

@@ -143,6 +143,12 @@ def head_layout(shape: Shape) -> str:
 def plan(shape: Shape, load: Load) -> dict[str, Any]:
     shapes = {kind: shape if kind == shape.kind else shape.as_kind(kind) for kind in KINDS}
     notes = list(shape.notes)
+    if shape.unverified:
+        notes.insert(
+            0,
+            f"Warning: not verified. No test holds {shape.unverified} to the cache that a real "
+            "model allocates, so these figures may be wrong.",
+        )
     if missing := [kind.upper() for kind, found in shapes.items() if not found]:
         heads = across_layers(shape, "heads")
         notes.append(f"With a head count of {heads}, no layout is {' or '.join(missing)}.")
@@ -163,6 +169,7 @@ def plan(shape: Shape, load: Load) -> dict[str, Any]:
         "dtype": load.dtype,
         "memory_bytes": load.memory,
         "kinds": {kind: needs(found, load) for kind, found in shapes.items() if found},
+        "verified": not shape.unverified,
         "notes": notes,
     }
 
@@ -190,11 +197,11 @@ def as_text(found: dict[str, Any]) -> str:
     lines = [f"{own.upper()}, {found['layers']} attention layers, {found['dtype']}"]
     if params := found["params"]:
         active = found["active_params"]
-        each = f" ({active:,} for each token)" if active != params else ""
+        each = f" ({active:,} per token)" if active != params else ""
         lines.append(f"Weights: {size(found['weight_bytes'])}, {params:,} parameters{each}")
     lines.append(
         f"Cache:   {size(found['kv_bytes'])} for a batch of {found['batch']:,} at a context of "
-        f"{found['context']:,} ({found['kv_bytes_per_token']:,} bytes a token)"
+        f"{found['context']:,} ({found['kv_bytes_per_token']:,} bytes per token)"
     )
     if memory := found["memory_bytes"]:
         fit = f"this {'fits' if found['fits'] else 'does not fit'} {size(memory)}"

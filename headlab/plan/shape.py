@@ -68,6 +68,7 @@ class Shape:
     context: int | None = None
     non_attention: Parameters | None = None  # None: it cannot be counted, and the notes say why
     notes: tuple[str, ...] = ()
+    unverified: str | None = None  # what no test holds to a real cache
 
     @property
     def kind(self) -> str:

@@ -1,13 +1,18 @@
+import contextlib
 import json
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from headlab import checkpoint
 from headlab.commands.plan import main
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.model import count_parameters, forward_flops
+from headlab.plan.configs import from_config
+from headlab.plan.verification import CACHE_KEYS
 from tests.helpers import KINDS, random_model, small_config
 
 
@@ -17,6 +22,7 @@ def llama(layers, heads, width, inner, **more):
 
 
 GPT2 = {"model_type": "gpt2", "n_layer": 12, "n_head": 12, "n_embd": 768}
+SMALL = llama(4, 8, 64, 128)
 FALCON = {"model_type": "falcon", "multi_query": True, "num_kv_heads": 71}
 MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 PUBLISHED = {
@@ -51,7 +57,7 @@ def plan(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_published_models_bytes_a_token(plan, name):
+def test_published_models_bytes_per_token(plan, name):
     config, expected = PUBLISHED[name]
     assert plan(config, "--dtype", "fp16")["kv_bytes_per_token"] == expected
     assert plan({"text_config": config}, "--dtype", "fp32")["kv_bytes_per_token"] == 2 * expected
@@ -129,6 +135,79 @@ def test_an_unknown_family_gets_its_cache_and_no_guess_at_parameters(plan, tmp_p
     main([str(tmp_path)])
     printed = capsys.readouterr().out
     assert "not counted" in printed and "| Parameters" not in printed and "MHA (this)" in printed
+    assert found["verified"] is False and "Warning: not verified" in printed
+
+
+@pytest.mark.parametrize(
+    ("config", "verified"),
+    [
+        (SMALL, True),
+        (SMALL | {"eos_token_id": [1, 2, 3, 4], "rope_scaling": {"long_factor": [1] * 9}}, True),
+        (SMALL | {"sliding_window": None, "n_head": 8, "max_window_layers": 2}, True),  # no effect
+        (SMALL | {"sliding_window": 16}, False),  # Llama's code has no window
+        (SMALL | MLA, False),
+        (SMALL | {"model_type": None}, False),
+        ({"model_type": "llava", "text_config": SMALL}, True),
+        ({"model_type": "new", "text_config": SMALL}, False),
+    ],
+)
+def test_only_what_a_test_holds_to_a_real_cache_is_verified(plan, config, verified):
+    found = plan(config)
+    assert found["verified"] is verified
+    assert any("not verified" in note for note in found["notes"]) is not verified
+
+
+def test_a_shape_given_by_flags_is_verified(plan):
+    assert plan(None, "--layers", 2, "--heads", 4, "--head-dim", 8)["verified"] is True
+
+
+def test_sparse_attention_caches_every_latent(plan):
+    config = llama(78, 64, 6144, 1, model_type="glm_moe_dsa", index_head_dim=128, **MLA)
+    found = plan(config | {"layer_types": ["deepseek_sparse_attention"] * 78})
+    assert found["kv_bytes_per_token"] == 89_856 and "indexer" in str(found["notes"])
+
+
+def test_a_multimodal_file_may_leave_out_the_sizes_of_its_llama(plan):
+    found = plan({"model_type": "llava", "text_config": {"model_type": "llama"}})
+    assert (found["kv_bytes_per_token"], found["params"]) == (524_288, 6_738_415_616)
+
+
+@pytest.mark.parametrize("family", ["llama", "new"])
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("compress_ratios", [0, 4, 128, 4, 0]),
+        ("block_configs", [{"attention": {"no_op": layer == 2}} for layer in range(4)]),
+        ("linear_attn_config", {"full_attn_layers": [4], "kda_layers": [1, 2, 3]}),
+        ("cross_attention_layers", [1]),
+        ("never_seen", [1, 0, 1, 0]),
+        ("extras", {"skipped_layers": [2]}),
+        ("kv_reuse_factor", 2),
+        ("attention_window", 64),
+        ("mamba_d_state", 16),
+        ("num_loops", 2),
+    ],
+)
+def test_a_key_that_changes_the_cache_and_is_not_read_is_refused(plan, family, key, value):
+    config = SMALL | {"model_type": family, key: value}
+    for nested in (config, {"model_type": "mllama", "text_config": config}):
+        with pytest.raises(UserError, match=f"sets '{key}"):
+            plan(nested)
+
+
+VALUES = st.recursive(
+    st.sampled_from([None, True, False, -1, 0, 1, 2, 2.5, float("nan"), 10**400, "", "LG", "1"]),
+    lambda inner: st.lists(inner, max_size=5) | st.dictionaries(st.sampled_from("01"), inner),
+    max_leaves=5,
+)
+KEYS = sorted({*CACHE_KEYS, *SMALL, "attn_config", "num_experts", "mlp_only_layers"})
+
+
+@settings(max_examples=300)
+@given(st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=3))
+def test_any_value_gives_a_size_or_a_message(changes):
+    with contextlib.suppress(UserError):
+        assert from_config(SMALL | changes, "config.json").cache_elements(1) > 0
 
 
 @pytest.mark.parametrize(
@@ -137,6 +216,15 @@ def test_an_unknown_family_gets_its_cache_and_no_guess_at_parameters(plan, tmp_p
         (None, "", "give a MODEL"),
         (None, "--layers 2 --heads 8 --head-dim 4 --kv-heads 3", r"\[1, 2, 4, 8\]"),
         (None, "--layers 2 --heads 8 --head-dim 4 --latent-dim 3", "--rope-dim"),
+        (None, f"--layers 2 --heads {10**12} --head-dim 4", "--heads is over the limit of 16,384"),
+        (None, f"--layers {10**9} --heads 2 --head-dim 4", "--layers is over the limit of 4,096"),
+        (GPT2, f"--context {10**400}", "--context is over the limit"),
+        (GPT2, f"--memory {10**400}GB", "--memory is over the limit"),
+        (GPT2 | {"n_layer": 10**9}, "", "over the limit of 4,096"),
+        (GPT2 | {"n_head": 10**12}, "", "over the limit of 16,384"),
+        ({"hybrid_override_pattern": "*" * 10**5}, "", "at most 4,096 layers"),
+        (GPT2 | dict.fromkeys(map(str, range(5000))), "", "over 4,096 keys"),
+        ({"model_type": "llama"}, "", "no num_hidden_layers"),
         (GPT2, "--kv-heads 2", "not both"),
         ("missing.json", "", "does not exist"),
         ({"n_layer": 2}, "", "no num_attention_heads"),
