@@ -92,8 +92,8 @@ def layer_types(fields: Fields) -> list[str]:
     if named:
         if unknown := [name for name in named if str(name) not in LAYER_TYPES]:
             raise UserError(
-                f"{fields.source} has layers of type {unknown[0]!r:.100}, and plan does not know what "
-                f"those cache. {USE_FLAGS}"
+                f"{fields.source} has layers of type {unknown[0]!r:.100}, and plan does not "
+                f"know what those cache. {USE_FLAGS}"
             )
         if fields.optional("num_hidden_layers") not in (0, len(named)):
             raise UserError(

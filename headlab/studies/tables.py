@@ -88,7 +88,7 @@ def quality_table(result: Comparison) -> Table:
         result,
         {
             "Seeds": lambda row: str(len(row.group.runs)),
-            "Loss" if result.metric == "val_loss" else "Bits a byte": (
+            "Loss" if result.metric == "val_loss" else "Bits per byte": (
                 lambda row: plus_minus(row.loss, ".4f")
             ),
             "Difference": lambda row: plus_minus(row.gap, "+.4f"),
