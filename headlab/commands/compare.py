@@ -34,7 +34,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         "--margin",
         type=nats,
         default=MARGIN,
-        help=f"a gap in nats a token that is too small to matter (default: {MARGIN})",
+        help=f"a gap in nats per token that is too small to matter (default: {MARGIN})",
     )
     add("--out", help="the report's folder (default: DIR/report; for several, runs/<time>-compare)")
     add("--wandb", action="store_true", help="log the table and charts into the runs' W&B group")

@@ -134,7 +134,7 @@ def loss_against_cache(result: Comparison, figure: Figure) -> str | None:
     axes.plot(x, y, "--o", color="#888888", lw=1, ms=16, mfc="none", zorder=1, label="frontier")
     doubling_axis(axes, sizes, size)
     axes.margins(0.1)
-    axes.set(xlabel="KV cache for a token, at 16 bits", ylabel=f"validation loss, {result.unit}")
+    axes.set(xlabel="KV cache per token, at 16 bits", ylabel=f"validation loss, {result.unit}")
     add_legend(figure, axes)
     return (
         "Lower left is better. Dots are single seeds, and equal caches stand side by side. The "
@@ -181,7 +181,7 @@ def recall_by_distance(result: Comparison, figure: Figure) -> str | None:
     for row in result.rows:
         band(axes, result, row, row.recall_by_distance)
     doubling_axis(axes, distances)
-    axes.set(xlabel="tokens between a span and its copy", ylabel="nats saved a token")
+    axes.set(xlabel="tokens between a span and its copy", ylabel="nats saved per token")
     add_legend(figure, axes)
     return "Higher is better, and 0 is no copying. Bands run from the lowest seed to the highest."
 

@@ -57,7 +57,7 @@ class Comparison:
 
     @property
     def unit(self) -> str:
-        return "nats a token" if self.metric == "val_loss" else "bits a byte"
+        return "nats per token" if self.metric == "val_loss" else "bits per byte"
 
     @property
     def decode_context(self) -> int | None:
@@ -75,7 +75,7 @@ class Comparison:
 
 
 def compare(runs: Sequence[Run], baseline: str | None, margin: float) -> Comparison:
-    """`margin` is in nats a token."""
+    """`margin` is in nats per token."""
     finished = [run for run in runs if not run.problem]
     if not finished:
         listed = "".join(f"\n  {run}: {run.problem}" for run in runs)
@@ -151,7 +151,7 @@ def unequal_terms(result: Comparison) -> Iterator[str]:
         yield f"Unequal parameter counts: {found}. A gap may be due to that.{cure}"
     if result.metric == "val_bpb":
         yield (
-            "The tokenizers differ, so losses are in bits a byte. Figures for a token, recall "
+            "The tokenizers differ, so losses are in bits per byte. Figures per token, recall "
             "among them, do not compare, and equal token budgets cover unequal amounts of text."
         )
     if "model.context" in differing(groups):
