@@ -64,9 +64,9 @@ def main(argv: list[str] | None = None) -> None:
         flag = f"--{name.replace('_', '-')}"
         check_limit(flag, getattr(args, name) or 0, name.rpartition("_")[2])
 
-    from headlab.plan import planner
+    from headlab.plan import planner, sources
 
-    shape = planner.read_shape(args.model) if args.model else planner.from_flags(**flags)
+    shape = sources.read_shape(args.model) if args.model else sources.from_flags(**flags)
     context = args.context or shape.context or CONTEXT
     found = planner.plan(shape, planner.Load(context, args.batch, args.dtype, args.memory))
     if args.json:

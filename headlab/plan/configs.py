@@ -1,7 +1,5 @@
 """The attention layers of any decoder, from its Hugging Face config.json."""
 
-from collections import Counter
-from dataclasses import replace
 from typing import Any
 
 from headlab.errors import UserError
@@ -9,7 +7,7 @@ from headlab.errors import UserError
 from .families import count_non_attention, has_qkv_bias
 from .fields import USE_FLAGS, Fields
 from .limits import LIMITS
-from .shape import Layer, Shape, grouped, latent
+from .shape import Layer, Shape, grouped, latent, window_notes
 from .verification import refuse_unread, unverified_part
 
 FULL, WINDOW, STATE = "full", "window", "state"
@@ -56,11 +54,8 @@ def from_config(config: dict[str, Any], source: str) -> Shape:
             f"{types.count(STATE)} of {len(types)} layers have no attention. "
             "What state they keep does not grow with the context, and is not counted."
         )
-    for window, many in Counter(layer.window for layer in layers if layer.window).items():
-        notes.append(
-            f"{many} of {len(types) - sharing} layers keep only the last {window:,} tokens. "
-            "A runtime that does not trim them needs the figure per token × the context."
-        )
+    if windows := window_notes(layers, len(types)):
+        notes += [*windows, "A runtime that does not trim them needs Cache/token × the context."]
     if fields.get("index_head_dim"):
         notes.append("The keys of the sparse attention's indexer are not counted.")
     if fields.get("quantization_config"):
@@ -155,7 +150,7 @@ def read_layer(fields: Fields, index: int, kind: str) -> Layer:
     if kind == FULL:
         return layer
     window = fields.optional("attention_chunk_size") or fields.optional("sliding_window", index)
-    return replace(layer, window=window or None)
+    return layer.with_window(window or None)
 
 
 def overrides(fields: Fields, index: int, kind: str) -> dict[str, Any]:

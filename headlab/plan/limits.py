@@ -2,7 +2,7 @@
 
 from headlab.errors import UserError
 
-LIMITS = {"layers": 4096, "heads": 16_384, "keys": 4096, "memory": 2**60}
+LIMITS = {"layers": 4096, "heads": 4096, "keys": 4096, "memory": 2**60}
 OTHER = 2**40
 
 

@@ -1,25 +1,15 @@
 """What a shape needs at a context and batch, and what fits a memory, beside the other kinds."""
 
-import math
 from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import Any
 
-import torch
-
-from headlab import checkpoint
-from headlab.errors import UserError
-from headlab.model import GPT, ModelConfig, count_parameters, divisors, forward_flops
-from headlab.pretrained.source import Source, read_json
 from headlab.tables import Table, count, format_table
 from headlab.wording import size
 
-from .configs import from_config
-from .shape import Layer, Parameters, Shape, grouped, latent
+from .shape import KINDS, Shape
 
-KINDS = ("mha", "gqa", "mqa", "mla")
 DTYPES = {"fp32": 4, "fp16": 2, "bf16": 2}
 ENDLESS = 2**40  # tokens
 
@@ -30,73 +20,6 @@ class Load:
     batch: int
     dtype: str
     memory: int | None
-
-
-def read_shape(model: str) -> Shape:
-    """MODEL, or a config.json. No weights are read."""
-    path = Path(model).expanduser()
-    if path.suffix.lower() == ".json":
-        if not path.is_file():
-            raise UserError(f"{path} does not exist. Give a config.json, or a model's folder or id")
-        return from_config(read_json(path), model)
-    if found := checkpoint.find(model):
-        return from_checkpoint(found)
-    return from_config(read_json(Source(model).need("config.json")), model)
-
-
-def from_checkpoint(path: Path) -> Shape:
-    """Read off the real modules, so that pruned layers and new kinds come out right."""
-    # Under a fake mode torch reads the tensors' descriptions and skips their bytes.
-    with torch._subclasses.FakeTensorMode():
-        saved = checkpoint.read(path)
-    try:
-        config = ModelConfig(**saved["config"])
-    except (KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged: its config cannot be read ({error})") from error
-    with torch.device("meta"):
-        model = GPT(config, seed=None)
-    layers = []
-    for attention in model.attentions:
-        inner = [p for name, p in attention.named_parameters() if name != "out.bias"]
-        layers.append(
-            Layer(
-                config.kind,
-                attention.heads,
-                config.kv_heads and len(attention.groups),
-                attention.head_dim,
-                cached=math.prod(attention.cache_shape()),
-                mixing=attention.heads * (attention.key_dim + attention.head_dim),
-                weights=sum(p.numel() for p in inner if p.ndim == 2),
-                vectors=sum(p.numel() for p in inner if p.ndim == 1),
-            )
-        )
-    non_attention = Parameters(
-        count_parameters(config) - sum(layer.weights + layer.vectors for layer in layers),
-        forward_flops(config, 1) // 2 - sum(layer.weights + layer.mixing for layer in layers),
-    )
-    return Shape(tuple(layers), config.width, config.bias, config.context, non_attention)
-
-
-def from_flags(
-    layers: int,
-    heads: int,
-    kv_heads: int | None,
-    head_dim: int,
-    latent_dim: int | None,
-    rope_dim: int | None,
-) -> Shape:
-    if latent_dim or rope_dim:
-        if kv_heads or not (latent_dim and rope_dim):
-            raise UserError("MLA takes both --latent-dim and --rope-dim, and no --kv-heads")
-        layer = latent(0, heads, head_dim, latent_dim, rope_dim)
-    elif heads % (kv_heads or 1):
-        raise UserError(
-            f"--kv-heads {kv_heads} does not divide --heads {heads}: use one of {divisors(heads)}"
-        )
-    else:
-        layer = grouped(0, heads, kv_heads or heads, head_dim, bias=False)
-    note = "Parameters and FLOPs are not counted: they need a MODEL or a config.json."
-    return Shape((layer,) * layers, notes=(note,))
 
 
 def needs(shape: Shape, load: Load) -> dict[str, Any]:
@@ -112,7 +35,8 @@ def needs(shape: Shape, load: Load) -> dict[str, Any]:
         and shape.params - shape.non_attention.idle,
         "flops_per_token": shape.flops_per_token(load.context),
         "weight_bytes": weights,
-        "kv_bytes_per_token": shape.cache_elements(1) * element,
+        "kv_bytes_per_token": sum(layer.cost.per_token for layer in shape.layers) * element,
+        "state_bytes_per_row": sum(layer.cost.fixed for layer in shape.layers) * element,
         "kv_bytes": row * load.batch,
     }
     if load.memory is None:
@@ -129,15 +53,18 @@ def needs(shape: Shape, load: Load) -> dict[str, Any]:
     }
 
 
-def across_layers(shape: Shape, field: str) -> str:
-    found = sorted({getattr(layer, field) or 0 for layer in shape.layers if layer.heads} or {0})
+def span(values: Iterable[int | None]) -> str:
+    """As in "4" or "1 to 4", over the layers that have any."""
+    found = sorted(set(filter(None, values)) or {0})
     return f"{found[0]} to {found[-1]}" if len(found) > 1 else str(found[0])
 
 
 def head_layout(shape: Shape) -> str:
-    values = partial(across_layers, shape)
-    shared = f"{values('cached')} cached" if shape.kind == "mla" else f"{values('kv_heads')} KV"
-    return f"{values('heads')} × {values('head_dim')}, {shared}"
+    layers = [layer for layer in shape.layers if layer.heads]
+    heads = f"{span(layer.heads for layer in layers)} × {span(layer.head_dim for layer in layers)}"
+    if any(layer.kv_heads for layer in layers):
+        return f"{heads}, {span(layer.kv_heads for layer in layers)} KV"
+    return f"{heads}, {span(layer.cost.per_token for layer in layers)} cached"
 
 
 def plan(shape: Shape, load: Load) -> dict[str, Any]:
@@ -150,7 +77,7 @@ def plan(shape: Shape, load: Load) -> dict[str, Any]:
             "model allocates, so these figures may be wrong.",
         )
     if missing := [kind.upper() for kind, found in shapes.items() if not found]:
-        heads = across_layers(shape, "heads")
+        heads = span(layer.heads for layer in shape.layers)
         notes.append(f"With a head count of {heads}, no layout is {' or '.join(missing)}.")
     if shape.context and load.context > shape.context:
         notes.append(f"The model was made for a context of {shape.context:,}.")
@@ -187,6 +114,7 @@ def as_text(found: dict[str, Any]) -> str:
         ("Parameters", "params", lambda params: count(params).replace("G", "B")),
         ("FLOPs/token", "flops_per_token", count),
         ("Cache/token", "kv_bytes_per_token", size),
+        ("State/row", "state_bytes_per_row", lambda state: size(state) if state else ""),
         ("Cache", "kv_bytes", size),
         ("Max batch", "max_batch", limit),
         ("Max context", "max_context", limit),
@@ -199,9 +127,11 @@ def as_text(found: dict[str, Any]) -> str:
         active = found["active_params"]
         each = f" ({active:,} per token)" if active != params else ""
         lines.append(f"Weights: {size(found['weight_bytes'])}, {params:,} parameters{each}")
+    state = found["state_bytes_per_row"]
+    fixed = f", and a fixed state of {size(state)} per row" if state else ""
     lines.append(
         f"Cache:   {size(found['kv_bytes'])} for a batch of {found['batch']:,} at a context of "
-        f"{found['context']:,} ({found['kv_bytes_per_token']:,} bytes per token)"
+        f"{found['context']:,} ({found['kv_bytes_per_token']:,} bytes per token{fixed})"
     )
     if memory := found["memory_bytes"]:
         fit = f"this {'fits' if found['fits'] else 'does not fit'} {size(memory)}"

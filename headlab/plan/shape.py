@@ -1,8 +1,12 @@
 """All that `plan` needs to know of a model, and what follows from it."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from headlab.model import default_kv_heads
+from headlab.model import Cost, default_kv_heads, default_latent_sizes
+
+KINDS = ("mha", "gqa", "mqa", "mla")
 
 
 @dataclass(frozen=True)
@@ -11,16 +15,14 @@ class Layer:
 
     kind: str
     heads: int
-    kv_heads: int | None  # None for MLA
+    kv_heads: int | None  # None for MLA, and for a kind that has none
     head_dim: int
-    cached: int  # elements for each token
-    mixing: int  # multiply-adds for each pair of a query token and a key token
+    cost: Cost
     weights: int  # in its matrices
-    vectors: int = 0  # in the biases of Q, K and V, and in MLA's norms
-    window: int | None = None  # the most tokens that it keeps
+    vectors: int = 0  # in its norms, and the biases other than the output's
 
-    def kept(self, context: int) -> int:
-        return min(context, self.window or context)
+    def with_window(self, window: int | None) -> "Layer":
+        return replace(self, cost=replace(self.cost, window=window))
 
 
 def grouped(
@@ -30,7 +32,8 @@ def grouped(
     kind = "mha" if kv_heads == heads else "mqa" if kv_heads == 1 else "gqa"
     cached, mixing = kv_heads * (head_dim + value_dim), heads * (head_dim + value_dim)
     biases = bias * (heads * head_dim + cached)
-    return Layer(kind, heads, kv_heads, head_dim, cached, mixing, width * (mixing + cached), biases)
+    cost = Cost(per_token=cached, flops_per_pair=2 * mixing)
+    return Layer(kind, heads, kv_heads, head_dim, cost, width * (mixing + cached), biases)
 
 
 def latent(
@@ -41,14 +44,21 @@ def latent(
     rope_dim: int,
     value_dim: int | None = None,
     query_rank: int = 0,  # 0: queries are not compressed
+    bias: bool = False,
 ) -> Layer:
     value_dim = value_dim or head_dim
     cached, queries = latent_dim + rope_dim, heads * (head_dim + rope_dim)
     weights = query_rank * (width + queries) if query_rank else width * queries
     weights += width * cached + latent_dim * heads * (head_dim + value_dim)
     weights += heads * value_dim * width
-    mixing = queries + heads * value_dim
-    return Layer("mla", heads, None, head_dim, cached, mixing, weights, latent_dim + query_rank)
+    cost = Cost(per_token=cached, flops_per_pair=2 * (queries + heads * value_dim))
+    vectors = latent_dim + query_rank + bias * (queries + cached)
+    return Layer("mla", heads, None, head_dim, cost, weights, vectors)
+
+
+def window_notes(layers: Iterable[Layer], total: int) -> list[str]:
+    windows = Counter(filter(None, (layer.cost.window for layer in layers)))
+    return [f"{n} of {total} layers keep only the last {w:,} tokens." for w, n in windows.items()]
 
 
 @dataclass(frozen=True)
@@ -81,11 +91,12 @@ class Shape:
 
     def flops_per_token(self, context: int) -> int | None:
         """Forward, for a token that attends to a full context."""
-        attention = sum(layer.weights + layer.mixing * layer.kept(context) for layer in self.layers)
-        return 2 * (self.non_attention.multiplied + attention) if self.non_attention else None
+        attention = sum(2 * layer.weights + layer.cost.flops(context) for layer in self.layers)
+        return 2 * self.non_attention.multiplied + attention if self.non_attention else None
 
     def cache_elements(self, context: int) -> int:
-        return sum(layer.cached * layer.kept(context) for layer in self.layers)
+        """Of one row, with windows applied and fixed states included."""
+        return sum(layer.cost.elements(context) for layer in self.layers)
 
     def as_kind(self, kind: str) -> "Shape | None":
         """The same query heads and MLP under another kind of attention. None if there is none."""
@@ -94,15 +105,14 @@ class Shape:
             heads, d = layer.heads, layer.head_dim
             if not heads:  # pruned away
                 continue
-            shared = (layer.kind == "gqa" and layer.kv_heads) or default_kv_heads(heads)
             if kind == "mla":
-                # DeepSeek's proportions, unless they would need more cache than GQA does.
-                rope_dim = max(2, d // 4 * 2)
-                latent_dim = max(1, min(4 * d, 2 * shared * d - rope_dim))
-                new = latent(self.width, heads, d, latent_dim, rope_dim)
+                new = latent(self.width, heads, d, *default_latent_sizes(heads, d), bias=self.bias)
             else:
+                own = layer.kv_heads or heads
+                shared = own if layer.kind == "gqa" or 1 < own < heads else default_kv_heads(heads)
                 kv_heads = {"mha": heads, "gqa": shared, "mqa": 1}[kind]
                 new = grouped(self.width, heads, kv_heads, d, self.bias)
-            layers.append(replace(new, window=layer.window))
+            # A window is part of a user's own kind, and goes with it.
+            layers.append(new.with_window(layer.cost.window) if layer.kind in KINDS else new)
         found = replace(self, layers=tuple(layers))
         return found if kind in found.kind else None

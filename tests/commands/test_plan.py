@@ -13,7 +13,9 @@ from headlab.errors import UserError
 from headlab.model import count_parameters, forward_flops
 from headlab.plan.configs import from_config
 from headlab.plan.verification import CACHE_KEYS
-from tests.helpers import KINDS, random_model, small_config
+from tests.helpers import ALL_KINDS, KINDS, random_model
+from tests.training.support import SMALL as TINY_RUN
+from tests.training.support import summary, train, write_text
 
 
 def llama(layers, heads, width, inner, **more):
@@ -71,7 +73,7 @@ def test_the_cache_grows_with_the_context_until_a_window_caps_it(plan):
 
 
 @pytest.mark.parametrize("block", ["llama", "gpt2"])
-@pytest.mark.parametrize("kind", [*KINDS, "pruned"])
+@pytest.mark.parametrize("kind", [*ALL_KINDS, "pruned"])
 def test_a_checkpoints_plan_is_what_the_model_allocates(plan, tmp_path, kind, block):
     pruned = {"groups": ((3, 1), ())} if kind == "pruned" else {}
     model = random_model("gqa" if pruned else kind, block=block, **pruned)
@@ -81,6 +83,31 @@ def test_a_checkpoints_plan_is_what_the_model_allocates(plan, tmp_path, kind, bl
         assert found["kv_bytes"] == model.to(dtype).new_cache(3, 20).nbytes
         assert found["weight_bytes"] == sum(p.nbytes for p in model.parameters())
         assert found["flops_per_token"] * 20 == forward_flops(model.config, 20)
+        assert found["verified"] is True
+
+
+@pytest.mark.parametrize(("kind", "tokens"), [("example", 32 + 32), ("alternate", 5 + 100)])
+def test_a_window_saves_against_the_kinds_without_one(plan, tmp_path, kind, tokens):
+    checkpoint.save(tmp_path / "last.ckpt", random_model(kind), Tokenizer.for_bytes())
+    found = plan(tmp_path, "--context", 100)
+    per_layer = 2 * 2 * 8 * 2  # K and V, KV heads, head size, bytes
+    assert found["kv_bytes"] == tokens * per_layer
+    assert found["kinds"]["gqa"]["kv_bytes"] == 2 * 100 * per_layer
+    assert "keep only the last" in found["notes"][0]
+
+
+def test_a_fixed_state_is_counted_and_shown(plan, tmp_path, capsys):
+    model = random_model("recurrent")
+    checkpoint.save(tmp_path / "last.ckpt", model, Tokenizer.for_bytes())
+    found = plan(tmp_path, "--memory", "1MB", "--dtype", "fp32")
+    state = model.new_cache(1).nbytes
+    assert (found["kv_bytes_per_token"], found["state_bytes_per_row"]) == (0, state)
+    assert found["max_batch"] == (10**6 - found["weight_bytes"]) // state
+    assert found["max_context"] is None
+    assert plan(tmp_path, "--memory", "1MB", "--batch", 1000)["max_context"] == 0
+    main([str(tmp_path)])
+    printed = capsys.readouterr().out
+    assert "fixed state of 2 KiB" in printed and "| State/row" in printed
 
 
 def test_a_layer_with_no_heads_left_is_not_counted(plan, tmp_path):
@@ -91,18 +118,36 @@ def test_a_layer_with_no_heads_left_is_not_counted(plan, tmp_path):
     assert found["notes"] == ["With a head count of 1 to 2, no layout is GQA."]
 
 
-@pytest.mark.parametrize("source", ["checkpoint", "flags"])
-def test_the_other_kinds_are_what_those_models_allocate(plan, tmp_path, source):
-    checkpoint.save(tmp_path / "last.ckpt", random_model("mha"), Tokenizer.for_bytes())
-    given = [tmp_path] if source == "checkpoint" else ["--layers", 2, "--heads", 8, "--head-dim", 8]
+@pytest.mark.parametrize("block", ["llama", "gpt2"])
+@pytest.mark.parametrize("source", ["mha", "recurrent", "alternate", "flags"])
+def test_the_other_kinds_are_what_those_models_allocate(plan, tmp_path, source, block):
+    given = ["--layers", 2, "--heads", 8, "--head-dim", 8]
+    if source != "flags":
+        given = [tmp_path / "last.ckpt"]
+        checkpoint.save(*given, random_model(source, block=block), Tokenizer.for_bytes())
     found = plan(*given, "--context", 32, "--dtype", "fp32")["kinds"]
     for kind in KINDS:
-        sizes = (
-            {"latent_dim": 28} if kind == "mla" else {}
-        )  # with its key, as much as GQA's 2 × 2 × 8
-        assert found[kind]["kv_bytes"] == random_model(kind, **sizes).new_cache(1).nbytes
-        params = count_parameters(small_config(kind, **sizes)) if source == "checkpoint" else None
-        assert found[kind]["params"] == params
+        model = random_model(kind, block=block, latent_dim=None, rope_dim=None)  # MLA's defaults
+        assert found[kind]["kv_bytes"] == model.new_cache(1).nbytes
+        if source != "flags":
+            assert found[kind]["params"] == count_parameters(model.config)
+            assert found[kind]["flops_per_token"] * 32 == forward_flops(model.config, 32)
+
+
+def test_the_mla_row_is_the_mla_that_training_builds(plan, tmp_path, capsys):
+    shape = ["attn=mla", "heads=12", "head_dim=64", "model.layers=1", "train.steps=1"]
+    text = write_text(tmp_path / "words.txt", words=300)
+    train(*TINY_RUN, *shape, f"data.path={text}", f"out={tmp_path / 'run'}")
+    capsys.readouterr()
+    planned = plan(GPT2 | {"n_layer": 1})["kinds"]["mla"]["kv_bytes_per_token"] // 2
+    assert planned == summary(tmp_path / "run")["kv_elements_per_token"] == 384
+
+
+def test_a_huge_or_deep_file_is_refused(plan, tmp_path):
+    for text in ('{"a":' * 100_000 + "1" + "}" * 100_000, '{"a": "' + "x" * 2**25 + '"}'):
+        (tmp_path / "config.json").write_text(text)
+        with pytest.raises(UserError, match="limit of"):
+            plan(tmp_path)
 
 
 def test_no_weights_are_read_from_a_checkpoint(plan, tmp_path):
@@ -216,12 +261,12 @@ def test_any_value_gives_a_size_or_a_message(changes):
         (None, "", "give a MODEL"),
         (None, "--layers 2 --heads 8 --head-dim 4 --kv-heads 3", r"\[1, 2, 4, 8\]"),
         (None, "--layers 2 --heads 8 --head-dim 4 --latent-dim 3", "--rope-dim"),
-        (None, f"--layers 2 --heads {10**12} --head-dim 4", "--heads is over the limit of 16,384"),
+        (None, f"--layers 2 --heads {10**12} --head-dim 4", "--heads is over the limit of 4,096"),
         (None, f"--layers {10**9} --heads 2 --head-dim 4", "--layers is over the limit of 4,096"),
         (GPT2, f"--context {10**400}", "--context is over the limit"),
         (GPT2, f"--memory {10**400}GB", "--memory is over the limit"),
         (GPT2 | {"n_layer": 10**9}, "", "over the limit of 4,096"),
-        (GPT2 | {"n_head": 10**12}, "", "over the limit of 16,384"),
+        (GPT2 | {"n_head": 10**12}, "", "over the limit of 4,096"),
         ({"hybrid_override_pattern": "*" * 10**5}, "", "at most 4,096 layers"),
         (GPT2 | dict.fromkeys(map(str, range(5000))), "", "over 4,096 keys"),
         ({"model_type": "llama"}, "", "no num_hidden_layers"),
