@@ -157,7 +157,9 @@ def overrides(fields: Fields, index: int, kind: str) -> dict[str, Any]:
     """Where a layer's heads differ from the file's main ones."""
     if listed := fields.get("per_layer_config"):
         spellings = [f"{index:0{digits}}" for digits in range(1, 5)]
-        own = isinstance(listed, dict) and next((listed[k] for k in spellings if k in listed), {})
+        own: Any = isinstance(listed, dict) and next(
+            (listed[k] for k in spellings if k in listed), {}
+        )
         if not isinstance(own, dict):
             raise UserError(f"{fields.source}: per_layer_config must map layers to their settings")
         return own

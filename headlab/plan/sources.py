@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+import torch
+
 from headlab import checkpoint
 from headlab.errors import UserError
-from headlab.model import ModelConfig, count_parameters, divisors, forward_flops
-from headlab.model.cost import skeleton
+from headlab.model import GPT, ModelConfig, count_parameters, divisors, forward_flops
 from headlab.pretrained import read_config
 
 from .configs import from_config
@@ -24,8 +25,10 @@ def read_shape(model: str) -> Shape:
 
 def from_model(config: ModelConfig) -> Shape:
     """Read off the real modules, so that pruned layers and new kinds come out right."""
+    with torch.device("meta"):
+        model = GPT(config, seed=None)
     layers = []
-    for attention in skeleton(config).attentions:
+    for attention in model.attentions:
         weights = sum(p.numel() for p in attention.parameters() if p.ndim > 1)
         total = sum(p.numel() for p in attention.parameters())
         layers.append(
