@@ -156,10 +156,10 @@ def read_layer(fields: Fields, index: int, kind: str) -> Layer:
 def overrides(fields: Fields, index: int, kind: str) -> dict[str, Any]:
     """Where a layer's heads differ from the file's main ones."""
     if listed := fields.get("per_layer_config"):
-        spellings = [f"{index:0{digits}}" for digits in range(1, 5)]
-        own: Any = isinstance(listed, dict) and next(
-            (listed[k] for k in spellings if k in listed), {}
-        )
+        own = None
+        if isinstance(listed, dict):
+            spellings = (f"{index:0{digits}}" for digits in range(1, 5))
+            own = next((listed[key] for key in spellings if key in listed), {})
         if not isinstance(own, dict):
             raise UserError(f"{fields.source}: per_layer_config must map layers to their settings")
         return own

@@ -67,7 +67,10 @@ def refuse_unread(fields: Fields, layers: int, types_given: bool) -> None:
         per_layer = isinstance(value, list) and (
             len(value) >= layers or re.search("layer|block|attn|attention", key)
         )
-        if not types_given if MIXED_LAYERS.search(key) else per_layer or CHANGES_CACHE.search(key):
+        mixed = MIXED_LAYERS.search(key)
+        if mixed and types_given:
+            continue
+        if mixed or per_layer or CHANGES_CACHE.search(key):
             raise UserError(
                 f"{fields.source} sets {key!r:.100}, which can change the cache and which plan "
                 f"does not read. {USE_FLAGS}, or remove the key if it has no effect"
