@@ -12,6 +12,7 @@ import json
 import re
 import sys
 import tempfile
+from itertools import groupby, zip_longest
 from pathlib import Path
 
 import pytest
@@ -115,7 +116,10 @@ def keys(value, path=""):
 
 
 def config_keys(choices):
-    return keys([yaml.safe_load(printed(f"train {choice} --cfg job")) for choice in choices])
+    """Each command takes one choice from every group, since composing is slow."""
+    groups = [list(group) for _, group in groupby(choices, lambda choice: choice.split("=")[0])]
+    lines = (" ".join(together) for together in zip_longest(*groups, fillvalue=""))
+    return keys([yaml.safe_load(printed(f"train {line} --cfg job")) for line in lines])
 
 
 def outputs(folder):

@@ -156,7 +156,7 @@ def read_layer(fields: Fields, index: int, kind: str) -> Layer:
 def overrides(fields: Fields, index: int, kind: str) -> dict[str, Any]:
     """Where a layer's heads differ from the file's main ones."""
     if listed := fields.get("per_layer_config"):
-        own = None
+        own: object = None
         if isinstance(listed, dict):
             spellings = (f"{index:0{digits}}" for digits in range(1, 5))
             own = next((listed[key] for key in spellings if key in listed), {})
