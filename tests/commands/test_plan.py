@@ -1,14 +1,21 @@
+import contextlib
 import json
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from headlab import checkpoint
 from headlab.commands.plan import main
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.model import count_parameters, forward_flops
-from tests.helpers import KINDS, random_model, small_config
+from headlab.plan.configs import from_config
+from headlab.plan.verification import CACHE_KEYS
+from tests.helpers import ALL_KINDS, KINDS, random_model
+from tests.training.support import SMALL as TINY_RUN
+from tests.training.support import summary, train, write_text
 
 
 def llama(layers, heads, width, inner, **more):
@@ -17,6 +24,7 @@ def llama(layers, heads, width, inner, **more):
 
 
 GPT2 = {"model_type": "gpt2", "n_layer": 12, "n_head": 12, "n_embd": 768}
+SMALL = llama(4, 8, 64, 128)
 FALCON = {"model_type": "falcon", "multi_query": True, "num_kv_heads": 71}
 MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 PUBLISHED = {
@@ -51,7 +59,7 @@ def plan(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_published_models_bytes_a_token(plan, name):
+def test_published_models_bytes_per_token(plan, name):
     config, expected = PUBLISHED[name]
     assert plan(config, "--dtype", "fp16")["kv_bytes_per_token"] == expected
     assert plan({"text_config": config}, "--dtype", "fp32")["kv_bytes_per_token"] == 2 * expected
@@ -65,7 +73,7 @@ def test_the_cache_grows_with_the_context_until_a_window_caps_it(plan):
 
 
 @pytest.mark.parametrize("block", ["llama", "gpt2"])
-@pytest.mark.parametrize("kind", [*KINDS, "pruned"])
+@pytest.mark.parametrize("kind", [*ALL_KINDS, "pruned"])
 def test_a_checkpoints_plan_is_what_the_model_allocates(plan, tmp_path, kind, block):
     pruned = {"groups": ((3, 1), ())} if kind == "pruned" else {}
     model = random_model("gqa" if pruned else kind, block=block, **pruned)
@@ -75,6 +83,31 @@ def test_a_checkpoints_plan_is_what_the_model_allocates(plan, tmp_path, kind, bl
         assert found["kv_bytes"] == model.to(dtype).new_cache(3, 20).nbytes
         assert found["weight_bytes"] == sum(p.nbytes for p in model.parameters())
         assert found["flops_per_token"] * 20 == forward_flops(model.config, 20)
+        assert found["verified"] is True
+
+
+@pytest.mark.parametrize(("kind", "tokens"), [("example", 32 + 32), ("alternate", 5 + 100)])
+def test_a_window_saves_against_the_kinds_without_one(plan, tmp_path, kind, tokens):
+    checkpoint.save(tmp_path / "last.ckpt", random_model(kind), Tokenizer.for_bytes())
+    found = plan(tmp_path, "--context", 100)
+    per_layer = 2 * 2 * 8 * 2  # K and V, KV heads, head size, bytes
+    assert found["kv_bytes"] == tokens * per_layer
+    assert found["kinds"]["gqa"]["kv_bytes"] == 2 * 100 * per_layer
+    assert "keep only the last" in found["notes"][0]
+
+
+def test_a_fixed_state_is_counted_and_shown(plan, tmp_path, capsys):
+    model = random_model("recurrent")
+    checkpoint.save(tmp_path / "last.ckpt", model, Tokenizer.for_bytes())
+    found = plan(tmp_path, "--memory", "1MB", "--dtype", "fp32")
+    state = model.new_cache(1).nbytes
+    assert (found["kv_bytes_per_token"], found["state_bytes_per_row"]) == (0, state)
+    assert found["max_batch"] == (10**6 - found["weight_bytes"]) // state
+    assert found["max_context"] is None
+    assert plan(tmp_path, "--memory", "1MB", "--batch", 1000)["max_context"] == 0
+    main([str(tmp_path)])
+    printed = capsys.readouterr().out
+    assert "fixed state of 2 KiB" in printed and "| State/row" in printed
 
 
 def test_a_layer_with_no_heads_left_is_not_counted(plan, tmp_path):
@@ -85,18 +118,36 @@ def test_a_layer_with_no_heads_left_is_not_counted(plan, tmp_path):
     assert found["notes"] == ["With a head count of 1 to 2, no layout is GQA."]
 
 
-@pytest.mark.parametrize("source", ["checkpoint", "flags"])
-def test_the_other_kinds_are_what_those_models_allocate(plan, tmp_path, source):
-    checkpoint.save(tmp_path / "last.ckpt", random_model("mha"), Tokenizer.for_bytes())
-    given = [tmp_path] if source == "checkpoint" else ["--layers", 2, "--heads", 8, "--head-dim", 8]
+@pytest.mark.parametrize("block", ["llama", "gpt2"])
+@pytest.mark.parametrize("source", ["mha", "recurrent", "alternate", "flags"])
+def test_the_other_kinds_are_what_those_models_allocate(plan, tmp_path, source, block):
+    given = ["--layers", 2, "--heads", 8, "--head-dim", 8]
+    if source != "flags":
+        given = [tmp_path / "last.ckpt"]
+        checkpoint.save(*given, random_model(source, block=block), Tokenizer.for_bytes())
     found = plan(*given, "--context", 32, "--dtype", "fp32")["kinds"]
     for kind in KINDS:
-        sizes = (
-            {"latent_dim": 28} if kind == "mla" else {}
-        )  # with its key, as much as GQA's 2 × 2 × 8
-        assert found[kind]["kv_bytes"] == random_model(kind, **sizes).new_cache(1).nbytes
-        params = count_parameters(small_config(kind, **sizes)) if source == "checkpoint" else None
-        assert found[kind]["params"] == params
+        model = random_model(kind, block=block, latent_dim=None, rope_dim=None)  # MLA's defaults
+        assert found[kind]["kv_bytes"] == model.new_cache(1).nbytes
+        if source != "flags":
+            assert found[kind]["params"] == count_parameters(model.config)
+            assert found[kind]["flops_per_token"] * 32 == forward_flops(model.config, 32)
+
+
+def test_the_mla_row_is_the_mla_that_training_builds(plan, tmp_path, capsys):
+    shape = ["attn=mla", "heads=12", "head_dim=64", "model.layers=1", "train.steps=1"]
+    text = write_text(tmp_path / "words.txt", words=300)
+    train(*TINY_RUN, *shape, f"data.path={text}", f"out={tmp_path / 'run'}")
+    capsys.readouterr()
+    planned = plan(GPT2 | {"n_layer": 1})["kinds"]["mla"]["kv_bytes_per_token"] // 2
+    assert planned == summary(tmp_path / "run")["kv_elements_per_token"] == 384
+
+
+def test_a_huge_or_deep_file_is_refused(plan, tmp_path):
+    for text in ('{"a":' * 100_000 + "1" + "}" * 100_000, '{"a": "' + "x" * 2**25 + '"}'):
+        (tmp_path / "config.json").write_text(text)
+        with pytest.raises(UserError, match="limit of"):
+            plan(tmp_path)
 
 
 def test_no_weights_are_read_from_a_checkpoint(plan, tmp_path):
@@ -129,6 +180,79 @@ def test_an_unknown_family_gets_its_cache_and_no_guess_at_parameters(plan, tmp_p
     main([str(tmp_path)])
     printed = capsys.readouterr().out
     assert "not counted" in printed and "| Parameters" not in printed and "MHA (this)" in printed
+    assert found["verified"] is False and "Warning: not verified" in printed
+
+
+@pytest.mark.parametrize(
+    ("config", "verified"),
+    [
+        (SMALL, True),
+        (SMALL | {"eos_token_id": [1, 2, 3, 4], "rope_scaling": {"long_factor": [1] * 9}}, True),
+        (SMALL | {"sliding_window": None, "n_head": 8, "max_window_layers": 2}, True),  # no effect
+        (SMALL | {"sliding_window": 16}, False),  # Llama's code has no window
+        (SMALL | MLA, False),
+        (SMALL | {"model_type": None}, False),
+        ({"model_type": "llava", "text_config": SMALL}, True),
+        ({"model_type": "new", "text_config": SMALL}, False),
+    ],
+)
+def test_only_what_a_test_holds_to_a_real_cache_is_verified(plan, config, verified):
+    found = plan(config)
+    assert found["verified"] is verified
+    assert any("not verified" in note for note in found["notes"]) is not verified
+
+
+def test_a_shape_given_by_flags_is_verified(plan):
+    assert plan(None, "--layers", 2, "--heads", 4, "--head-dim", 8)["verified"] is True
+
+
+def test_sparse_attention_caches_every_latent(plan):
+    config = llama(78, 64, 6144, 1, model_type="glm_moe_dsa", index_head_dim=128, **MLA)
+    found = plan(config | {"layer_types": ["deepseek_sparse_attention"] * 78})
+    assert found["kv_bytes_per_token"] == 89_856 and "indexer" in str(found["notes"])
+
+
+def test_a_multimodal_file_may_leave_out_the_sizes_of_its_llama(plan):
+    found = plan({"model_type": "llava", "text_config": {"model_type": "llama"}})
+    assert (found["kv_bytes_per_token"], found["params"]) == (524_288, 6_738_415_616)
+
+
+@pytest.mark.parametrize("family", ["llama", "new"])
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("compress_ratios", [0, 4, 128, 4, 0]),
+        ("block_configs", [{"attention": {"no_op": layer == 2}} for layer in range(4)]),
+        ("linear_attn_config", {"full_attn_layers": [4], "kda_layers": [1, 2, 3]}),
+        ("cross_attention_layers", [1]),
+        ("never_seen", [1, 0, 1, 0]),
+        ("extras", {"skipped_layers": [2]}),
+        ("kv_reuse_factor", 2),
+        ("attention_window", 64),
+        ("mamba_d_state", 16),
+        ("num_loops", 2),
+    ],
+)
+def test_a_key_that_changes_the_cache_and_is_not_read_is_refused(plan, family, key, value):
+    config = SMALL | {"model_type": family, key: value}
+    for nested in (config, {"model_type": "mllama", "text_config": config}):
+        with pytest.raises(UserError, match=f"sets '{key}"):
+            plan(nested)
+
+
+VALUES = st.recursive(
+    st.sampled_from([None, True, False, -1, 0, 1, 2, 2.5, float("nan"), 10**400, "", "LG", "1"]),
+    lambda inner: st.lists(inner, max_size=5) | st.dictionaries(st.sampled_from("01"), inner),
+    max_leaves=5,
+)
+KEYS = sorted({*CACHE_KEYS, *SMALL, "attn_config", "num_experts", "mlp_only_layers"})
+
+
+@settings(max_examples=300)
+@given(st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=3))
+def test_any_value_gives_a_size_or_a_message(changes):
+    with contextlib.suppress(UserError):
+        assert from_config(SMALL | changes, "config.json").cache_elements(1) > 0
 
 
 @pytest.mark.parametrize(
@@ -137,6 +261,15 @@ def test_an_unknown_family_gets_its_cache_and_no_guess_at_parameters(plan, tmp_p
         (None, "", "give a MODEL"),
         (None, "--layers 2 --heads 8 --head-dim 4 --kv-heads 3", r"\[1, 2, 4, 8\]"),
         (None, "--layers 2 --heads 8 --head-dim 4 --latent-dim 3", "--rope-dim"),
+        (None, f"--layers 2 --heads {10**12} --head-dim 4", "--heads is over the limit of 4,096"),
+        (None, f"--layers {10**9} --heads 2 --head-dim 4", "--layers is over the limit of 4,096"),
+        (GPT2, f"--context {10**400}", "--context is over the limit"),
+        (GPT2, f"--memory {10**400}GB", "--memory is over the limit"),
+        (GPT2 | {"n_layer": 10**9}, "", "over the limit of 4,096"),
+        (GPT2 | {"n_head": 10**12}, "", "over the limit of 4,096"),
+        ({"hybrid_override_pattern": "*" * 10**5}, "", "at most 4,096 layers"),
+        (GPT2 | dict.fromkeys(map(str, range(5000))), "", "over 4,096 keys"),
+        ({"model_type": "llama"}, "", "no num_hidden_layers"),
         (GPT2, "--kv-heads 2", "not both"),
         ("missing.json", "", "does not exist"),
         ({"n_layer": 2}, "", "no num_attention_heads"),
