@@ -1,28 +1,40 @@
-# Each target first makes .venv from requirements.txt, so any can be the first command.
-PYTHON ?= python3
+# Each target first makes .venv and installs what it needs, so any can be the first command.
+SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))
+PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11 \
+	$$(uv python find --system '>=3.11,<3.14' 2>/dev/null) $(HOME)/.pyenv/versions/3.1[123]*/bin/python; \
+	do "$$python" -c '$(SUPPORTED)' 2>/dev/null && echo "$$python" && break; done)
 BIN := .venv/bin
 
-.PHONY: train test test-slow lint bench
+.PHONY: train test test-slow lint bench gpu-check
 
 train: .venv/installed
 	$(BIN)/python train.py $(ARGS)
 
-test: .venv/installed
+test: .venv/installed-dev
 	$(BIN)/python -m pytest -q -n 2 $(ARGS)
 
-test-slow: .venv/installed
+test-slow: .venv/installed-dev
 	$(BIN)/python -m pytest -q -n 2 -m slow $(ARGS)
 
-lint: .venv/installed
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/installed
+bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-.venv/installed: requirements.txt
-	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit("headlab needs Python 3.11 to 3.13. Name one: make PYTHON=python3.12 ...")'
-	$(PYTHON) -m venv .venv
+gpu-check: .venv/installed-dev
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+$(BIN)/python:
+	@"$(PYTHON)" -c '$(SUPPORTED)' 2>/dev/null || { echo "headlab needs Python 3.11 to 3.13. Install one, or name it: make PYTHON=/path/to/python3.12" >&2; exit 1; }
+	"$(PYTHON)" -m venv .venv
+
+.venv/installed: requirements.txt | $(BIN)/python
 	$(BIN)/python -m pip install -r requirements.txt
+	touch $@
+
+.venv/installed-dev: requirements-dev.txt .venv/installed
+	$(BIN)/python -m pip install -r requirements-dev.txt
 	touch $@

@@ -18,8 +18,8 @@ def train(job: "Job", callbacks: Sequence[Any] = (), loggers: Sequence[Any] = ()
     """One run, from Hydra's checked settings to its summary. Every rank goes through this."""
     from headlab.data import prepare
     from headlab.model import GPT
-    from headlab.training.resume import find_start
     from headlab.training.shape import model_config
+    from headlab.training.start import find_start
 
     settings, hardware = job.settings, job.hardware
     start = find_start(job)  # the run's own last.ckpt, the model that init= names, or nothing

@@ -53,7 +53,7 @@ wandb:
 
 hydra:  # headlab writes the run folders itself
   run: {dir: .}
-  sweep: {dir: "${out}", subdir: .}
+  sweep: {dir: ., subdir: .}
   output_subdir: null
   help:
     header: "Train a model. Add -m to sweep over comma-separated values."

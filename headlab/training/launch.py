@@ -21,7 +21,7 @@ from headlab.errors import UserError, is_user_error, lasting_output, terminal
 from headlab.wording import command_line, offline_hint, short_path
 
 from .compose import Command, hydra_errors, hydra_session, plan_jobs
-from .overrides import quote, register_schema
+from .overrides import register_schema
 
 if TYPE_CHECKING:  # it loads torch, which --help must not
     from .job import Job
@@ -104,10 +104,15 @@ def run_all(train: Train, jobs: list["Job"], config: DictConfig) -> list[bool]:
     if jobs[0].sweep:
         start, end = hooks.on_multirun_start, hooks.on_multirun_end
     start(config=config, config_name=name)
-    tasks = [[*job.overrides, f"out={quote(folder)}"] for job in jobs]
+    # The launcher adds the hydra.* overrides itself.
+    tasks = [[word for word in job.overrides if not is_hydras(word)] for job in jobs]
     results = [result.return_value for result in launcher.launch(tasks, initial_job_idx=0)]
     end(config=config, config_name=name)
     return results
+
+
+def is_hydras(override: str) -> bool:
+    return override.lstrip("+~").startswith("hydra")
 
 
 def needs_hydra(config: DictConfig) -> bool:

@@ -28,8 +28,8 @@ from .job import Job
 from .loggers import MetricsFile, WandbRun
 from .module import LanguageModel
 from .ranks import exit_by
-from .resume import Start
 from .shape import head_config
+from .start import Start
 
 IN_WANDB_CONFIG = ("head_config", "params", "kv_elements_per_token", "data_hash")
 IN_WANDB_SUMMARY = (
@@ -222,7 +222,8 @@ def closing(job: Job, summary: dict[str, Any], stopped: bool) -> str:
 def short_sample(job: Job) -> str:
     model, tokenizer = checkpoint.load(job.folder.path)
     sampling = Sampling(temperature=0.8, top_k=40, seed=job.settings.seed)
-    steps = Generation(model, [[tokenizer.eot_id]], 64, sampling, vocab_size=tokenizer.vocab_size)
+    prompt = [tokenizer.eot_id if tokenizer.start_id is None else tokenizer.start_id]
+    steps = Generation(model, [prompt], 64, sampling, vocab_size=tokenizer.vocab_size)
     return tokenizer.decode(step[0] for step in steps).strip("\n")
 
 

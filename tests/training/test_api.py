@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 from hydra import compose, initialize_config_dir
+from hydra.experimental.callback import Callback as HydraCallback
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
@@ -70,15 +71,20 @@ def test_lightning_still_has_the_method_that_is_overridden():
     assert callable(_TrainingEpochLoop._broadcast_sigterm_tensor)
 
 
-def test_hydras_callbacks_are_called(small, capsys):
-    target = "hydra.experimental.callbacks.PickleJobInfoCallback"
+class Marker(HydraCallback):
+    def on_job_start(self, config, **_):
+        Path(f"seed{config.seed}").touch()
+
+
+def test_hydras_callbacks_are_called(small):
+    target = f"{__name__}.Marker"
     train(
         "-m",
         *small,
         "train.steps=1",
         "out=sweep",
         f"+hydra.callbacks.mine._target_={target}",
-        "hydra.output_subdir=info",
+        "seed=0,1",
     )
-    assert Path("sweep/info/config.pickle").exists()
+    assert Path("seed0").exists() and Path("seed1").exists()
     assert summary(Path("sweep/gqa-h8-kv2-seed0"))["status"] == "finished"

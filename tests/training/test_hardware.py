@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from headlab.training import callbacks
 from headlab.training.record import opening
-from headlab.training.resume import Start
+from headlab.training.start import Start
 from tests.helpers import fake_cards
 from tests.training.support import column, planned_jobs, refusal, summary, train
 
