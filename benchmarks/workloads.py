@@ -8,7 +8,6 @@ import resource
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,7 +15,7 @@ from typing import Any
 import torch
 
 from headlab import checkpoint, native, speed
-from headlab.model import GPT, Generation, ModelConfig, Sampling, forward_flops, keep_freed_memory
+from headlab.model import GPT, ModelConfig, forward_flops, keep_freed_memory
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 DECODE_CASES = [(16, 1), (896, 1), (896, 8)]  # prompt tokens, batch
@@ -106,47 +105,41 @@ def decode(side: str) -> Figures:
     figures = {}
     for length, batch in DECODE_CASES:
         prefill, decoding = time_case(model, prompts(batch, length))
-        figures[f"prefill {length}x{batch}"] = length * batch / prefill
-        figures[f"decode {length}x{batch}"] = DECODE_STEPS * batch / decoding
+        figures[f"prefill {length}x{batch}"] = prefill
+        figures[f"decode {length}x{batch}"] = decoding
         if side == "headlab":
             read = speed.step_bytes(model, length + DECODE_STEPS // 2, batch)
-            figures[f"read {length}x{batch}"] = read * DECODE_STEPS / decoding
+            figures[f"read {length}x{batch}"] = read * decoding / batch
     if side == "headlab":
         figures |= limits() | {"in C": not native.why_not(model, 8)}
     return figures
 
 
 def time_headlab(model: GPT, ids: torch.Tensor) -> tuple[float, float]:
-    made = Generation(
-        model, ids.tolist(), DECODE_STEPS + 1, Sampling(temperature=0), make_step=native.make_step
-    )
-    list(made)
-    return made.prefill_seconds, made.decode_seconds
+    """Tokens per second of the prefill, and of decoding."""
+    timing = speed.time_generation(model, ids.tolist(), DECODE_STEPS)
+    return timing.prefill_rate, timing.decode_rate
 
 
 @torch.inference_mode()
-def time_transformers(model: Any, ids: torch.Tensor) -> tuple[float, float]:
-    """A bare loop, which spares transformers the overhead of `generate`."""
-    cache, clock = None, [time.perf_counter()]
-    for _ in range(DECODE_STEPS + 1):
+def time_transformers(
+    model: Any, ids: torch.Tensor, steps: int = DECODE_STEPS
+) -> tuple[float, float]:
+    """The same two rates, in a bare loop, which spares transformers the overhead of `generate`."""
+    cache, clock, prompt_tokens = None, [time.perf_counter()], ids.numel()
+    for _ in range(steps + 1):
         out = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
         cache, ids = out.past_key_values, out.logits.argmax(-1)
+        ids.tolist()  # waits for the device, as any loop does that looks for an end token
         clock.append(time.perf_counter())
-    return clock[1] - clock[0], clock[-1] - clock[1]
+    return prompt_tokens / (clock[1] - clock[0]), steps * len(ids) / (clock[-1] - clock[1])
 
 
-@torch.inference_mode()
 def kv_heads(count: str) -> Figures:
-    """Decoding from a full cache of noise, which takes as long to read as a real one."""
     model = GPT(ModelConfig(1024, 4200, 4, 1024, 2752, 16, int(count), 64)).eval()
-    cache, ids = model.new_cache(8), torch.ones(8, 1, dtype=torch.long)
-    for layer in cache.layers:
-        layer.uniform_()
-    cache.lengths = [4096] * 8
-    decode_step = native.make_step(model, cache) or partial(model, cache=cache)
-    took = seconds(lambda: decode_step(ids).argmax(-1), repeats=20)
+    rate = speed.time_generation(model, [[1] * 4096] * 8, 20, prefill=False).decode_rate
     read = speed.step_bytes(model, 4096, 8)
-    return {"tokens/s": 8 / took, "bytes": read, "read": read / took} | limits()
+    return {"tokens/s": rate, "bytes": read, "read": read * rate / 8} | limits()
 
 
 @torch.inference_mode()

@@ -1,66 +1,112 @@
 """How fast a model runs, and how fast the machine could."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from statistics import median
 
 import torch
 from torch import Tensor
 
 from headlab import native
-from headlab.model import GPT, Generation, Sampling, cache_elements_per_token, forward_flops
+from headlab.devices import require_memory
+from headlab.model import GPT, Generation, KVCache, Sampling, forward_flops
+from headlab.model.step import StaticStep, Step
 
 LIMIT_SECONDS = 1.5
+EAGER, C_STEP, CUDA_GRAPH = "PyTorch", "the C step", "a CUDA graph"
+
+
+@dataclass(frozen=True)
+class Timing:
+    prefill_rate: float  # tokens per second, over all rows
+    decode_rate: float
+    cache_bytes: int
+    decoder: str
+
+
+def time_generation(
+    model: GPT,
+    prompts: Sequence[Sequence[int]],
+    steps: int,
+    *,
+    prefill: bool = True,
+    compiled: bool = False,
+    eager: bool = False,
+) -> Timing:
+    """Greedy decoding by the step that `sample` would take, or with `eager` by the plain model."""
+    if compiled:  # each cache needs a graph of its own, and torch allows only a few
+        torch.compiler.reset()
+    make_step = eager_step if eager else native.make_step
+    greedy = Sampling(temperature=0)
+    made = Generation(model, prompts, steps + 1, greedy, compiled=compiled, make_step=make_step)
+    assert made.cache
+    if not prefill:
+        # A step costs the same whatever the cache holds, so it is declared full. The first step,
+        # which Generation counts as the prefill, is then a warm-up.
+        made.cache.lengths = [len(prompt) - 1 for prompt in prompts]
+    for _ in made:
+        pass
+    if isinstance(made.step, StaticStep):
+        decoder = CUDA_GRAPH if model.head_weight.is_cuda else EAGER
+    else:
+        decoder = C_STEP if made.step and not eager else EAGER
+    prefill_rate = made.prefill_tokens / made.prefill_seconds if prefill else 0.0
+    return Timing(
+        prefill_rate, made.decode_tokens / made.decode_seconds, made.cache.nbytes, decoder
+    )
+
+
+def eager_step(model: GPT, cache: KVCache) -> Step:
+    return lambda ids: model(ids, cache)[:, 0]
 
 
 def measure(
     model: GPT, context: int, batch: int, steps: int, repeats: int, compiled: bool = False
-) -> dict[str, float]:
-    """Medians over `repeats` generations, after one that warms up."""
-    config, generator = model.config, torch.Generator().manual_seed(0)
+) -> tuple[dict[str, float], str]:
+    """Medians over `repeats` generations, after one that warms up; and the decoder."""
+    config, weight = model.config, model.head_weight
+    # A lower bound: the cache, the stream and the MLP's hidden layer, and the last logits.
+    work = context * (2 * config.width + 2 * config.mlp_width) * weight.element_size()
+    needed = batch * (cache_bytes(model, context + steps) + work + 4 * config.vocab_size)
+    what = f"{batch:,} rows of {context + steps:,} tokens"
+    require_memory(needed, weight.device, what, "Lower --batch or --context")
+    generator = torch.Generator().manual_seed(0)
     prompts = torch.randint(config.vocab_size, (batch, context), generator=generator).tolist()
-    prefill, decode = [], []
-    for _ in range(repeats + 1):
-        if compiled:  # each cache needs a graph of its own, and torch allows only a few
-            torch.compiler.reset()
-        made = Generation(
-            model,
-            prompts,
-            steps + 1,
-            Sampling(temperature=0),
-            compiled=compiled,
-            make_step=native.make_step,
-        )
-        for _ in made:
-            pass
-        prefill.append(made.prefill_tokens / made.prefill_seconds)
-        decode.append(made.decode_tokens / made.decode_seconds)
-    assert made.cache
-    prefill_rate, decode_rate = median(prefill[1:]), median(decode[1:])
+    _, *timings = (
+        time_generation(model, prompts, steps, compiled=compiled) for _ in range(repeats + 1)
+    )
+    prefill_rate = median(timing.prefill_rate for timing in timings)
+    decode_rate = median(timing.decode_rate for timing in timings)
     # Prefill takes the logits of the last position only.
-    flops = forward_flops(config, context) - 2 * (context - 1) * model.head_weight.numel()
+    flops = forward_flops(config, context) - 2 * (context - 1) * weight.numel()
+    read = step_bytes(model, context + steps // 2, batch)
     return {
         "prefill_tokens_per_second": prefill_rate,
         "decode_tokens_per_second": decode_rate,
-        "kv_cache_bytes": made.cache.nbytes,
+        "kv_cache_bytes": timings[0].cache_bytes,
         "prefill_flops_per_second": flops / context * prefill_rate,
-        "decode_bytes_per_second": step_bytes(model, context + steps // 2, batch)
-        * decode_rate
-        / batch,
-    }
+        "decode_bytes_per_second": read * decode_rate / batch,
+    }, timings[0].decoder
+
+
+def cache_bytes(model: GPT, context: int) -> int:
+    """What one row holds after `context` tokens, in the model's precision."""
+    elements = sum(attention.cost().elements(context) for attention in model.attentions)
+    return elements * model.head_weight.element_size()
 
 
 def step_bytes(model: GPT, context: int, batch: int) -> int:
     """What one decoding step must read: the blocks, the output head and the cache."""
-    weights = sum(p.numel() for p in model.blocks.parameters()) + model.head_weight.numel()
-    cached = batch * context * cache_elements_per_token(model.config)
-    return (weights + cached) * model.head_weight.element_size()
+    weights = sum(p.nbytes for p in model.blocks.parameters()) + model.head_weight.nbytes
+    return weights + batch * cache_bytes(model, context)
 
 
 def machine_limits(like: Tensor) -> dict[str, float]:
     """The best rates of a large matrix product and a plain sum, on this device and dtype."""
-    side = 1536 if like.is_cpu else 8192
-    matrix, memory = like.new_ones(side, side), like.new_ones(1 << 27)  # larger than any cache
+    # Larger than any cache, and on a GPU long beside the wait for the result.
+    side, length = (8192, 1 << 29) if like.is_cuda else (1536 if like.is_cpu else 4096, 1 << 27)
+    matrix, memory = like.new_ones(side, side), like.new_ones(length)
     return {
         "matmul_flops_per_second": 2 * side**3 / best_seconds(lambda: (matrix @ matrix)[0, 0]),
         "read_bytes_per_second": memory.nbytes / best_seconds(memory.sum),

@@ -4,12 +4,16 @@ from headlab.commands.common import (
     add_device_arguments,
     add_model_argument,
     chosen_model,
+    int_up_to,
     make_parser,
     positive_int,
     print_json,
 )
 from headlab.errors import UserError, terminal
+from headlab.tables import format_table
 from headlab.wording import size
+
+MOST_ROWS, MOST_STEPS, MOST_REPEATS = 2**14, 2**16, 1000
 
 
 def main() -> None:
@@ -17,9 +21,9 @@ def main() -> None:
     add_model_argument(parser)
     add = parser.add_argument
     add("--context", type=positive_int, help="prompt tokens (default: half the model's, up to 512)")
-    add("--batch", type=positive_int, default=1, help="default: 1")
+    add("--batch", type=int_up_to(MOST_ROWS), default=1, help="default: 1")
     add("--new-tokens", type=positive_int, default=32, help="decoding steps timed (default: 32)")
-    add("--repeats", type=positive_int, default=3, help="the median is reported (default: 3)")
+    add("--repeats", type=int_up_to(MOST_REPEATS), default=3, help="for the median (default: 3)")
     add_device_arguments(parser)
     add("--compile", action="store_true", help="fuse the decoding step with torch.compile")
     args = parser.parse_args()
@@ -34,25 +38,35 @@ def main() -> None:
         raise UserError(f"--context {context} is past this model's context: use {limit} or less")
     # Decoding past the context would time another prefill, so the prompt leaves room.
     steps = min(args.new_tokens, limit - 1)
+    if not 0 < steps <= MOST_STEPS:
+        raise UserError(
+            f"bench times 1 to {MOST_STEPS:,} steps, not {steps:,}. "
+            + ("Lower --new-tokens" if steps else "Give a model with a context of 2 or more")
+        )
     context = min(context, limit - steps)
-    result = speed.measure(model, context, args.batch, steps, args.repeats, args.compile)
+    result, decoder = speed.measure(model, context, args.batch, steps, args.repeats, args.compile)
     result |= speed.machine_limits(model.head_weight)
-    reason = "--compile was given" if args.compile else native.why_not(model, args.batch)
     if args.json:
-        decoder = "pytorch" if reason else "c"
-        print_json(result | {"context": context, "batch": args.batch, "decoder": decoder})
+        short = "c" if decoder == speed.C_STEP else "pytorch"
+        print_json(result | {"context": context, "batch": args.batch, "decoder": short})
         return
     flops, reads = result["prefill_flops_per_second"], result["decode_bytes_per_second"]
-    print(
-        f"Batch {args.batch}, {context:,} prompt tokens, {steps} new, {model.head_weight.device}\n"
-        f"Prefill  {result['prefill_tokens_per_second']:10,.1f} tokens/s  "
-        f"{flops / 1e9:,.0f} GFLOP/s, "
-        f"{flops / result['matmul_flops_per_second']:.0%} of this machine's matrix-product rate\n"
-        f"Decode   {result['decode_tokens_per_second']:10,.1f} tokens/s  {reads / 1e9:,.1f} GB/s, "
-        f"{reads / result['read_bytes_per_second']:.0%} of its read bandwidth\n"
-        f"KV cache {size(result['kv_cache_bytes'])}\n"
-        f"Decoded by {f'PyTorch: {reason}' if reason else 'the C step'}"
-    )
+    table = {
+        "": ["Prefill", "Decode"],
+        "tokens/s": [f"{result[f'{p}_tokens_per_second']:,.1f}" for p in ("prefill", "decode")],
+        "rate": [f"{flops / 1e9:,.0f} GFLOP/s", f"{reads / 1e9:,.1f} GB/s"],
+        "against this machine": [
+            f"{flops / result['matmul_flops_per_second']:.0%} of its matrix-product rate",
+            f"{reads / result['read_bytes_per_second']:.0%} of its read bandwidth",
+        ],
+    }
+    if args.compile:
+        decoder += ", compiled"
+    elif decoder == speed.EAGER and model.head_weight.is_cpu:
+        decoder += f": {native.why_not(model, args.batch)}"
+    print(f"Batch {args.batch}, {context:,} prompt tokens, {steps} new, {model.head_weight.device}")
+    print(format_table(table))
+    print(f"KV cache {size(result['kv_cache_bytes'])}\nDecoded by {decoder}")
 
 
 if __name__ == "__main__":

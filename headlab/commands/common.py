@@ -3,11 +3,15 @@
 import argparse
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from headlab.errors import UserError
+from headlab.files import write_text
+
+UNFINISHED = ".command.partial"  # in --out while a command works there; it holds the arguments
 
 
 def make_parser(command: str, description: str | None) -> argparse.ArgumentParser:
@@ -57,12 +61,44 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
-def unused_folder(out: str) -> Path:
-    """The folder for `--out`, refused if it holds anything. It is not created yet."""
+def int_up_to(limit: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if positive_int(text) > limit:
+            raise argparse.ArgumentTypeError(f"must be at most {limit:,}, not {text}")
+        return int(text)
+
+    return count
+
+
+def unused_folder(out: str, results: Collection[str] = ()) -> Path:
+    """The folder for `--out`, not yet created. Only this command, killed, may have left results."""
     path = Path(out).expanduser()
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    mark = path / UNFINISHED
+    repeated = mark.is_file() and mark.read_bytes() == json.dumps(sys.argv[1:]).encode()
+    if path.exists() and not holds_only(path, results if repeated else ()):
         raise UserError(f"{path} already exists. Give --out a new or empty folder")
     return path
+
+
+def holds_only(folder: Path, names: Collection[str]) -> bool:
+    """Half-written files do not count."""
+    return folder.is_dir() and all(
+        file.name in names or file.match(".*.partial") for file in folder.iterdir()
+    )
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Make the folder, and mark it until the work is done, so that the command can be repeated."""
+    folder.mkdir(parents=True, exist_ok=True)
+    write_text(folder / UNFINISHED, json.dumps(sys.argv[1:]))
+    finished = False
+    try:
+        yield
+        finished = True
+    finally:
+        if finished or holds_only(folder, ()):
+            (folder / UNFINISHED).unlink(missing_ok=True)
 
 
 def note(message: str) -> None:

@@ -8,6 +8,7 @@ from headlab.commands import common
 from headlab.commands.common import note, positive_int
 from headlab.commands.texts import add_text_arguments, load_texts
 from headlab.errors import UserError, terminal
+from headlab.tables import format_table
 from headlab.wording import command_line, size
 
 
@@ -25,14 +26,16 @@ def parse() -> argparse.Namespace:
     )
     add_text_arguments(parser)
     add("--seed", type=int, default=0, help="for --method random (default: 0)")
+    common.add_device_arguments(parser, dtype=None)
     return parser.parse_args()
 
 
 def main() -> None:
     args = parse()
-    out, name = common.unused_folder(args.out), common.chosen_model(args.ckpt)
+    out, name = common.unused_folder(args.out, ["last.ckpt"]), common.chosen_model(args.ckpt)
 
     from headlab import checkpoint
+    from headlab.devices import to_device
     from headlab.evaluation import mean_loss
     from headlab.heads.regroup.methods import convert, converted_config
     from headlab.model import cache_elements_per_token
@@ -45,17 +48,19 @@ def main() -> None:
             "calibration needs --text PATH: some text like the model's data. "
             "--method mean needs none, and loses far more"
         )
+    model = to_device(model, args.device, "fp32")
     fit, held_out, context = load_texts(args, tokenizer, config.context)
     loss_before = mean_loss(model, held_out, context) if held_out else None
     if loss_before is not None and not math.isfinite(loss_before):
         raise UserError(f"the loss of {name} is {loss_before}. Its weights may be damaged")
-    out.mkdir(parents=True, exist_ok=True)  # a folder that cannot be made fails before the work
 
     fit_tokens = len(fit) * context if calibrated else 0
-    if calibrated:
-        note(f"Calibrating {config.layers} layers on {fit_tokens:,} tokens")
-    converted = convert(model, args.kv_heads, args.method, windows=fit, seed=args.seed)
-    checkpoint.save(out / "last.ckpt", converted, tokenizer)
+    with common.writing_to(out):  # a folder that cannot be made fails before the work
+        if calibrated:
+            note(f"Calibrating {config.layers} layers on {fit_tokens:,} tokens")
+        converted = convert(model, args.kv_heads, args.method, windows=fit, seed=args.seed)
+        checkpoint.save(out / "last.ckpt", converted, tokenizer)
+        loss_after = mean_loss(converted, held_out, context) if held_out else None
     result = {
         "model": name,
         "out": str(out),
@@ -64,7 +69,7 @@ def main() -> None:
         "eval_tokens": max(0, len(held_out) - 1),
         "context": context,
         "loss_before": loss_before,
-        "loss_after": mean_loss(converted, held_out, context) if held_out else None,
+        "loss_after": loss_after,
         "kv_heads_before": len(model.config.group_sizes(0)),
         "kv_heads_after": args.kv_heads,
         "kv_elements_per_token_before": cache_elements_per_token(model.config),
@@ -73,29 +78,26 @@ def main() -> None:
     if args.json:
         common.print_json(result)
     else:
-        print(describe(result))
+        print(format_change(result))
         print(f"Saved {out}. To win back more of the loss, train on text like the model's data:")
         print("  " + command_line("train", f"init={out}", f"data.path={args.text or 'PATH'}"))
 
 
-def describe(result: dict[str, Any]) -> str:
-    def both(key: str) -> list[Any]:
-        return [result[f"{key}_before"], result[f"{key}_after"]]
-
-    rows = [
-        ["", "before", "after"],
-        ["KV heads", *both("kv_heads")],
-        ["cache a token, 16-bit", *(size(2 * count) for count in both("kv_elements_per_token"))],
-    ]
+def format_change(result: dict[str, Any]) -> str:
+    table = {"": ["KV heads", "cache per token, 16-bit"]}
+    for when in ("before", "after"):
+        elements = result[f"kv_elements_per_token_{when}"]
+        table[when] = [str(result[f"kv_heads_{when}"]), size(2 * elements)]
     remark = "The loss was not measured: give --eval-text for that."
     if result["eval_tokens"]:
-        before, after = both("loss")
-        rows.append(["loss, nats a token", f"{before:.4f}", f"{after:.4f}"])
+        before, after = result["loss_before"], result["loss_after"]
+        cells = ["loss, nats per token", f"{before:.4f}", f"{after:.4f}"]
+        table = {title: [*table[title], cell] for title, cell in zip(table, cells, strict=True)}
         remark = (
             f"Method {result['method']}: {after - before:+.4f} nats on {result['eval_tokens']:,} "
             f"held-out tokens, in windows of {result['context']:,}."
         )
-    return "\n".join([*(f"{label:22}{a:>10}{b:>10}" for label, a, b in rows), remark])
+    return f"{format_table(table)}\n{remark}"
 
 
 if __name__ == "__main__":

@@ -1,19 +1,26 @@
 """Loss, perplexity and bits per byte of a model on a text."""
 
 import math
+from contextlib import closing
 from typing import TYPE_CHECKING
 
 from headlab.commands.common import (
+    add_device_arguments,
     add_model_argument,
     chosen_model,
     make_parser,
+    note,
     positive_int,
     print_json,
 )
 from headlab.errors import UserError, terminal
+from headlab.tables import format_table
 
 if TYPE_CHECKING:
+    from headlab.data import Tokenizer
     from headlab.model import GPT
+
+LONGEST_CONTEXT = 8192  # of the default; a window's memory grows with it, and its time faster
 
 
 def main() -> None:
@@ -21,58 +28,68 @@ def main() -> None:
     add_model_argument(parser)
     parser.add_argument("--text", required=True, help="a file, folder or glob")
     parser.add_argument(
-        "--context", type=positive_int, help="tokens a window (default: the model's context)"
+        "--context",
+        type=positive_int,
+        help=f"tokens per window (default: the model's context, {LONGEST_CONTEXT} at most)",
     )
     parser.add_argument(
         "--max-tokens", type=positive_int, help="predict tokens 1 to this one (default: all)"
     )
+    add_device_arguments(parser, dtype="fp32")
     args = parser.parse_args()
     source = chosen_model(args.ckpt)
 
     from headlab.checkpoint import load
-    from headlab.data import read_text
+    from headlab.devices import to_device
 
-    text = read_text(args.text)
     model, tokenizer = load(source)
-    context = args.context or model.config.context
+    context = args.context or min(model.config.context, LONGEST_CONTEXT)
     if context > model.config.context:
         raise UserError(
             f"--context {context} is longer than the model's. Use {model.config.context} or less"
         )
-    ids = tokenizer.encode(text)[: args.max_tokens and args.max_tokens + 1]
-    tokens = len(ids) - 1
-    if tokens < 1:
-        raise UserError(f"{args.text} is too short: it needs 2 tokens or more, and has {len(ids)}")
-    nats = total_nats(model, ids, context)
-    size = len(tokenizer.decode_bytes(ids[1:]))
+    if not args.context and context < model.config.context:
+        note(f"Windows of {context:,} tokens. --context takes up to {model.config.context:,}.")
+    model = to_device(model, args.device, args.dtype)
+    nats, tokens, size = totals(model, tokenizer, args.text, context, args.max_tokens)
+    if not size:
+        raise UserError(f"{args.text} is too short: it needs 2 tokens or more")
     loss, bits_per_byte = nats / tokens, nats / math.log(2) / size
     if not loss < 700:  # NaN, or a perplexity beyond any float
-        raise UserError(f"the loss of {source} is {loss}: it has diverged. Use another checkpoint")
+        cause = "has diverged. Use another checkpoint"
+        cause = "may overflow in fp16. Use --dtype fp32" if args.dtype == "fp16" else cause
+        raise UserError(f"the loss of {source} is {loss}: it {cause}")
     if args.json:
         scores = {"loss": loss, "perplexity": math.exp(loss), "bits_per_byte": bits_per_byte}
         print_json(scores | {"tokens": tokens, "bytes": size, "context": context})
         return
-    print(f"loss           {loss:.4f} nats a token")
-    print(f"perplexity     {math.exp(loss):,.2f}")
-    print(f"bits per byte  {bits_per_byte:.4f}")
-    print(f"tokens         {tokens:,} ({size:,} bytes), in windows of {context:,}")
+    table = {
+        "loss, nats per token": [f"{loss:.4f}"],
+        "perplexity": [f"{math.exp(loss):,.2f}"],
+        "bits per byte": [f"{bits_per_byte:.4f}"],
+    }
+    print(format_table(table))
+    print(f"On {tokens:,} tokens ({size:,} bytes), in windows of {context:,}.")
 
 
-def total_nats(model: "GPT", ids: list[int], context: int) -> float:
+def totals(
+    model: "GPT", tokenizer: "Tokenizer", path: str, context: int, limit: int | None
+) -> tuple[float, int, int]:
+    """Nats, tokens and bytes of what is predicted. The text is read as it is needed."""
     from tqdm import tqdm
 
-    from headlab.devices import to_device
-    from headlab.evaluation import mean_loss
+    from headlab.data import iter_tokens
+    from headlab.evaluation import mean_loss, stretches
 
-    to_device(model, "auto", "fp32")
-    predicted, total = len(ids) - 1, 0.0
-    stride = context * max(1, 2048 // context)  # whole windows, between updates of the bar
-    with tqdm(total=predicted, unit="token", delay=2, leave=False, disable=None) as bar:
-        for start in range(0, predicted, stride):
-            part = ids[start : start + stride + 1]
-            total += mean_loss(model, part, context) * (len(part) - 1)
-            bar.update(len(part) - 1)
-    return total
+    nats, tokens, size = 0.0, 0, 0
+    bar = tqdm(total=limit, unit="token", delay=2, leave=False, disable=None)
+    with bar, closing(iter_tokens(path, tokenizer)) as pieces:
+        for ids in stretches(pieces, context, limit):
+            nats += mean_loss(model, ids, context) * (len(ids) - 1)
+            tokens += len(ids) - 1
+            size += len(tokenizer.decode_bytes(ids[1:]))
+            bar.update(len(ids) - 1)
+    return nats, tokens, size
 
 
 if __name__ == "__main__":

@@ -44,6 +44,7 @@ def parse() -> argparse.Namespace:
             help=f"{what} (default: {default})",
         )
     add("--seed", type=int, default=0, help="for the repeated random tokens (default: 0)")
+    common.add_device_arguments(parser, dtype=None)
     args = parser.parse_args()
     if args.conllu is None and args.max_sentences != SENTENCES:
         note("--max-sentences does nothing without --conllu.")
@@ -53,18 +54,21 @@ def parse() -> argparse.Namespace:
 def main() -> None:
     args = parse()
     out = Path(args.out).expanduser()
-    if not (out.is_dir() and {file.name for file in out.iterdir()} <= {PAGE, SCORES}):
+    if not common.holds_only(out, [PAGE, SCORES]):
         common.unused_folder(args.out)
     name = common.chosen_model(args.ckpt)
 
     from headlab import checkpoint
     from headlab.data import read_text
+    from headlab.devices import to_device
     from headlab.heads import conllu, leaders, page, probes, survey
 
     treebank = [] if args.conllu is None else conllu.read_conllu(args.conllu)
-    text = None if args.text is None else read_text(args.text)
+    limit = max(CHARACTERS, 32 * args.max_tokens)
+    text = None if args.text is None else read_text(args.text, limit)
     model, tokenizer = checkpoint.load(name)
     probes.check_model(model)
+    model = to_device(model, args.device, "fp32")
     if (context := model.config.context) < survey.SHORTEST:
         raise UserError(f"scoring needs a model with a context of {survey.SHORTEST}, not {context}")
     prompt = encode_prompt(args.prompt, tokenizer, min(context, page.LONGEST_PROMPT))
@@ -73,7 +77,7 @@ def main() -> None:
         sample = (files("headlab.heads") / "sample.txt").read_text("utf-8")
         ids = tokenizer.encode(spellable(sample, tokenizer))
     else:
-        ids = tokenizer.encode(text[: max(CHARACTERS, 32 * args.max_tokens)])
+        ids = tokenizer.encode(text)
     if (available := min(len(ids) - 1, args.max_tokens)) < survey.SHORTEST:
         raise UserError(
             f"scoring needs {survey.SHORTEST} tokens to predict, and has {max(available, 0)}. "
@@ -91,7 +95,7 @@ def main() -> None:
     if args.json:
         common.print_json(result)
     else:
-        print(f"{leaders.describe(result)}\n\nOpen {out / PAGE} in a browser.")
+        print(f"{leaders.format_survey(result)}\n\nOpen {out / PAGE} in a browser.")
 
 
 def encode_prompt(prompt: str | None, tokenizer: Tokenizer, limit: int) -> list[int]:

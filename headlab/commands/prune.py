@@ -7,6 +7,7 @@ import copy
 import json
 import math
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headlab.commands import common
@@ -17,10 +18,13 @@ from headlab.files import write_text
 from headlab.wording import command_line
 
 if TYPE_CHECKING:
+    from headlab.data import Tokenizer
     from headlab.heads.probes import Head
     from headlab.model import GPT
 
 STEPS, LR = 100, 3e-5
+MOST_DRAWS = 1000
+MODEL, FIGURES, PLOT = RESULTS = "last.ckpt", "pruning.json", "pruning.png"
 
 
 def parse() -> argparse.Namespace:
@@ -41,11 +45,12 @@ def parse() -> argparse.Namespace:
     add("--steps", type=positive_int, help=f"gates: training steps (default: {STEPS})")
     add("--lr", type=float, help=f"gates: the weights' rate; 0 freezes them (default: {LR})")
     add("--seed", type=int, default=0, help="for the random draws and the gates (default: 0)")
+    common.add_device_arguments(parser, dtype=None)
     args = parser.parse_args()
     if not 0 < args.fraction < 1:
         raise UserError(f"--fraction is a share between 0 and 1, such as 0.2, not {args.fraction}")
-    if args.random_draws < 0:
-        raise UserError(f"--random-draws must be 0 or more, not {args.random_draws}")
+    if not 0 <= args.random_draws <= MOST_DRAWS:
+        raise UserError(f"--random-draws must be 0 to {MOST_DRAWS:,}, not {args.random_draws}")
     if args.method != "gates" and (args.steps, args.lr) != (None, None):
         raise UserError("--steps and --lr belong to --method gates. Add that, or leave them out")
     args.steps, args.lr = args.steps or STEPS, LR if args.lr is None else args.lr
@@ -58,26 +63,48 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     args = parse()
-    out, name = common.unused_folder(args.out), common.chosen_model(args.ckpt)
+    out, name = common.unused_folder(args.out, RESULTS), common.chosen_model(args.ckpt)
 
     from headlab import checkpoint
-    from headlab.heads import curve, head_names, pruning, remove_heads
+    from headlab.devices import to_device
+    from headlab.heads import curve, head_names, pruning
     from headlab.heads.probes import check_model
 
     model, tokenizer = checkpoint.load(name)
     check_model(model)
-    heads = len(head_names(model))
-    counts = pruning.schedule(heads, args.fraction, args.rounds)
+    counts = pruning.schedule(len(head_names(model)), args.fraction, args.rounds)
+    model = to_device(model, args.device, "fp32")
     texts = load_texts(args, tokenizer, model.config.context)
-    out.mkdir(parents=True, exist_ok=True)
+    with common.writing_to(out):
+        result = {"model": name} | prune(args, model, tokenizer, texts, counts, out)
+        write_text(out / FIGURES, json.dumps(result, indent=2, allow_nan=False) + "\n")
+        curve.plot(result, out / PLOT)
+    if args.json:
+        common.print_json(result)
+    else:
+        print(f"{curve.format_curve(result)}\nThe curve is in {out / PLOT}. Try the model:")
+        print(f"  {command_line('sample', '--ckpt', out)}")
 
+
+def prune(
+    args: argparse.Namespace,
+    model: GPT,
+    tokenizer: Tokenizer,
+    texts: Texts,
+    counts: list[int],
+    out: Path,
+) -> dict[str, Any]:
+    """Save the pruned model, and then measure the way to it."""
+    from headlab import checkpoint
+    from headlab.heads import head_names, remove_heads
+
+    heads = len(head_names(model))
     note(f"Removing {counts[-1]} of {heads} heads, method {args.method}")
     fitted, order = choose_heads(args, model, texts, counts)
-    checkpoint.save(out / "last.ckpt", remove_heads(fitted, order), tokenizer)
-    note(f"Saved {out / 'last.ckpt'}. Measuring the curve")
+    checkpoint.save(out / MODEL, remove_heads(fitted, order), tokenizer)
+    note(f"Saved {out / MODEL}. Measuring the curve")
     points = measure_curve(args, model, fitted, order, texts, counts)
-    result = {
-        "model": name,
+    return {
         "out": str(out),
         "attn": model.config.kind,
         "method": args.method,
@@ -90,13 +117,6 @@ def main() -> None:
         "removed": [{"layer": layer, "head": head} for layer, head in order],
         "curve": points,
     }
-    write_text(out / "pruning.json", json.dumps(result, indent=2, allow_nan=False) + "\n")
-    curve.plot(result, out / "pruning.png")
-    if args.json:
-        common.print_json(result)
-    else:
-        print(f"{curve.describe(result)}\nThe curve is in {out / 'pruning.png'}. Try the model:")
-        print(f"  {command_line('sample', '--ckpt', out)}")
 
 
 def choose_heads(

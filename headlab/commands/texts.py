@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import hashlib
+import io
+from contextlib import redirect_stderr
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,12 +20,19 @@ if TYPE_CHECKING:
 LONGEST_CONTEXT = 1024  # of the default; attention over longer windows takes most of the time
 CHARACTERS_PER_TOKEN = 32  # a generous bound, so that a large corpus is not tokenized whole
 PASSAGE = 100  # characters; two texts can share a shorter run by chance
+PIECES, SHORTEST_PIECE = 32, 1 << 16  # what is kept of a long text, in characters
 
 
 class Texts(NamedTuple):
     fit: Tensor  # (windows, context + 1): inputs [:, :-1], targets [:, 1:]. Empty without --text
     held_out: list[int]  # empty when there is no text at all
     context: int
+
+
+class Scan(NamedTuple):
+    start: str
+    length: int
+    digest: bytes
 
 
 def add_text_arguments(parser: argparse.ArgumentParser, max_tokens: int = 16_384) -> None:
@@ -36,7 +46,7 @@ def add_text_arguments(parser: argparse.ArgumentParser, max_tokens: int = 16_384
         "--context",
         type=positive_int,
         metavar="N",
-        help=f"tokens in a window (default: the model's context, {LONGEST_CONTEXT} at most)",
+        help=f"tokens per window (default: the model's context, {LONGEST_CONTEXT} at most)",
     )
     parser.add_argument(
         "--max-tokens",
@@ -58,22 +68,34 @@ def load_texts(args: argparse.Namespace, tokenizer: Tokenizer, model_context: in
     """The tokens that the flags name. A command that needs --text checks that it was given."""
     import torch
 
+    from headlab.data import read_text
+
     context = args.context or min(model_context, LONGEST_CONTEXT)
     if context > model_context:
         raise UserError(f"--context {context} is above the model's context, {model_context}")
-    text = None if args.text is None else _read(args.text, "--text")
+    piece = (args.max_tokens + args.eval_tokens) * CHARACTERS_PER_TOKEN // PIECES
+    piece = max(piece, SHORTEST_PIECE)
+    scan = None if args.text is None else _scan(args.text, piece * PIECES)
     held_out: list[int] = []
-    if args.eval_text is not None and (judged := _read(args.eval_text, "--eval-text")) != text:
+    if args.eval_text is not None:
         wanted = args.eval_tokens + 1
-        held_out = tokenizer.encode(judged[: wanted * CHARACTERS_PER_TOKEN])[:wanted]
-        if len(held_out) < 2:
+        judged = read_text(args.eval_text, wanted * CHARACTERS_PER_TOKEN)
+        if not judged.strip():
+            raise UserError(f"--eval-text {args.eval_text} holds no text")
+        if (
+            scan
+            and scan.start.startswith(judged)
+            and _scan(args.eval_text, 0).digest == scan.digest
+        ):
+            note("--eval-text is the same as --text. Its end is held out.")
+        elif len(held_out := tokenizer.encode(judged)[:wanted]) < 2:
             raise UserError(f"--eval-text {args.eval_text} has one token, and a loss needs two")
-    elif args.eval_text is not None:
-        note("--eval-text is the same as --text. Its end is held out.")
-    if text is None:
+    if scan is None:
         return Texts(torch.empty(0, context + 1, dtype=torch.long), held_out, context)
 
-    text = _thin(text, (args.max_tokens + args.eval_tokens) * CHARACTERS_PER_TOKEN)
+    text = scan.start if scan.length == len(scan.start) else _thin(args.text, scan.length, piece)
+    if not text.strip():
+        raise UserError(f"--text {args.text} holds no text")
     if held_out:
         text = _without(text, tokenizer.decode(held_out).rstrip("\ufffd"))
     ids = tokenizer.encode(text)
@@ -91,13 +113,16 @@ def load_texts(args: argparse.Namespace, tokenizer: Tokenizer, model_context: in
     return Texts(windows[torch.arange(count) * len(windows) // count], held_out, context)
 
 
-def _read(path: str, flag: str) -> str:
-    from headlab.data import read_text
+def _scan(path: str, keep: int) -> Scan:
+    """One pass over a text of any size, which keeps only its first `keep` characters."""
+    from headlab.data import iter_text
 
-    text = read_text(path)
-    if not text.strip():
-        raise UserError(f"{flag} {path} holds no text")
-    return text
+    start, length, digest = io.StringIO(newline=""), 0, hashlib.sha256()
+    for part in iter_text(path):
+        start.write(part[: max(0, keep - length)])
+        length += len(part)
+        digest.update(part.encode())
+    return Scan(start.getvalue(), length, digest.digest())
 
 
 def _without(text: str, judged: str) -> str:
@@ -111,10 +136,18 @@ def _without(text: str, judged: str) -> str:
     return left
 
 
-def _thin(text: str, characters: int, pieces: int = 32) -> str:
-    """About this many characters, in pieces spread over the text. The last piece is its end."""
-    piece = max(characters // pieces, 1 << 16)
-    if len(text) <= piece * pieces:
-        return text
-    ends = (len(text) * (index + 1) // pieces for index in range(pieces))
-    return "".join(text[end - piece : end] for end in ends)
+def _thin(path: str, length: int, piece: int) -> str:
+    """Pieces of this size, spread over a text of this length. The last piece is its end."""
+    from headlab.data import iter_text
+
+    kept, offset = io.StringIO(newline=""), 0
+    with redirect_stderr(io.StringIO()):  # the first pass has printed the reader's notes
+        for part in iter_text(path):
+            # A short document meets at most a piece or two, and a corpus has millions of them.
+            for index in range(offset * PIECES // length, PIECES):
+                end = length * (index + 1) // PIECES - offset
+                if end - piece >= len(part):
+                    break
+                kept.write(part[max(0, end - piece) : end])
+            offset += len(part)
+    return kept.getvalue()

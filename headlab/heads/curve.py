@@ -8,21 +8,22 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from headlab.files import atomic_write
+from headlab.tables import format_table
 from headlab.wording import size
 
 
-def describe(result: dict[str, Any]) -> str:
+def format_curve(result: dict[str, Any]) -> str:
     curve = result["curve"]
-    lines = [f"{'removed':>11}{'loss':>9}{'at random':>28}{'parameters':>14}{'cache a token':>15}"]
-    for point in curve:
-        draws = point["random_losses"]
-        spread = f"{fmean(draws):.4f} ({min(draws):.3f} to {max(draws):.3f})" if draws else "-"
-        lines.append(
-            f"{point['removed']:>5} {point['share']:>5.0%}{point['loss']:>9.4f}{spread:>28}"
-            f"{point['params']:>14,}{size(2 * point['kv_elements_per_token']):>15}"
-        )
-    lines += [
-        f"Loss is nats a token on {result['eval_tokens']:,} held-out tokens. Cache is at 16 bits.",
+    table = {
+        "removed": [f"{point['removed']} ({point['share']:.0%})" for point in curve],
+        "loss": [f"{point['loss']:.4f}" for point in curve],
+        "at random": [mean_and_range(point["random_losses"]) for point in curve],
+        "parameters": [f"{point['params']:,}" for point in curve],
+        "cache per token": [size(2 * point["kv_elements_per_token"]) for point in curve],
+    }
+    lines = [
+        format_table(table),
+        f"Loss: nats per token on {result['eval_tokens']:,} held-out tokens. Cache: at 16 bits.",
         "",
         f"Heads: {result['heads_before']} to {result['heads_after']}. {cache_saving(result)}",
     ]
@@ -32,6 +33,10 @@ def describe(result: dict[str, Any]) -> str:
             "the gap is training. --lr 0 leaves the weights alone."
         )
     return "\n".join(lines)
+
+
+def mean_and_range(losses: list[float]) -> str:
+    return f"{fmean(losses):.4f} ({min(losses):.3f} to {max(losses):.3f})" if losses else "-"
 
 
 def cache_saving(result: dict[str, Any]) -> str:
@@ -57,7 +62,7 @@ def plot(result: dict[str, Any], path: Path) -> None:
     label = {"random": "the saved random draw"}.get(result["method"], f"by {result['method']}")
     label += ", weights trained" * result["weights_trained"]
     axes.plot(shares, [point["loss"] for point in curve], "o-", color="#1d5fc2", label=label)
-    axes.set(xlabel="share of heads removed", ylabel="held-out loss (nats a token)")
+    axes.set(xlabel="share of heads removed", ylabel="held-out loss (nats per token)")
     axes.set_title(Path(result["model"]).name, loc="left", parse_math=False)
     axes.xaxis.set_major_formatter(PercentFormatter(1, 0))
     axes.spines[["top", "right"]].set_visible(False)

@@ -20,7 +20,8 @@ BATCH_TOKENS = 512
 
 def sample_gates(logits: Tensor, rows: int, generator: torch.Generator) -> Tensor:
     """(rows, N). Stretched past 0 and 1 and then clipped, a gate is often exactly shut or open."""
-    noise = torch.rand(rows, len(logits), generator=generator).logit(1e-6).to(logits.device)
+    uniform = torch.rand(rows, len(logits), generator=generator, device=generator.device)
+    noise = uniform.logit(1e-6).to(logits.device)
     return (torch.sigmoid((logits + noise) / TEMPERATURE) * (HIGH - LOW) + LOW).clamp(0, 1)
 
 
@@ -46,7 +47,8 @@ def gate_order(
     learning = steps - steps // 4 if lr else steps
     at_first, at_last = open_probability(logits).mean().item(), 1 - count / len(names)
     for step in trange(steps, desc="gates", leave=False, disable=None):
-        batch = windows[torch.randperm(len(windows), generator=generator)[:rows]].to(device)
+        order = torch.randperm(len(windows), generator=generator, device=generator.device)
+        batch = windows[order[:rows]].to(device)
         if step < learning:
             gates = sample_gates(logits, len(batch), generator)
             target = at_first + (at_last - at_first) * min(1, 2 * (step + 1) / learning)

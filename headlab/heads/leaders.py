@@ -3,23 +3,23 @@
 from collections import Counter, defaultdict
 from typing import Any
 
+from headlab.tables import format_table
+
 from .survey import NO_ROLE, SCORES
 from .syntax import ENOUGH_ARCS, MARGIN
 
 LEADERS = 5
 
 
-def describe(result: dict[str, Any]) -> str:
-    heads = result["heads"]
-    lines = [f"{'score':16}{'chance':>7}   leaders, as layer.head and score"]
-    for score in SCORES:
-        label = "lowest entropy" if score == "entropy" else score.replace("_", "-")
-        if result["chance"][score] is None:
-            lines.append(f"{label:16}{'-':>7}   not scored: the text has no case of it")
-            continue
-        ranked = sorted(heads, key=lambda head: head[score], reverse=score != "entropy")
-        cells = "  ".join(f"{name(head):>5} {head[score]:.2f}" for head in ranked[:LEADERS])
-        lines.append(f"{label:16}{result['chance'][score]:>7.2f}  {cells}")
+def format_survey(result: dict[str, Any]) -> str:
+    heads, chances = result["heads"], [result["chance"][score] for score in SCORES]
+    title = "leaders, as layer.head and score"
+    table = {
+        "score": ["lowest entropy" if s == "entropy" else s.replace("_", "-") for s in SCORES],
+        "chance": ["-" if chance is None else f"{chance:.2f}" for chance in chances],
+        title: [leading(heads, score) for score in SCORES],
+    }
+    lines = [format_table(table, words=[title])]
     if len(set(Counter(head["layer"] for head in heads).values())) > 1:
         lines.append(
             "Importance is scaled within a layer, so it favours layers with few heads left."
@@ -36,6 +36,13 @@ def describe(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def leading(heads: list[dict[str, Any]], score: str) -> str:
+    if heads[0][score] is None:
+        return "not scored: the text has no case of it"
+    ranked = sorted(heads, key=lambda head: head[score], reverse=score != "entropy")
+    return "  ".join(f"{name(head):>5} {head[score]:.2f}" for head in ranked[:LEADERS])
+
+
 def name(head: dict[str, Any]) -> str:
     return f"{head['layer']}.{head['head']}"
 
@@ -47,15 +54,17 @@ def worth_showing(relations: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def syntax_table(relations: list[dict[str, Any]]) -> list[str]:
     if not relations:
         return ["No relation has the two arcs that a score needs. Give --conllu more sentences."]
-    lines = ["relation    looks at    arcs  best head  accuracy  baseline (offset)  chance"]
-    for row in worth_showing(relations):
-        offset = f"(-{row['offset']})"
-        lines.append(
-            f"{row['relation']:12}{row['looks_at']:10}{row['arcs']:>6}{name(row):>11}"
-            f"{row['accuracy']:>10.2f}{row['baseline']:>10.2f}{offset:>9}"
-            f"{row['chance']:>8.2f}{'  *' * row['clear']}"
-        )
+    rows = worth_showing(relations)
+    table = {
+        "relation": [row["relation"] + " *" * row["clear"] for row in rows],
+        "looks at": [row["looks_at"] for row in rows],
+        "arcs": [str(row["arcs"]) for row in rows],
+        "best head": [name(row) for row in rows],
+        "accuracy": [f"{row['accuracy']:.2f}" for row in rows],
+        "baseline (offset)": [f"{row['baseline']:.2f} (-{row['offset']})" for row in rows],
+        "chance": [f"{row['chance']:.2f}" for row in rows],
+    }
     return [
-        *lines,
+        format_table(table, words=["looks at"]),
         f"* {MARGIN} or more above the best fixed offset, on {ENOUGH_ARCS} arcs or more",
     ]

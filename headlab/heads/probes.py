@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from headlab.errors import UserError
-from headlab.model import GPT
+from headlab.model import GPT, ModelConfig
 
 Head = tuple[int, int]  # layer, head
 
@@ -25,7 +25,21 @@ def heads_per_layer(model: GPT) -> list[int]:
     return [attention.heads for attention in model.attentions]
 
 
+def require_stock(config: ModelConfig) -> None:
+    """This package reads weights and rebuilds attention itself, so on another kind it would err."""
+    if not config.is_stock:
+        kinds = dict.fromkeys(
+            spec.kind + "".join(f" {name}={value}" for name, value in spec.options.items())
+            for spec in map(config.spec, range(config.layers))
+        )
+        raise UserError(
+            "heads, prune and convert know only plain MHA, GQA, MQA and MLA, and this model's "
+            f"layers are: {', '.join(kinds)}. Give a model of one of those four kinds"
+        )
+
+
 def check_model(model: GPT) -> None:
+    require_stock(model.config)
     if not head_names(model):
         raise UserError("this model has no heads left. Give the one that it was pruned from")
     if not all(weight.isfinite().all() for weight in model.parameters()):
@@ -35,6 +49,7 @@ def check_model(model: GPT) -> None:
 @torch.no_grad()
 def attention_patterns(model: GPT, ids: Tensor) -> Tensor:
     """Attention weights (B, N, T, T) for ids (B, T), on the CPU. A row is one query's weights."""
+    require_stock(model.config)
     ids = ids.to(model.head_weight.device)
     future = torch.ones(ids.size(1), ids.size(1), dtype=torch.bool, device=ids.device).triu(1)
     layers = []

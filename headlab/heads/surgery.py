@@ -9,7 +9,7 @@ from torch import Tensor
 from headlab.errors import UserError
 from headlab.model import GPT, ModelConfig
 
-from .probes import Head, head_names
+from .probes import Head, head_names, require_stock
 
 
 def kv_head_of(config: ModelConfig, layer: int) -> list[int]:
@@ -20,6 +20,7 @@ def kv_head_of(config: ModelConfig, layer: int) -> list[int]:
 def remove_heads(model: GPT, heads: Iterable[Head]) -> GPT:
     """A copy without these (layer, head)s. A KV head goes with the last head that reads it."""
     gone, config = set(heads), model.config
+    require_stock(config)
     if unknown := gone.difference(head_names(model)):
         raise UserError("the model has no head {}.{}".format(*min(unknown)))
     weights = {name: weight.clone() for name, weight in model.state_dict().items()}
@@ -47,5 +48,5 @@ def remove_heads(model: GPT, heads: Iterable[Head]) -> GPT:
 
 
 def spread(kept: list[bool], features: int) -> Tensor:
-    """One flag a head becomes one for each of the head's features."""
-    return torch.tensor(kept).repeat_interleave(features // len(kept))
+    """One flag a head becomes one for each of the head's features. It can index any device."""
+    return torch.tensor(kept, device="cpu").repeat_interleave(features // len(kept))

@@ -7,12 +7,12 @@ from tqdm import tqdm
 
 from headlab import checkpoint
 from headlab.data import DataConfig, Tokenizer, TokenizerConfig, prepare
-from headlab.devices import choose_device
+from headlab.devices import DTYPES, choose_device
 from headlab.errors import UserError, is_user_error
 from headlab.evaluation import Tokens
 from headlab.model import GPT
 
-from . import decoding, recall
+from . import recall, throughput
 from .comparison import Comparison, Row
 from .runs import Run
 from .statistics import estimate
@@ -60,15 +60,26 @@ def measure(result: Comparison) -> None:
             "tokens earlier. 0 is no copying."
         )
     if models:
-        for row, speeds in zip(models, decoding.decode_speeds(list(models.values())), strict=True):
-            row.decode_speed = speeds
-        decoder = "the C step" if decoding.all_in_c(list(models.values())) else "PyTorch"
-        where = f"the CPU (threads: {torch.get_num_threads()}), by {decoder}"
-        result.notes.append(
-            f"Decoding: {decoding.BATCH} rows at a context of {result.decode_context:,}, in fp32 "
-            f"on {torch.cuda.get_device_name() if device.type == 'cuda' else where}. "
-            "The context is stretched for timing alone."
-        )
+        measure_decoding(result, models, device)
+
+
+def measure_decoding(result: Comparison, models: dict[Row, GPT], device: torch.device) -> None:
+    found = throughput.decode_speeds({row.name: model for row, model in models.items()}, device)
+    for row in models:
+        row.decode_speed = found.speeds.get(row.name, {})
+    result.warnings += [
+        f"Decoding speed is missing for {name}, which failed with {error}"
+        for name, error in found.failures.items()
+    ]
+    if not found.speeds:
+        return
+    dtype = next(name for name, dtype in DTYPES.items() if dtype == found.dtype)
+    cpu = f"the CPU (threads: {torch.get_num_threads()})"
+    result.notes.append(
+        f"Decoding: {found.batch} rows at a context of {result.decode_context:,}, in {dtype} on "
+        f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else cpu}, "
+        f"by {found.decoder}. The context is stretched for timing alone."
+    )
 
 
 def validation_tokens(run: Run, tokenizer: Tokenizer, context: int) -> Tokens | str:

@@ -9,7 +9,7 @@ from headlab import checkpoint
 from headlab.commands.compare import main
 from headlab.data import DataConfig, TokenizerConfig, prepare
 from headlab.errors import UserError
-from headlab.studies import charts, decoding
+from headlab.studies import charts, throughput
 from tests.helpers import ROOT, python, random_model, wandb_records
 from tests.studies.folders import write_group, write_run
 
@@ -52,7 +52,7 @@ def no_charts(monkeypatch):
 @pytest.fixture
 def study(tmp_path, monkeypatch):
     """Chosen losses, beside real checkpoints and a real corpus."""
-    monkeypatch.setattr(decoding, "CONTEXTS", (16, 64))
+    monkeypatch.setattr(throughput, "CONTEXTS", (16, 64))
     text = tmp_path / "text.txt"
     text.write_text(" ".join(str(n * n) for n in range(2000)))
     corpus = prepare(DataConfig(path=str(text)), TokenizerConfig("bytes"))

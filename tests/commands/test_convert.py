@@ -57,7 +57,7 @@ def test_the_figures_describe_the_saved_model_and_the_input_is_untouched(run, me
 
 def test_the_report_shows_loss_cache_and_the_next_step(run):
     printed = run("--text text.txt --max-tokens 256 --eval-tokens 100")
-    for part in ["512 B", "128 B", "loss, nats a token", "100 held-out tokens", "init=new"]:
+    for part in ["512 B", "128 B", "loss, nats per token", "100 held-out tokens", "init=new"]:
         assert part in printed
 
 

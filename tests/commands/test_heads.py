@@ -65,8 +65,8 @@ def test_a_planted_head_is_found_and_named(run):
 def test_a_treebank_adds_the_table_and_missing_brackets_are_not_scored(run):
     model = remove_heads(random_model(), [(0, head) for head in range(8)])
     lines = run(model, "--text", "text.txt", "--conllu", "a.conllu").splitlines()
-    assert "not scored" in next(line for line in lines if line.startswith("brackets"))
-    row = next(line for line in lines if line.startswith("obj")).split()
+    assert "not scored" in next(line for line in lines if line.startswith("| brackets"))
+    row = next(line for line in lines if line.startswith("| obj")).replace("|", "").split()
     assert row[:3] == ["obj", "governor", "1"]
     assert row[3].startswith("1.")
     assert row[5:7] == ["1.00", "(-1)"]

@@ -70,7 +70,8 @@ def test_the_report_claims_cache_only_for_a_whole_group(run, idle, expected):
         ("--fraction 0.01", "none of them"),
         ("--steps 5", "belong to --method gates"),
         ("--method gates --lr -1", "0 or more"),
-        ("--random-draws -1", "0 or more"),
+        ("--random-draws -1", "0 to 1,000"),
+        ("--random-draws 1000000000", "0 to 1,000"),
         ("--out model", "already exists"),
     ],
 )

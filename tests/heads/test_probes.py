@@ -18,11 +18,11 @@ def test_patterns_are_the_weights_that_the_fused_kernel_applies(kind, gone):
         attention.register_forward_pre_hook(lambda module, args: calls.append((module, args)))
     model(ids)
     layers = patterns.split([attention.heads for attention in model.attentions], 1)
-    for (attention, (x, rotation, _)), weights in zip(calls, layers, strict=True):
-        v = attention.project(x, rotation)[2]
+    for (attention, (x, span, _)), weights in zip(calls, layers, strict=True):
+        v = attention.project(x, span.rotation)[2]
         if kind != "mla":
             v = v[:, [group for group, size in enumerate(attention.groups) for _ in range(size)]]
-        assert_close(weights @ v, attention.mix(x, rotation, None), atol=1e-5, rtol=1e-4)
+        assert_close(weights @ v, attention.mix(x, span, None), atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("block", ["llama", "gpt2"])

@@ -1,18 +1,23 @@
 import math
 from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
+from headlab import speed
 from headlab.model import GPT
 from headlab.model.gpt import ATTENTION
-from headlab.studies import decoding
+from headlab.studies import throughput
+from headlab.studies.comparison import Row
+from headlab.studies.measure import measure_decoding
 from headlab.studies.recall import distances, recall
-from tests.helpers import KINDS, needs_gcc, random_ids, random_model
+from tests.helpers import KINDS, fake_cards, needs_gcc, random_ids, random_model
 
 VOCABULARY = 100_000
+CPU = torch.device("cpu")
 
 
 class Copier:
@@ -75,38 +80,78 @@ def test_every_distance_fits_the_context(context):
 
 @pytest.mark.parametrize(("kind", "block"), [*((kind, "llama") for kind in KINDS), ("mha", "gpt2")])
 def test_timed_steps_decode_one_token_a_row_against_a_full_cache(kind, block, monkeypatch):
-    model, calls = decoding.with_context(random_model(kind, block=block), 200), []
+    model, calls = throughput.with_context(random_model(kind, block=block), 200), []
     model.register_forward_pre_hook(lambda _, args: calls.append((args[0].shape, args[1].lengths)))
     monkeypatch.setattr("time.perf_counter", count().__next__)  # a second for each step
-    assert decoding.decode_speed(model, 128, in_c=False) == decoding.BATCH
+    assert throughput.time_steps(model, 128, 8, eager=True).decode_rate == 8
     assert calls == [((8, 1), [length] * 8) for length in range(127, 160)]
+
+
+def decode_speeds(*kinds):
+    return throughput.decode_speeds({kind: random_model(kind) for kind in kinds}, CPU)
 
 
 @needs_gcc
 def test_all_models_are_timed_on_one_decoder(monkeypatch):
-    monkeypatch.setitem(ATTENTION, "mine", ATTENTION["grouped"])
-    monkeypatch.setattr(decoding, "CONTEXTS", (128,))
+    monkeypatch.setattr(throughput, "CONTEXTS", (16,))
+    monkeypatch.setattr(throughput, "ROUNDS", 1)
     ran, forward = set(), GPT.forward
 
     def noting(model, ids, *arguments, **options):
-        ran.update([model.config.kind] if len(ids) == decoding.BATCH else [])
+        ran.update([model.config.kind] if len(ids) == throughput.BATCH else [])
         return forward(model, ids, *arguments, **options)
 
     monkeypatch.setattr(GPT, "forward", noting)
-    decoding.decode_speeds([random_model("mha"), random_model("mla")])
+    assert decode_speeds("mha", "mla").decoder == "the C step"
     assert ran == set()
-    decoding.decode_speeds([random_model("mha"), random_model(attention="mine")])
-    assert ran == {"mha", "mine"}
+    assert decode_speeds("mha", "recurrent", "alternate").decoder == "PyTorch"
+    assert ran == {"mha", "recurrent", "alternate"}
 
 
 def test_models_take_turns_and_one_slow_round_is_ignored(monkeypatch):
     order = []
 
-    def timed(model, context, in_c):
+    def timed(model, context, batch, eager):
         order.append(model.config.kind)
-        return 1.0 if len(order) == 1 else 1e6 / context
+        return speed.Timing(0, 1.0 if len(order) == 3 else 1e6 / context, 0, "PyTorch")
 
-    monkeypatch.setattr(decoding, "decode_speed", timed)
-    speeds = decoding.decode_speeds([random_model("mha"), random_model("mqa")])
+    monkeypatch.setattr(throughput, "time_steps", timed)
+    speeds = decode_speeds("mha", "mqa").speeds
     assert order == ["mha", "mqa"] * (len(order) // 2)
-    assert speeds == [{context: 1e6 / context for context in decoding.CONTEXTS}] * 2
+    assert speeds["mha"] == speeds["mqa"] == {n: 1e6 / n for n in throughput.CONTEXTS}
+
+
+@pytest.mark.parametrize("reach", [0, 60])
+def test_a_kind_of_the_users_that_fails_is_a_warning(monkeypatch, reach):
+    monkeypatch.setattr(throughput, "CONTEXTS", (16, 64))
+    monkeypatch.setattr(throughput, "ROUNDS", 1)
+    mix = ATTENTION["recurrent"].mix
+
+    def limited(self, x, span, state):
+        if span.visible > reach:
+            raise IndexError("past my table")
+        return mix(self, x, span, state)
+
+    monkeypatch.setattr(ATTENTION["recurrent"], "mix", limited)
+    rows = {Row(SimpleNamespace(name=k), None): random_model(k) for k in ("recurrent", "mqa")}
+    result = SimpleNamespace(warnings=[], notes=[], decode_context=64)
+    measure_decoding(result, rows, CPU)
+    assert [list(row.decode_speed) for row in rows] == [[], [16, 64]]
+    (warning,), (note,) = result.warnings, result.notes
+    assert "recurrent" in warning and "IndexError: past my table" in warning
+    assert "8 rows at a context of 64, in fp32 on the CPU" in note
+
+
+@pytest.mark.parametrize(
+    ("kind", "mib", "batch", "longest"),
+    [
+        ("mha", 80 * 1024, 512, 8192),
+        ("mha", 4096, 64, 8192),  # a row takes 8 MiB at 8,192
+        ("mha", 128, 8, 2048),
+        ("recurrent", 128, 512, 8192),
+    ],
+)
+def test_a_card_gets_as_many_rows_as_it_has_room_for(monkeypatch, kind, mib, batch, longest):
+    fake_cards(monkeypatch, 1, memory=mib * 2**20)
+    found, contexts = throughput.sizes([random_model(kind)], torch.device("cuda"))
+    assert (found, contexts[-1]) == (batch, longest)

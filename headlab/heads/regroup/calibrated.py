@@ -105,7 +105,7 @@ def choose_openers(ids: Tensor) -> Tensor:
     tokens, it fails to do so for some others, and is then lost for the whole sequence.
     """
     distinct = ids.unique()
-    order = torch.randperm(len(distinct), generator=torch.Generator().manual_seed(0))
+    order = torch.randperm(len(distinct), generator=torch.Generator().manual_seed(0), device="cpu")
     chosen: Tensor = distinct[order[: math.ceil(OPENER_SHARE * ids.numel())]]
     return chosen
 
@@ -116,8 +116,8 @@ def embed(model: GPT, ids: Tensor, openers: Tensor) -> Tensor:
         return x
     # Short windows take turns at the later positions, or those would never be fitted.
     (N, T), context = ids.shape, model.config.context
-    starts = (torch.arange(N) % math.ceil(context / T) * T).clamp(max=context - T)
-    positions = starts[:, None] + torch.arange(T)
+    starts = torch.arange(N, device=ids.device) % math.ceil(context / T) * T
+    positions = starts.clamp(max=context - T)[:, None] + torch.arange(T, device=ids.device)
     positions[:, 0] = 0
     return x + model.embed_positions.weight[F.pad(positions.flatten(), (0, len(openers)))]
 

@@ -86,7 +86,7 @@ def choose_groups(sides: list[Side], count: int) -> list[list[int]]:
     heads = len(sides[0].weight)
     if count == 1:
         return [list(range(heads))]
-    cost = torch.zeros(heads, heads, dtype=torch.float64)
+    cost = torch.zeros(heads, heads, dtype=torch.float64, device="cpu")
     for a, b in combinations(range(heads), 2):
         cost[a, b] = cost[b, a] = sum(side.cost([a, b]) for side in sides)
     return partition(cost, count)
@@ -98,7 +98,7 @@ def partition(cost: Tensor, count: int) -> list[list[int]]:
     start = [head * count // heads for head in range(heads)]
     found = []
     for _ in range(RESTARTS):
-        labels = torch.tensor(start)
+        labels = torch.tensor(start, device=cost.device)
         while True:
             same = labels[:, None] == labels
             joining = cost @ same.to(cost)  # [a, b]: head a with all of b's group

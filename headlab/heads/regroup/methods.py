@@ -8,12 +8,14 @@ from torch import Tensor
 from headlab.errors import UserError
 from headlab.model import GPT, ModelConfig
 
+from ..probes import require_stock
 from .calibrated import calibrate
 
 METHODS = ("mean", "first", "random", "calibrated")
 
 
 def converted_config(config: ModelConfig, kv_heads: int) -> ModelConfig:
+    require_stock(config)
     if config.kv_heads is None:
         raise UserError(
             "this model uses MLA, which caches one latent and has no KV heads to merge. "
@@ -51,7 +53,7 @@ def convert(
 
     `calibrated` needs `windows`, token ids (N, context + 1). `seed` is for `random`.
     """
-    config = converted_config(model.config, kv_heads)
+    config, device = converted_config(model.config, kv_heads), model.head_weight.device
     if method not in METHODS:
         raise UserError(f"the method must be one of {', '.join(METHODS)}, not {method!r}")
     generator = torch.Generator().manual_seed(seed % 2**63)
@@ -65,8 +67,10 @@ def convert(
             raise UserError("calibration needs windows of text, with a context of 2 or more")
         # The same tensors, frozen and without dropout, whatever mode the caller's model is in.
         original = GPT.from_weights(model.config, model.state_dict()).requires_grad_(False)
-        calibrate(original, converted, windows)
-    return converted
+        # MPS has neither float64 nor complex linear algebra.
+        where = torch.device("cpu") if device.type == "mps" else device
+        calibrate(original.to(where), converted.to(where), windows.to(where))
+    return converted.to(device)
 
 
 def pool(qkv: Tensor, config: ModelConfig, method: str, generator: torch.Generator) -> Tensor:
@@ -77,5 +81,5 @@ def pool(qkv: Tensor, config: ModelConfig, method: str, generator: torch.Generat
     kv = groups[:, 0] if method == "first" else groups.mean(1)
     if method == "random":  # as a new model starts: biases at zero
         std = 0.5 * config.width**-0.5 if qkv.dim() == 2 else 0.0
-        kv = torch.randn(kv.shape, generator=generator).to(kv) * std
+        kv = torch.randn(kv.shape, generator=generator, device=generator.device).to(kv) * std
     return torch.cat([qkv[:queries], kv.flatten(0, 1)])

@@ -21,7 +21,7 @@ class Sensitivity:
 def measure(model: GPT, windows: Tensor) -> list[Sensitivity]:
     d, heads = model.config.head_dim, model.attentions[0].heads
     projected: list[Tensor] = []
-    moments = torch.zeros(())  # becomes (layers, 2·G, d, d)
+    moments = model.head_weight.new_zeros(())  # becomes (layers, 2·G, d, d)
 
     def watch(_module: Any, _inputs: Any, qkv: Tensor) -> None:
         projected.append(qkv.requires_grad_())
