@@ -42,6 +42,25 @@ def peak_bytes() -> int:
     )
 
 
+def transformers_model(config: ModelConfig) -> Any:
+    """The same shape in transformers, with random weights."""
+    import transformers
+
+    shape = {
+        "vocab_size": config.vocab_size,
+        "max_position_embeddings": config.context,
+        "num_hidden_layers": config.layers,
+        "hidden_size": config.width,
+        "num_attention_heads": config.heads,
+        "tie_word_embeddings": config.tie_embeddings,
+    }
+    if config.block == "gpt2":  # no dropout, as in headlab's preset
+        rates = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape, **rates))
+    shape |= {"intermediate_size": config.mlp_width, "num_key_value_heads": config.kv_heads or 1}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape))
+
+
 def training_pass(side: str, config: ModelConfig, batch: int) -> Callable[[], None]:
     ids = torch.randint(config.vocab_size, (batch, config.context))
     model: Any
@@ -49,17 +68,8 @@ def training_pass(side: str, config: ModelConfig, batch: int) -> Callable[[], No
         keep_freed_memory()
         model = GPT(config)
     else:
-        import transformers
-
-        shape = {"vocab_size": config.vocab_size, "use_cache": False}
-        if config.block == "gpt2":  # no dropout, as in headlab's preset
-            rates = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
-            model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape, **rates))
-        else:
-            shape |= {"hidden_size": config.width, "intermediate_size": config.mlp_width}
-            shape |= {"num_hidden_layers": config.layers, "num_attention_heads": config.heads}
-            llama = transformers.LlamaConfig(**shape, num_key_value_heads=config.kv_heads)
-            model = transformers.LlamaForCausalLM(llama)
+        model = transformers_model(config)
+        model.config.use_cache = False
 
     def run() -> None:
         model.zero_grad()
