@@ -54,7 +54,7 @@ def test_the_card_decodes_the_cpus_tokens(kind):
         pytest.param("mla", "fp32", True, marks=card_only),
     ],
 )
-@torch.inference_mode()
+@torch.no_grad()
 def test_the_graph_gives_eager_logits_across_buckets_for_ragged_rows(kind, dtype, compiled):
     torch.compiler.reset()
     model = random_model(kind, context=576).to(DEVICE, require(dtype))
@@ -74,7 +74,7 @@ def test_the_graph_gives_eager_logits_across_buckets_for_ragged_rows(kind, dtype
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.parametrize("kind", KINDS)
-@torch.inference_mode()
+@torch.no_grad()
 def test_a_16_bit_model_gives_logits_that_were_never_rounded_to_16_bits(kind, dtype):
     model, ids = random_model(kind).to(DEVICE, require(dtype)), random_ids(2, 20).to(DEVICE)
     logits, features = model(ids), model.norm(model.features(ids, None, None))

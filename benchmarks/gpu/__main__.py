@@ -30,8 +30,8 @@ TITLES = {
 }
 # Sections that run together, and their share of the time. What a stage leaves over is passed on.
 # A section that is timed has the card to itself.
-STAGES = [(["machine"], 5), (["tests", "kinds", "kernels"], 31), (["training"], 32)]
-STAGES += [(["decoding"], 21), (["kv_heads"], 11)]
+STAGES = [(["machine"], 8), (["tests", "kinds", "kernels"], 31), (["training"], 31)]
+STAGES += [(["decoding"], 20), (["kv_heads"], 10)]
 COMPILING = ["training", "decoding", "kv_heads"]
 OFFLINE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 REHEARSAL = (

@@ -113,8 +113,11 @@ def kernels_by_phase(model: GPT, dtype: torch.dtype) -> dict[str, set[str]]:
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
         found = {"training": sdpa_kernels(lambda: model.train()(ids, targets=ids))}
     prompts = ids[:, : length // 2].tolist()
-    steps = iter(Generation(model.eval().to(dtype), prompts, 2, Sampling(temperature=0)))
-    return found | {phase: sdpa_kernels(lambda: next(steps)) for phase in ("prefill", "eager step")}
+    generation = Generation(model.eval().to(dtype), prompts, 2, Sampling(temperature=0))
+    steps, first = iter(generation), torch.zeros_like(ids[:, :1])
+    found |= {phase: sdpa_kernels(lambda: next(steps)) for phase in ("prefill", "eager step")}
+    with torch.inference_mode():  # what a CUDA graph records
+        return found | {"static step": sdpa_kernels(lambda: generation.static_step(first, first))}
 
 
 def sdpa_kernels(work: Callable[[], object]) -> set[str]:
