@@ -7,14 +7,17 @@ from statistics import median
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from headlab import native
 from headlab.devices import require_memory
 from headlab.model import GPT, Generation, KVCache, Sampling, forward_flops
-from headlab.model.step import StaticStep, Step
 
 LIMIT_SECONDS = 1.5
 EAGER, C_STEP, CUDA_GRAPH = "PyTorch", "the C step", "a CUDA graph"
+# As in Generation, since cuDNN would build a plan for each length.
+NO_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+Step = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -34,27 +37,38 @@ def time_generation(
     compiled: bool = False,
     eager: bool = False,
 ) -> Timing:
-    """Greedy decoding by the step that `sample` would take, or with `eager` by the plain model."""
+    """Greedy decoding by the step that `sample` would take, or with `eager` by the plain model.
+
+    Without `prefill` the steps alone are timed, on a cache that is declared full.
+    """
     if compiled:  # each cache needs a graph of its own, and torch allows only a few
         torch.compiler.reset()
     make_step = eager_step if eager else native.make_step
     greedy = Sampling(temperature=0)
     made = Generation(model, prompts, steps + 1, greedy, compiled=compiled, make_step=make_step)
     assert made.cache
-    if not prefill:
-        # A step costs the same whatever the cache holds, so it is declared full. The first step,
-        # which Generation counts as the prefill, is then a warm-up.
+    if prefill:
+        list(made)
+        rates = made.prefill_tokens / made.prefill_seconds, made.decode_tokens / made.decode_seconds
+    else:  # a step costs the same whatever the cache holds
         made.cache.lengths = [len(prompt) - 1 for prompt in prompts]
-    for _ in made:
-        pass
-    if isinstance(made.step, StaticStep):
-        decoder = CUDA_GRAPH if model.head_weight.is_cuda else EAGER
-    else:
-        decoder = C_STEP if made.step and not eager else EAGER
-    prefill_rate = made.prefill_tokens / made.prefill_seconds if prefill else 0.0
-    return Timing(
-        prefill_rate, made.decode_tokens / made.decode_seconds, made.cache.nbytes, decoder
-    )
+        step = made.step or eager_step(model, made.cache)
+        rates = 0.0, step_rate(step, made.upload([[0]] * len(prompts)), steps)
+    tuned = CUDA_GRAPH if model.head_weight.is_cuda else EAGER if compiled else C_STEP
+    decoder = tuned if made.step and not eager else EAGER
+    return Timing(*rates, made.cache.nbytes, decoder)
+
+
+@torch.inference_mode()
+def step_rate(step: Step, ids: Tensor, steps: int) -> float:
+    """Tokens per second after a warm-up. Generation's work for each row would hide a card's."""
+    clock = []
+    with sdpa_kernel(NO_CUDNN):
+        for _ in range(steps + 1):
+            ids = step(ids).argmax(-1, keepdim=True)
+            ids.cpu()  # the one wait for the device
+            clock.append(time.perf_counter())
+    return steps * len(ids) / (clock[-1] - clock[0])
 
 
 def eager_step(model: GPT, cache: KVCache) -> Step:

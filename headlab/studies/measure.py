@@ -78,7 +78,7 @@ def measure_decoding(result: Comparison, models: dict[Row, GPT], device: torch.d
     result.notes.append(
         f"Decoding: {found.batch} rows at a context of {result.decode_context:,}, in {dtype} on "
         f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else cpu}, "
-        f"by {found.decoder}. The context is stretched for timing alone."
+        f"by {found.decoder}. Only the steps are timed, with the context stretched for that."
     )
 
 

@@ -10,12 +10,11 @@ import torch
 from headlab import speed
 from headlab.devices import memory_bytes, to_device
 from headlab.model import GPT
-from headlab.model.generate import GRAPH_TOKENS
 
 CONTEXTS = (128, 512, 2048, 8192)
 BATCH = 8  # on a CPU, and the least on a card
 CARD_BATCH = 512  # at most. With few rows, a small model's step is all launches and no cache
-MOST_STEPS = 32
+MOST_STEPS = 32  # always on a card, where fewer would get no CUDA graph
 CACHE_READS = 16384  # tokens per row in one timing on a CPU, so long contexts take fewer steps
 ROUNDS = 5
 LARGEST_CACHE = 2**30  # bytes, on a CPU; longer contexts are left out
@@ -35,7 +34,8 @@ class Throughput:
 
 
 def decode_speeds(originals: Mapping[str, GPT], device: torch.device) -> Throughput:
-    found, models, decoders = Throughput(), {}, set()
+    found, decoders = Throughput(), set()
+    models: dict[str, GPT] = {}
 
     @contextmanager
     def dropped_on_failure(name: str) -> Iterator[None]:
@@ -89,5 +89,5 @@ def with_context(model: GPT, context: int) -> GPT:
 
 
 def time_steps(model: GPT, context: int, batch: int, eager: bool) -> speed.Timing:
-    steps = GRAPH_TOKENS if model.head_weight.is_cuda else min(MOST_STEPS, CACHE_READS // context)
+    steps = MOST_STEPS if model.head_weight.is_cuda else min(MOST_STEPS, CACHE_READS // context)
     return speed.time_generation(model, [[0] * context] * batch, steps, prefill=False, eager=eager)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from headlab import speed
 from headlab.model import GPT
+from headlab.model.generate import GRAPH_TOKENS
 from headlab.model.gpt import ATTENTION
 from headlab.studies import throughput
 from headlab.studies.comparison import Row
@@ -155,3 +156,4 @@ def test_a_card_gets_as_many_rows_as_it_has_room_for(monkeypatch, kind, mib, bat
     fake_cards(monkeypatch, 1, memory=mib * 2**20)
     found, contexts = throughput.sizes([random_model(kind)], torch.device("cuda"))
     assert (found, contexts[-1]) == (batch, longest)
+    assert throughput.MOST_STEPS >= GRAPH_TOKENS
