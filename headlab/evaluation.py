@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
 
 from headlab.data import eval_windows
 from headlab.model import GPT
@@ -15,26 +14,17 @@ BATCH_TOKENS = 2048
 
 
 @torch.no_grad()
-def summed_loss(
-    model: nn.Module, tokens: Tokens, context: int, starts: Sequence[int], batch_size: int
-) -> Tensor:
-    """Nats over the windows that begin at `starts`. What lies past the end counts as nothing."""
-    device = next(model.parameters()).device
-    total = 0.0  # a tensor kept from each batch would pin the freed memory around it
-    for first in range(0, len(starts), batch_size):
-        windows = eval_windows(tokens, context, starts[first : first + batch_size])
-        batch = torch.from_numpy(windows).to(device)
-        total += model(batch[:, :-1].clamp(min=0), targets=batch[:, 1:])[1].item()
-    return torch.tensor(total, dtype=torch.float64, device="cpu")
-
-
 def mean_loss(model: GPT, ids: Sequence[int] | Tokens, context: int) -> float:
     """Nats per token over tokens 1 onward, in consecutive windows of `context`."""
-    predicted = len(ids) - 1
+    tokens, predicted = np.asarray(ids), len(ids) - 1
     context = min(context, predicted)
-    starts = range(0, predicted, context)
-    total = summed_loss(model, np.asarray(ids), context, starts, max(1, BATCH_TOKENS // context))
-    return total.item() / predicted
+    starts, rows = range(0, predicted, context), max(1, BATCH_TOKENS // context)
+    total = 0.0  # a tensor kept from each batch would pin the freed memory around it
+    for first in range(0, len(starts), rows):
+        windows = eval_windows(tokens, context, starts[first : first + rows])  # -1 past the end
+        batch = torch.from_numpy(windows).to(model.head_weight.device)
+        total += model(batch[:, :-1].clamp(min=0), targets=batch[:, 1:])[1].item()
+    return total / predicted
 
 
 def stretches(pieces: Iterable[Tokens], context: int, limit: int | None) -> Iterator[Tokens]:
