@@ -1,6 +1,7 @@
 """What every kind of attention offers, and MHA, GQA and MQA as one class."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
@@ -9,9 +10,11 @@ from torch import Tensor, nn
 
 from . import kernels
 from .cache import KVBuffer, LayerState, Span
-from .config import LayerSpec, ModelConfig, ModelError
-from .layers import Linear
+from .config import BUILT_IN, LayerSpec, ModelConfig, ModelError
+from .layers import Linear, RMSNorm
+from .layout import Layout
 from .rope import Rotation, rotate
+from .window import Ring, attend_window, window_mask
 
 ATTENTION: dict[str, type["Attention"]] = {}
 PRESETS = ("mha", "gqa", "mqa", "mla")  # what `attn=` calls the two classes that come built in
@@ -26,12 +29,17 @@ class Cost:
     window: int | None = None  # the most tokens that it keeps and attends to
     flops_per_pair: int = 0  # of a query token and a key token
     flops_per_token: int = 0  # other work; products with its weights are counted for it
+    borrowed: int = 0  # elements for each token that it reads from an earlier layer's cache
 
     def kept(self, context: int) -> int:
         return min(context, self.window or context)
 
     def elements(self, context: int) -> int:
         return self.per_token * self.kept(context) + self.fixed
+
+    def elements_read(self, context: int) -> int:
+        """By one decoding step. Sharing K and V saves memory, and no reading."""
+        return self.elements(context) + self.borrowed * self.kept(context)
 
     def flops(self, context: int) -> int:
         """For a token that attends to a full context."""
@@ -49,13 +57,16 @@ class Attention(nn.Module):
     kind: ClassVar[str]
     Options: ClassVar[type[Any]] = NoOptions  # a dataclass; its fields become `attn.*` settings
     out: nn.Module  # reads the heads side by side, (B, T, H * d)
+    project: Callable[..., tuple[Tensor, Tensor, Tensor]]  # a softmax kind's Q, K and V
+    reads_mask = True  # `span.mask` is built only if some layer wants it
+    shares_kv = borrows_kv = False  # it is in a run of layers with one K and V; and not the first
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
         if kind is None:
             return
         if not kind.isidentifier():
             raise ModelError(f"name a kind with letters, digits and underscores, not {kind!r}")
-        if kind in PRESETS or (kind in ("grouped", "latent") and kind in ATTENTION):
+        if kind in PRESETS or (kind in BUILT_IN and kind in ATTENTION):
             raise ModelError(f"the kind {kind!r} is built in. Give yours another name")
         cls.kind, ATTENTION[kind] = kind, cls
 
@@ -89,6 +100,12 @@ class Attention(nn.Module):
         y = self.mix(x, span, state).transpose(1, 2).flatten(2) if self.heads else x[..., :0]
         out: Tensor = self.out(y)
         return out
+
+    def query_key_mask(self, x: Tensor, span: Span) -> tuple[Tensor, Tensor, Tensor]:
+        """What the softmax weights come from, for the arguments of an uncached `forward`."""
+        q, k, _ = self.project(x, span.rotation)
+        mask = window_mask(span.positions, 0, self.cost().kept(x.size(1)))
+        return q, span.shared[0] if span.shared else k, mask
 
     def cache_shape(self) -> tuple[int, int, int]:
         """(parts, heads, features) for each token. `new_state` and `cost` default to that."""
@@ -142,32 +159,83 @@ def attend(
 
 
 class GroupedAttention(Attention, kind="grouped"):
-    """MHA, GQA and MQA differ in the number of KV heads alone."""
+    """MHA, GQA and MQA differ in the number of KV heads alone. layout.py has their options."""
+
+    Options: ClassVar[type[Any]] = Layout
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        # Its own `mix` might ignore them, so a subclass must ask for these options by name.
+        if GroupedAttention in cls.__bases__ and cls.Options is Layout:
+            cls.Options = vars(cls).get("Options", NoOptions)
+        super().__init_subclass__(kind)
 
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__(config, layer)
+        layout = self.options if isinstance(self.options, Layout) else Layout()
+        self.layout, self.shares_kv = layout.of_layer(layer), layout.shares
+        self.borrows_kv = layout.borrows(config, layer)
+        self.reads_mask = self.layout.window is None
         self.kv_heads = len(self.groups)
+        self.own_kv_heads = 0 if self.borrows_kv else self.kv_heads
         self.even = len(set(self.groups)) == 1
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        self.qkv = Linear(config.width, config.bias, q=queries, k=keys, v=keys)
+        parts = {"q": queries} if self.borrows_kv else {"q": queries, "k": keys, "v": keys}
+        self.qkv = Linear(config.width, config.bias or config.qkv_bias, **parts)
         self.out = Linear(queries, config.bias, out=config.width)
+        if layout.qk_norm:
+            self.q_norm = RMSNorm(self.head_dim, config.norm_eps)
+            self.k_norm = None if self.borrows_kv else RMSNorm(self.head_dim, config.norm_eps)
+        if layout.gate:
+            self.gate = Linear(config.width, config.bias, gate=queries)
 
-    def cache_shape(self) -> tuple[int, int, int]:
-        return 2, self.kv_heads, self.head_dim
+    @classmethod
+    def pattern(cls, options: Any) -> tuple[LayerSpec, ...]:
+        values = asdict(options)
+        if type(options) is Layout:  # what is off is not saved
+            values = {name: value for name, value in values.items() if value}
+        return (LayerSpec(cls.kind, values),)
 
     def project(self, x: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries (B, H, T, d), keys and values (B, G, T, d) for x (B, T, D)."""
-        H, G = self.heads, self.kv_heads
+        """Queries (B, H, T, d), and its own keys and values (B, G, T, d), for x (B, T, D)."""
+        H, G = self.heads, self.own_kv_heads
         qkv = self.qkv(x).view(*x.shape[:2], H + 2 * G, self.head_dim)
         qk, v = qkv.split_with_sizes([H + G, G], 2)
+        if self.layout.qk_norm:
+            q, k = qk.split_with_sizes([H, G], 2)
+            qk = torch.cat([self.q_norm(q), self.k_norm(k) if self.k_norm else k], 2).type_as(v)
         q, k = rotate(qk, rotation).split_with_sizes([H, G], 2)
         return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
     def mix(self, x: Tensor, span: Span, state: Any) -> Tensor:
         q, k, v = self.project(x, span.rotation)
-        if state is not None:
+        if state is not None and not self.borrows_kv:
             k, v = state.extend(span, k, v)
+        if span.shared is not None:
+            k, v = span.shared[:] = span.shared or (k, v)
         if self.even:
-            return attend(q, k, v, span.mask, self.scale, self.training)
-        groups = zip(q.split(list(self.groups), 1), k.split(1, 1), v.split(1, 1), strict=True)
-        return torch.cat([attend(*qkv, span.mask, self.scale, self.training) for qkv in groups], 1)
+            y = self.attend_groups(q, k, v, span)
+        else:
+            groups = zip(q.split(list(self.groups), 1), k.split(1, 1), v.split(1, 1), strict=True)
+            y = torch.cat([self.attend_groups(*qkv, span) for qkv in groups], 1)
+        if self.layout.gate:
+            y = y * self.gate(x).sigmoid().unflatten(2, (self.heads, -1)).transpose(1, 2)
+        return y
+
+    def attend_groups(self, q: Tensor, k: Tensor, v: Tensor, span: Span) -> Tensor:
+        window = self.layout.window
+        if window and q.size(2) > 1:
+            return attend_window(q, k, v, span.positions, window, self.scale, self.training)
+        mask = span.causal_mask(k.size(2)) if window else span.mask  # a ring fills from slot 0 too
+        return attend(q, k, v, mask, self.scale, self.training)
+
+    def cache_shape(self) -> tuple[int, int, int]:
+        return 2, self.own_kv_heads, self.head_dim
+
+    def new_state(self, batch: int, capacity: int) -> LayerState:
+        if self.layout.window:
+            return Ring(*super().new_state(batch, min(capacity, self.layout.window)).tensors)
+        return super().new_state(batch, capacity)
+
+    def cost(self) -> Cost:
+        borrowed = 2 * self.kv_heads * self.head_dim if self.borrows_kv else 0
+        return replace(super().cost(), window=self.layout.window, borrowed=borrowed)

@@ -14,20 +14,21 @@ from .rope import Rotation
 
 @dataclass(frozen=True)
 class Span:
-    """Where the tokens of one call sit. `GPT.features` adds the last two, once for all layers."""
+    """Where the tokens of one call sit. `GPT.features` adds the rotation and the mask."""
 
     positions: Tensor  # (B, T), or (1, T) when all rows share them
     visible: int  # S: how many slots are read
     start: int | None  # the first position, when all rows share it
     rotation: Rotation | None = None  # None with learned positions
     mask: Tensor | None = None
+    shared: list[Tensor] | None = None  # K and V: the first layer of a run fills it for the rest
 
-    def causal_mask(self) -> Tensor | None:
+    def causal_mask(self, slots: int | None = None) -> Tensor | None:
         """(B or 1, 1, T, S), true where a query sees a key. None where the kernel needs none."""
         if self.start is not None and (self.start == 0 or self.positions.size(1) == 1):
             return None
-        slots = torch.arange(self.visible, device=self.positions.device)
-        return slots <= self.positions[:, None, :, None]
+        key_at = torch.arange(slots or self.visible, device=self.positions.device)
+        return key_at <= self.positions[:, None, :, None]
 
 
 class LayerState:

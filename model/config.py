@@ -1,5 +1,6 @@
 """The shape of a model, checked once."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -8,7 +9,9 @@ DERIVED: Any = None  # the default of a size that follows from the others
 # Far above any real model, so that a slip of the finger is refused before it is allocated.
 LIMITS = {"vocab_size": 2**24, "context": 2**26, "layers": 2**12, "width": 2**17}
 LIMITS |= {"mlp_width": 2**21, "heads": 2**12, "kv_heads": 2**12, "head_dim": 2**17}
-LIMITS |= {"latent_dim": 2**18, "rope_dim": 2**17}
+LIMITS |= {"latent_dim": 2**18, "rope_dim": 2**17, "rope_features": 2**17}
+BUILT_IN = ("grouped", "latent", "delta")
+EXTRAS = ("pattern", "rope_scaling", "rope_features", "qkv_bias")  # saved only when they are set
 
 
 class ModelError(ValueError):
@@ -46,6 +49,23 @@ class LayerSpec:
 
 
 @dataclass(frozen=True)
+class RopeScaling:
+    """Slows each frequency by how often it turns in the original context.
+
+    Under `low` turns it is divided by `factor`, over `high` it stays, and between it is a blend.
+    """
+
+    factor: float
+    low: float
+    high: float
+    original_context: int
+
+    def __post_init__(self) -> None:
+        if not all(0 < value < math.inf for value in vars(self).values()) or self.low >= self.high:
+            raise ModelError(f"RoPE scaling needs values above 0, and low below high: {self}")
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     vocab_size: int
     context: int
@@ -69,6 +89,9 @@ class ModelConfig:
     groups: tuple[tuple[int, ...], ...] | None = None
     # Repeated over the layers. Empty: every layer is `attention`, with its default options.
     pattern: tuple[LayerSpec, ...] = ()
+    rope_scaling: RopeScaling | None = None
+    rope_features: int | None = None  # RoPE turns only the first so many of each head
+    qkv_bias: bool = False  # biases on Q, K and V, in a block that has no others
 
     def __post_init__(self) -> None:
         self._check_sizes()
@@ -100,6 +123,10 @@ class ModelConfig:
             values["groups"] = tuple(map(tuple, self.groups))
         pattern = tuple(LayerSpec(**s) if isinstance(s, dict) else s for s in self.pattern)
         values["pattern"] = () if pattern == (LayerSpec(self.attention),) else pattern
+        if isinstance(self.rope_scaling, dict):
+            values["rope_scaling"] = RopeScaling(**self.rope_scaling)
+        if self.rope_features == head_dim:
+            values["rope_features"] = None
         for name, value in values.items():
             object.__setattr__(self, name, value)
 
@@ -115,13 +142,19 @@ class ModelConfig:
         if self.attention == "latent":
             if self.kv_heads is not None:
                 raise ModelError("MLA takes latent_dim and rope_dim, and no kv_heads")
+            if self.rope_features or self.qkv_bias:
+                raise ModelError("MLA takes neither rope_features nor qkv_bias")
         elif self.kv_heads not in divisors(self.heads):
             raise ModelError(
                 f"kv_heads={self.kv_heads} does not divide heads={self.heads}: "
                 f"use one of {divisors(self.heads)}"
             )
+        if self.block == "gpt2" and (self.rope_scaling or self.rope_features):
+            raise ModelError("rope_scaling and rope_features need block=llama, which has RoPE")
+        if (self.rope_features or 0) > self.head_dim:
+            raise ModelError(f"rope_features must be at most head_dim={self.head_dim}")
         if self.rotary_dim % 2:
-            name = "rope_dim" if self.rope_dim else "head_dim"
+            name = next(n for n in ("rope_dim", "rope_features", "head_dim") if getattr(self, n))
             raise ModelError(
                 f"RoPE turns pairs of features, so {name}={self.rotary_dim} must be even: "
                 f"use {name}={self.rotary_dim + 1}"
@@ -139,8 +172,23 @@ class ModelConfig:
 
     @property
     def is_stock(self) -> bool:
-        """Whether all layers are MHA, GQA, MQA or MLA, which tools that read weights know."""
-        return self.attention in ("grouped", "latent") and not self.pattern
+        """Whether all layers are plain MHA, GQA, MQA or MLA, which tools that read weights know."""
+        return self.attention in ("grouped", "latent") and not self.extras
+
+    @property
+    def kinds(self) -> set[str]:
+        """The kinds of attention that its layers have."""
+        return {self.spec(layer).kind for layer in range(self.layers)}
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether no layer is a plugin's, whatever the options. Such a model is one graph."""
+        return self.kinds.issubset(BUILT_IN)
+
+    @property
+    def extras(self) -> list[str]:
+        """The fields that are set here and that a checkpoint of format 1 cannot hold."""
+        return [name for name in EXTRAS if getattr(self, name)]
 
     @property
     def bias(self) -> bool:
@@ -149,7 +197,7 @@ class ModelConfig:
     @property
     def rotary_dim(self) -> int:
         """How many features of a key RoPE turns; 0 with learned positions."""
-        return 0 if self.block == "gpt2" else self.rope_dim or self.head_dim
+        return 0 if self.block == "gpt2" else self.rope_dim or self.rope_features or self.head_dim
 
     def spec(self, layer: int) -> LayerSpec:
         pattern = self.pattern or (LayerSpec(self.attention),)
@@ -164,4 +212,4 @@ class ModelConfig:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values that `ModelConfig(**values)` takes back."""
-        return {name: value for name, value in asdict(self).items() if name != "pattern" or value}
+        return {name: value for name, value in asdict(self).items() if name not in EXTRAS or value}

@@ -46,6 +46,8 @@ def match_mha_parameters(config: ModelConfig) -> ModelConfig:
         head_dim=config.width,
         latent_dim=None,
         rope_dim=None,
+        rope_features=None,
+        qkv_bias=False,
     )
     target = count_parameters(one_head)
     now = count_parameters(config)

@@ -2,6 +2,8 @@
 
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -50,6 +52,18 @@ class Block(nn.Module):
         return x + drop(self.mlp(self.mlp_norm(x)), self.dropout, self.training)
 
 
+class SharingBlock(Block):
+    """Takes K and V, or else returns its own after x.
+
+    They cross as plain arguments, since blocks are checkpointed, compiled and sharded one by one.
+    """
+
+    def forward(self, x: Tensor, span: Span, state: LayerState | None, *kv: Tensor) -> Any:
+        shared = list(kv)
+        x = super().forward(x, replace(span, shared=shared), state)
+        return (x,) if kv else (x, *shared)
+
+
 class GPT(nn.Module):
     def __init__(self, config: ModelConfig, seed: int | None = 0) -> None:
         """With `seed=None` the weights are arbitrary, for the caller to fill."""
@@ -59,10 +73,15 @@ class GPT(nn.Module):
         with torch.random.fork_rng(devices=[]):  # the caller's random numbers stay as they were
             self.embed = Embedding(rows, width)
             self.embed_positions = None if config.rotary_dim else Embedding(config.context, width)
-            attentions = (make_attention(config, layer, seed) for layer in range(config.layers))
-            self.blocks = nn.ModuleList(Block(config, attention) for attention in attentions)
+            self.blocks = nn.ModuleList()
+            for layer in range(config.layers):
+                attention = make_attention(config, layer, seed)
+                self.blocks.append(
+                    (SharingBlock if attention.shares_kv else Block)(config, attention)
+                )
             self.norm = make_norm(config)
             self.head = None if config.tie_embeddings else Embedding(rows, width)
+        self.needs_mask = any(attention.reads_mask for attention in self.attentions)
         if seed is not None:
             self.seed_weights(seed)
 
@@ -114,17 +133,27 @@ class GPT(nn.Module):
             raise ModelError(f"{length} tokens do not fit a context of {config.context}")
         span = span or Span(torch.arange(length, device=ids.device)[None], length, 0)
         x, turn = self.inputs(ids, span.positions)
-        span = Span(span.positions, span.visible, span.start, turn, span.causal_mask())
+        mask = span.causal_mask() if self.needs_mask else None
+        span = Span(span.positions, span.visible, span.start, turn, mask)
         x = drop(x, config.dropout, self.training)
+        kv: list[Tensor] = []
         for layer, block in enumerate(self.blocks):
-            x = block(x, span, None if cache is None else cache.state(layer))
+            state = None if cache is None else cache.state(layer)
+            if not isinstance(block, SharingBlock):
+                x = block(x, span, state)
+            elif block.attn.borrows_kv:
+                x, *_ = block(x, span, state, *kv)
+            else:
+                x, *kv = block(x, span, state)
         return x
 
     def inputs(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Rotation | None]:
         """Embeddings (B, T, D). Learned positions are added in; rotary ones come beside them."""
         if self.embed_positions is not None:
             return self.embed(ids) + self.embed_positions(positions), None
-        return self.embed(ids), rotation(positions, self.config.rotary_dim, self.config.rope_base)
+        config = self.config
+        turn = rotation(positions, config.rotary_dim, config.rope_base, config.rope_scaling)
+        return self.embed(ids), turn
 
     def logits(self, features: Tensor) -> Tensor:
         """In fp32 for a 16-bit model, whose rounding would often tie the two likeliest tokens."""

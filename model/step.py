@@ -36,7 +36,7 @@ class StaticStep:
             return static_logits(model, cache, ids, positions, bucket.size(0))
 
         if compiled:
-            step = torch.compile(step, fullgraph=model.config.is_stock, dynamic=False)
+            step = torch.compile(step, fullgraph=model.config.is_built_in, dynamic=False)
         sizes = [SMALLEST_BUCKET << n for n in range(cache.capacity.bit_length())]
         sizes = [*(size for size in sizes if size < cache.capacity), cache.capacity]
         self.pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from headlab import devices
-from headlab.model import GPT, ModelConfig, with_attention
+from headlab.model import GPT, ModelConfig, RopeScaling, with_attention
 from headlab.model.attention import ATTENTION
 from headlab.plugins import load, load_plugins
 
@@ -27,19 +27,31 @@ KINDS = {
     "mqa": {"kv_heads": 1},
     "mla": {"kv_heads": None, "attention": "latent", "latent_dim": 12, "rope_dim": 4},
 }
+# GQA with options. The windows are far shorter than the tests' texts.
+LAYOUTS = {
+    "window": {"window": 5},
+    "window-mix": {"window": 6, "full_every": 2},
+    "shared": {"share": 2},
+    "shared-window-norm-gate": {"share": 2, "window": 3, "qk_norm": True, "gate": True},
+}
+# The config's fields that only imported models set
+IMPORTED = {"rope_scaling": RopeScaling(8.0, 1.0, 4.0, 64), "rope_features": 6, "qkv_bias": True}
 # The shared tests take every registered kind, those of your own HEADLAB_PLUGINS too.
 PLUGINS = [ROOT / "tests/kinds.py", ROOT / "examples/custom_attention.py"]
 for plugin in PLUGINS:
     load(plugin)
 load_plugins()
 OWN_KINDS = [kind for kind in ATTENTION if kind not in ("grouped", "latent")]
-ALL_KINDS = [*KINDS, *OWN_KINDS]
+ALL_KINDS = [*KINDS, *LAYOUTS, *OWN_KINDS]
 
 
 def small_config(kind="gqa", **changes):
     shape = {"vocab_size": 257, "context": 32, "layers": 2, "width": 32, "mlp_width": 48}
     shape |= {"heads": 8, "head_dim": 8} | KINDS.get(kind, KINDS["gqa"]) | changes
-    return ModelConfig(**shape) if kind in KINDS else with_attention(ModelConfig(**shape), kind)
+    config = ModelConfig(**shape)
+    if kind in LAYOUTS:
+        return with_attention(config, "grouped", **LAYOUTS[kind])
+    return config if kind in KINDS else with_attention(config, kind)
 
 
 def random_model(kind="gqa", seed=0, **changes):

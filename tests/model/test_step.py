@@ -33,7 +33,9 @@ def test_the_static_step_gives_the_eager_tokens(kind, cuda_kernels, monkeypatch)
     assert list(Generation(model, PROMPTS, 40, GREEDY, make_step=static)) == expected
 
 
-@pytest.mark.parametrize("kind", ["gqa", "mla", "alternate"])
+@pytest.mark.parametrize(
+    "kind", ["gqa", "mla", "alternate", "window-mix", "shared-window-norm-gate"]
+)
 def test_one_graph_serves_every_position_and_bucket(kind, monkeypatch):
     model, counter = random_model(kind, context=20, layers=2), CompileCounter()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
@@ -110,7 +112,7 @@ def test_a_16_bit_model_has_fp32_logits(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["gqa", "recurrent"])
+@pytest.mark.parametrize("kind", ["gqa", "recurrent", "window-mix", "shared-window-norm-gate"])
 def test_compiled_decoding_gives_the_eager_tokens(kind):
     model = random_model(kind, context=16)
     compiled = list(Generation(model, PROMPTS, 30, GREEDY, compiled=True))
