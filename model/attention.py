@@ -172,8 +172,8 @@ class GroupedAttention(Attention, kind="grouped"):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__(config, layer)
         layout = self.options if isinstance(self.options, Layout) else Layout()
-        self.layout, self.shares_kv = layout.of_layer(layer), layout.shares
-        self.borrows_kv = layout.borrows(config, layer)
+        self.layout, self.shares_kv = layout.for_layer(layer), layout.shares
+        self.borrows_kv = layout.owner(config, layer) != layer
         self.reads_mask = self.layout.window is None
         self.kv_heads = len(self.groups)
         self.own_kv_heads = 0 if self.borrows_kv else self.kv_heads

@@ -35,18 +35,21 @@ class Layout:
     def shares(self) -> bool:
         return (self.share or 1) > 1
 
-    def of_layer(self, layer: int) -> "Layout":
+    @staticmethod
+    def of(config: ModelConfig, layer: int) -> "Layout":
+        """For a layer of a built-in kind."""
+        return Layout(**config.spec(layer).options).for_layer(layer)
+
+    def for_layer(self, layer: int) -> "Layout":
         full = self.full_every and (layer + 1) % self.full_every == 0
         return replace(self, window=None if full else self.window, full_every=None)
 
-    def borrows(self, config: ModelConfig, layer: int) -> bool:
-        """Whether this layer reads an earlier layer's K and V, and has none of its own."""
-        if layer % (self.share or 1) == 0:
-            return False
-        below, own = ((config.spec(n), len(config.group_sizes(n))) for n in (layer - 1, layer))
-        if below != own:
+    def owner(self, config: ModelConfig, layer: int) -> int:
+        """The layer whose K and V this one reads: itself, or the first of its run."""
+        first = layer - layer % (self.share or 1)
+        if len({(config.spec(n), len(config.group_sizes(n))) for n in range(first, layer + 1)}) > 1:
             raise ModelError(
-                f"layers {layer - 1} and {layer} share K and V, "
+                f"layers {first} to {layer} share K and V, "
                 "so they need the same kind, options and number of KV heads"
             )
-        return True
+        return first

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headlab import native
-from headlab.model import Generation, ModelError, Sampling
+from headlab.model import Generation, LayerSpec, ModelError, Sampling
 from headlab.model.gpt import ATTENTION
 from headlab.native import build
 from headlab.native.step import Step
-from tests.helpers import KINDS, needs_gcc, python, random_ids, random_model
+from tests.helpers import IMPORTED, KINDS, LAYOUTS, needs_gcc, python, random_ids, random_model
 
 pytestmark = needs_gcc
 
@@ -44,9 +44,15 @@ def assert_exact(model, starts, count=3):
 
 
 @pytest.mark.parametrize("block", ["llama", "gpt2"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, *LAYOUTS])
 def test_logits_across_the_chunks_of_a_long_cache(kind, block):
     assert_exact(random_model(kind, block=block, context=400), [0, 5, 190, 383, 390])
+
+
+def test_windows_of_several_chunks_and_the_fields_of_imported_models():
+    pattern = [LayerSpec("grouped", {"window": window}) for window in (192, 200, 1, 500)]
+    model = random_model(layers=4, context=420, pattern=pattern, **IMPORTED)
+    assert_exact(model, [0, 190, 198, 398])
 
 
 @given(st.data())
@@ -55,10 +61,18 @@ def test_any_shape(data):
         return data.draw(st.integers(1, most))
 
     kv_heads, group = size(3), size(19)
-    shape = {"heads": kv_heads * group, "kv_heads": kv_heads, "head_dim": 2 * size(12)}
+    shape = {"heads": kv_heads * group, "kv_heads": kv_heads, "head_dim": 2 * size(12), "layers": 1}
     if data.draw(st.booleans()):
         shape |= KINDS["mla"] | {"latent_dim": 4 + size(130), "rope_dim": 2 * size(5)}
-    shape |= {"width": 8 + size(40), "mlp_width": size(100), "layers": 1}
+    elif data.draw(st.booleans()):
+        options = {
+            "window": size(24),
+            "share": size(2),
+            "qk_norm": size(2) > 1,
+            "gate": size(2) > 1,
+        }
+        shape |= {"pattern": [LayerSpec("grouped", options)], "layers": options["share"]}
+    shape |= {"width": 8 + size(40), "mlp_width": size(100)}
     shape |= {"block": data.draw(st.sampled_from(["llama", "gpt2"]))}
     shape |= {"tie_embeddings": data.draw(st.booleans()), "rope_base": 500.0, "norm_eps": 0.01}
     assert_exact(random_model(**shape), [size(20) for _ in range(size(16))])
@@ -72,7 +86,7 @@ def test_pruned_models(kind, groups, block):
     assert_exact(random_model(kind, layers=3, groups=groups, block=block), [2, 9])
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "shared-window-norm-gate"])
 def test_the_number_of_threads_changes_no_bit(kind, monkeypatch):
     model, ids, starts = random_model(kind, context=300), random_ids(7, 300), range(0, 280, 40)
     results = []
@@ -82,7 +96,7 @@ def test_the_number_of_threads_changes_no_bit(kind, monkeypatch):
     assert torch.equal(*results)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, *LAYOUTS])
 def test_generation_gives_the_plain_tokens_past_the_context(kind):
     model, sampling = random_model(kind, context=16), Sampling(0.9, 50, 0.9)
     prompts = [random_ids(length, seed=length).tolist() for length in (1, 15, 16, 17, 40)]
@@ -111,6 +125,9 @@ def test_nothing_out_of_bounds_reaches_c():
     for cache in (random_model("mqa").new_cache(2), model.new_cache(3).restart(0, 2)):
         with pytest.raises(ValueError, match="new_cache"):
             native.make_step(model, cache)
+    for kind in "window", "shared":
+        with pytest.raises(ValueError, match="new_cache"):
+            native.make_step(model, random_model(kind).new_cache(2))
     step = native.make_step(model, model.new_cache(2, 1))
     with pytest.raises(ValueError, match="shape"):
         step(random_ids(3, 1))
@@ -127,6 +144,7 @@ def test_what_the_step_does_not_know_is_left_to_pytorch(monkeypatch):
     monkeypatch.setitem(ATTENTION, "mine", ATTENTION["grouped"])
     cases = {
         "'mine'": (random_model(attention="mine"), 1),
+        "'alternate'": (random_model("alternate"), 1),
         "fp32": (random_model().bfloat16(), 1),
         "training": (random_model().train(), 1),
         "16 rows": (random_model(), 17),
@@ -196,6 +214,8 @@ def test_the_sanitizers_find_nothing():
     program = """
 from tests.test_native import *
 test_any_shape()
+test_windows_of_several_chunks_and_the_fields_of_imported_models()
+test_logits_across_the_chunks_of_a_long_cache("shared-window-norm-gate", "llama")
 for kind, groups in ("gqa", ((1, 4), (), (2,))), ("mla", ((), (3,), (8,))):
     test_logits_across_the_chunks_of_a_long_cache(kind, "llama")
     test_pruned_models(kind, groups, "gpt2")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from headlab.model import GPT, KVCache
+from headlab.model.layout import Layout
 
 from .build import compiler, library
 from .step import Step
@@ -24,8 +25,8 @@ def why_not(model: GPT, batch: int) -> str | None:
     """Why PyTorch has to decode this model, or None if the C step can."""
     if not all(p.is_cpu and p.dtype == torch.float32 for p in model.parameters()):
         return "the C step is for fp32 on a CPU"
-    if not model.config.is_stock:
-        return f"the C step does not know attention {model.config.attention!r}"
+    if unknown := model.config.kinds - {"grouped", "latent"}:
+        return f"the C step does not know attention {min(unknown)!r}"
     if model.training:
         return "the model is in training mode"
     if batch > MOST_ROWS:
@@ -54,18 +55,27 @@ def has_stock_weights(model: GPT) -> bool:
     for layer in range(config.layers):
         groups, block = config.group_sizes(layer), f"blocks.{layer}"
         H, latent = sum(groups), config.attention == "latent"
+        layout = Layout.of(config, layer)
+        owns = layout.owner(config, layer) == layer
+        qkv = H * (d + r) + r + c if latent else (H + 2 * len(groups) * owns) * d
         biased |= {
             f"{block}.attn_norm": (D,),
-            f"{block}.attn.qkv": (H * (d + r) + r + c if latent else (H + 2 * len(groups)) * d, D),
+            f"{block}.attn.qkv": (qkv, D),
             f"{block}.attn.out": (D, H * d),
             f"{block}.mlp_norm": (D,),
             f"{block}.mlp.up": (config.mlp_width * (1 if gpt2 else 2), D),
             f"{block}.mlp.down": (D, config.mlp_width),
         }
+        if layout.gate:
+            biased |= {f"{block}.attn.gate": (H * d, D)}
+        if layout.qk_norm:
+            plain |= {f"{block}.attn.{part}_norm": (d,) for part in ("qk" if owns else "q")}
         if latent:
             plain |= {f"{block}.attn.latent_norm": (c,), f"{block}.attn.expand": (2 * H * d, c)}
     stock = {f"{name}.weight": shape for name, shape in (biased | plain).items()}
-    stock |= {f"{name}.bias": shape[:1] for name, shape in biased.items() if gpt2}
+    for name, shape in biased.items():
+        if gpt2 or (config.qkv_bias and name.endswith(".qkv")):
+            stock[f"{name}.bias"] = shape[:1]
     weights = model.state_dict()
     same = stock == {name: tuple(weight.shape) for name, weight in weights.items()}
     return same and all(weight.is_contiguous() for weight in weights.values())

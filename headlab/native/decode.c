@@ -16,16 +16,17 @@ typedef struct {
 } Weights;
 
 typedef struct {
-    Weights attn_norm, qkv, latent_norm, expand, out, mlp_norm, up, down;
-    float *cache;            // (parts, B, G, capacity, key_dim)
+    Weights attn_norm, qkv, q_norm, k_norm, latent_norm, expand, gate, out, mlp_norm, up, down;
+    float *cache;            // (parts, B, G, slots, key_dim); position p lies in slot p % slots
     const Size *first_head;  // (G + 1): where each group's query heads start, and then H
-    Size kv_heads;
+    Size kv_heads, slots;
+    Size borrows;  // the cache is an earlier layer's, and `qkv` holds Q alone
 } Layer;
 
 typedef struct {
     const Layer *layers;
     Weights norm, head;
-    Size layer_count, batch, capacity, width, mlp_width, vocab_size, most_heads, head_dim;
+    Size layer_count, batch, width, mlp_width, vocab_size, most_heads, head_dim, rotary_dim;
     Size latent_dim, rope_dim;  // 0 but for MLA
     Size gpt2;                  // LayerNorm and GELU, in place of RMSNorm and SwiGLU
     float norm_eps, latent_eps, scale;
@@ -33,8 +34,8 @@ typedef struct {
 
 typedef struct {
     const Size *positions;   // (B)
-    const float *cos, *sin;  // (B, rotary features) as in model/rope.py, or null
-    Size key_dim, value_dim, chunks;
+    const float *cos, *sin;  // (B, rotary_dim) as in model/rope.py, or null
+    Size key_dim, value_dim, last;  // `last` is the highest position
     float *normed, *qkv, *queries, *partial, *peaks, *sums, *mixed, *up, *hidden;
 } Step;
 
@@ -76,11 +77,11 @@ static void linear(const Model *m, float *y, Size outputs, const float *x, Size 
         }
 }
 
-static void rotate(const Step *s, Size b, float *y, const float *x, Size n) {
-    if (!s->cos) {
-        memcpy(y, x, n * sizeof(float));
-        return;
-    }
+// RoPE on the first of x's features. The rest are copied.
+static void rotate(const Model *m, const Step *s, Size b, float *y, const float *x, Size features) {
+    Size n = m->rotary_dim;
+    if (n < features) memcpy(y + n, x + n, (features - n) * sizeof(float));
+    if (!n) return;
     const float *cos = s->cos + b * n, *sin = s->sin + b * n;
     for (Size i = 0, j = n / 2; j < n; i++, j++) {
         y[i] = x[i] * cos[i] + x[j] * sin[i];
@@ -91,20 +92,28 @@ static void rotate(const Step *s, Size b, float *y, const float *x, Size n) {
 // Row b's keys (part 0) or values (part 1) in group g. MLA's latent serves as both.
 static Rows cached(const Model *m, const Layer *l, const Step *s, int part, Size b, Size g) {
     Size head = ((m->latent_dim ? 0 : part) * m->batch + b) * l->kv_heads + g;
-    return (Rows){l->cache + head * m->capacity * s->key_dim, s->key_dim};
+    return (Rows){l->cache + head * l->slots * s->key_dim, s->key_dim};
 }
+
+// The slots that a token at position p reads, and the chunks that they make.
+INLINE Size filled(const Layer *l, Size p) { return MIN(p + 1, l->slots); }
+INLINE Size chunks_of(const Layer *l, Size p) { return (filled(l, p) - 1) / CHUNK + 1; }
 
 // Fill in the queries (B, H, key_dim), and cache the new keys and values.
 static void project_grouped(const Model *m, const Layer *l, const Step *s) {
-    Size G = l->kv_heads, H = l->first_head[G], d = m->head_dim, outputs = (H + 2 * G) * d;
+    Size G = l->borrows ? 0 : l->kv_heads, H = l->first_head[l->kv_heads], d = m->head_dim;
+    Size outputs = (H + 2 * G) * d;
     linear(m, s->qkv, outputs, s->normed, m->width, l->qkv, 0);
 #pragma omp for
     for (Size b = 0; b < m->batch; b++) {
-        const float *q = s->qkv + b * outputs, *k = q + H * d, *v = k + G * d;
-        for (Size h = 0; h < H; h++) rotate(s, b, s->queries + (b * H + h) * d, q + h * d, d);
+        float *q = s->qkv + b * outputs, *k = q + H * d, *v = k + G * d;
+        Size slot = s->positions[b] % l->slots;
+        for (Size h = 0; l->q_norm.weight && h < H + G; h++)
+            normalise(q + h * d, q + h * d, h < H ? l->q_norm : l->k_norm, d, m->norm_eps);
+        for (Size h = 0; h < H; h++) rotate(m, s, b, s->queries + (b * H + h) * d, q + h * d, d);
         for (Size g = 0; g < G; g++) {
-            rotate(s, b, at(cached(m, l, s, 0, b, g), s->positions[b], 0), k + g * d, d);
-            memcpy(at(cached(m, l, s, 1, b, g), s->positions[b], 0), v + g * d, d * sizeof(float));
+            rotate(m, s, b, at(cached(m, l, s, 0, b, g), slot, 0), k + g * d, d);
+            memcpy(at(cached(m, l, s, 1, b, g), slot, 0), v + g * d, d * sizeof(float));
         }
     }
 }
@@ -121,11 +130,11 @@ static void project_latent(const Model *m, const Layer *l, const Step *s) {
             float *query = s->queries + (b * H + h) * (c + r);
             Rows to_key = {l->expand.weight + h * d * c, c};
             blend((Rows){query, c}, (Rows){q + h * d, d}, 1, to_key, d, c);
-            rotate(s, b, query + c, q_rope + h * r, r);
+            rotate(m, s, b, query + c, q_rope + h * r, r);
             if (h == 0) {
                 float *slot = at(cached(m, l, s, 0, b, 0), s->positions[b], 0);
                 normalise(slot, k_rope + r, l->latent_norm, c, m->latent_eps);
-                rotate(s, b, slot + c, k_rope, r);
+                rotate(m, s, b, slot + c, k_rope, r);
             }
         }
 }
@@ -143,11 +152,11 @@ static float exponentiate(float *scores, Size count, float scale, float *peak) {
 
 // Each chunk of a KV head is read once for its whole group, and leaves a partial softmax.
 static void attend_chunks(const Model *m, const Layer *l, const Step *s) {
-    Size G = l->kv_heads, H = l->first_head[G], chunks = s->chunks, n = s->value_dim;
+    Size G = l->kv_heads, H = l->first_head[G], chunks = chunks_of(l, s->last), n = s->value_dim;
 #pragma omp for schedule(guided)
     for (Size task = 0; task < m->batch * G * chunks; task++) {
         Size chunk = task % chunks, g = task / chunks % G, b = task / chunks / G;
-        Size count = MIN(CHUNK, s->positions[b] + 1 - chunk * CHUNK);
+        Size count = MIN(CHUNK, filled(l, s->positions[b]) - chunk * CHUNK);
         Rows keys = from(cached(m, l, s, 0, b, g), chunk * CHUNK, 0);
         Rows values = from(cached(m, l, s, 1, b, g), chunk * CHUNK, 0);
         for (Size h = l->first_head[g]; count > 0 && h < l->first_head[g + 1]; h += ROWS) {
@@ -169,7 +178,8 @@ static void join_chunks(const Model *m, const Layer *l, const Step *s) {
 #pragma omp for collapse(2)
     for (Size h = 0; h < H; h++)
         for (Size b = 0; b < m->batch; b++) {
-            Size head = b * H + h, first = head * s->chunks, count = s->positions[b] / CHUNK + 1;
+            Size head = b * H + h, first = head * chunks_of(l, s->last);
+            Size count = chunks_of(l, s->positions[b]);
             float *weights = s->peaks + first, *y = s->mixed + head * d, peak, sum = 0;
             exponentiate(weights, count, m->scale, &peak);
             for (Size i = 0; i < count; i++) sum += weights[i] * s->sums[first + i];
@@ -183,6 +193,14 @@ static void join_chunks(const Model *m, const Layer *l, const Step *s) {
 }
 
 INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
+
+static void gate(const Model *m, const Layer *l, const Step *s) {
+    Size n = l->first_head[l->kv_heads] * m->head_dim;
+    linear(m, s->qkv, n, s->normed, m->width, l->gate, 0);  // Q, K and V are spent
+#pragma omp for
+    for (Size b = 0; b < m->batch; b++)
+        for (Size i = b * n; i < (b + 1) * n; i++) s->mixed[i] *= sigmoid(s->qkv[i]);
+}
 
 // The tanh form, since (1 + tanh z) / 2 = sigmoid(2z).
 INLINE float gelu(float x) { return x * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x)); }
@@ -207,11 +225,14 @@ int decode(const Model *m, float *x, const Size *positions, const float *cos, co
            float *logits, int threads) {
     Size H = m->most_heads, d = m->head_dim, c = m->latent_dim, r = m->rope_dim, last = 0;
     for (Size b = 0; b < m->batch; b++) last = positions[b] > last ? positions[b] : last;
-    Step s = {positions, cos, sin, c ? c + r : d, c ? c : d, .chunks = last / CHUNK + 1};
+    Size chunks = 1;
+    for (const Layer *l = m->layers; l < m->layers + m->layer_count; l++)
+        chunks = chunks_of(l, last) > chunks ? chunks_of(l, last) : chunks;
+    Step s = {positions, cos, sin, c ? c + r : d, c ? c : d, .last = last};
     struct { float **start; Size size; } buffers[] = {  // sizes are for one row
         {&s.normed, m->width},       {&s.qkv, c ? H * (d + r) + r + c : 3 * H * d},
-        {&s.queries, H * s.key_dim}, {&s.partial, H * s.chunks * s.value_dim},
-        {&s.peaks, H * s.chunks},    {&s.sums, H * s.chunks},
+        {&s.queries, H * s.key_dim}, {&s.partial, H * chunks * s.value_dim},
+        {&s.peaks, H * chunks},      {&s.sums, H * chunks},
         {&s.mixed, H * d},           {&s.up, 2 * m->mlp_width},
         {&s.hidden, m->mlp_width},
     };
@@ -229,6 +250,7 @@ int decode(const Model *m, float *x, const Size *positions, const float *cos, co
                 (c ? project_latent : project_grouped)(m, l, &s);
                 attend_chunks(m, l, &s);
                 join_chunks(m, l, &s);
+                if (l->gate.weight) gate(m, l, &s);
             }
             linear(m, x, m->width, s.mixed, l->first_head[l->kv_heads] * d, l->out, 1);
             norm(m, s.normed, x, l->mlp_norm);

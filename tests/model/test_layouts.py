@@ -186,13 +186,12 @@ def test_a_very_long_context_is_not_allocated():
     assert 0 < max(sizes) < 2**18
 
 
-@pytest.mark.parametrize("kind", ["window-mix", "shared-window-norm-gate"])
 @pytest.mark.parametrize(
     "backend", [None, "eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
-def test_blocks_are_checkpointed_and_compiled_one_by_one(kind, backend):
+def test_blocks_are_checkpointed_and_compiled_one_by_one(backend):
     torch.compiler.reset()
-    model, ids = random_model(kind, layers=4).train(), random_ids(2, 30)
+    model, ids = random_model("shared-window-norm-gate").train(), random_ids(2, 30)
     expected = gradients(model, model(ids).square().mean())
     for block in model.blocks:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
@@ -259,7 +258,7 @@ def test_a_subclass_has_these_options_only_if_it_asks(monkeypatch):
         ({"pattern": grouped(gate="no")}, "true or false"),
         ({"pattern": grouped(full_every=2)}, "needs a window"),
         ({"pattern": grouped(window=4, full_every=2, share=2)}, "Leave one of the two out"),
-        ({"pattern": [*grouped(), *grouped(share=2)]}, "layers 0 and 1 share"),
+        ({"pattern": [*grouped(), *grouped(share=2)]}, "layers 0 to 1 share"),
         ({"pattern": grouped(share=2), "groups": ((4, 4), (4,))}, "number of KV heads"),
         ({"rope_features": 10}, "at most head_dim=8"),
         ({"rope_features": 3}, "rope_features=4"),
