@@ -211,7 +211,9 @@ class GroupedAttention(Attention, kind="grouped"):
         if state is not None and not self.borrows_kv:
             k, v = state.extend(span, k, v)
         if span.shared is not None:
-            k, v = span.shared[:] = span.shared or (k, v)
+            if not self.borrows_kv:
+                span.shared[:] = k, v
+            k, v = span.shared
         if self.even:
             y = self.attend_groups(q, k, v, span)
         else:

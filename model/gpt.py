@@ -61,7 +61,10 @@ class SharingBlock(Block):
     def forward(self, x: Tensor, span: Span, state: LayerState | None, *kv: Tensor) -> Any:
         shared = list(kv)
         x = super().forward(x, replace(span, shared=shared), state)
-        return (x,) if kv else (x, *shared)
+        if kv:
+            return (x,)
+        # FSDP warns of outputs that are views. A cache's must stay views.
+        return x, *(part.clone() if state is None else part for part in shared)
 
 
 class GPT(nn.Module):

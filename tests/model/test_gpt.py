@@ -16,7 +16,7 @@ from headlab.model import (
     loss,
     match_mha_parameters,
 )
-from tests.helpers import KINDS, random_ids, random_model, small_config
+from tests.helpers import KINDS, LAYOUTS, random_ids, random_model, small_config
 
 
 def gradients(model, value):
@@ -91,7 +91,7 @@ def test_attention_stays_on_the_fused_kernel(kind):
 
 
 @pytest.mark.parametrize("block", ["llama", "gpt2"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, *LAYOUTS])
 def test_no_tensor_is_left_on_the_cpu(kind, block):
     model, ids = random_model(kind, block=block).to("meta"), random_ids(2, 8).to("meta")
     model(ids, targets=ids, label_smoothing=0.1)[0].backward()
@@ -101,7 +101,7 @@ def test_no_tensor_is_left_on_the_cpu(kind, block):
     assert all(p.grad.is_meta for p in model.parameters())
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "shared-window-norm-gate"])
 def test_autocast_stays_near_fp32(kind):
     model, ids = random_model(kind), random_ids(2, 8)
     exact = model(ids, targets=ids)[0]
