@@ -37,7 +37,7 @@ class Layout:
 
     @staticmethod
     def of(config: ModelConfig, layer: int) -> "Layout":
-        """For a layer of a built-in kind."""
+        """For a grouped or latent layer."""
         return Layout(**config.spec(layer).options).for_layer(layer)
 
     def for_layer(self, layer: int) -> "Layout":

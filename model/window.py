@@ -69,7 +69,7 @@ def attend_blocks(q: Tensor, k: Tensor, v: Tensor, window: int, scale: float) ->
     N, behind = -(-T // C), -(-window // C)
 
     def blocks(x: Tensor, before: int) -> Tensor:
-        return F.pad(x, (0, 0, before, N * C - T)).unflatten(2, (-1, C)).transpose(1, 2)
+        return torch.unflatten(F.pad(x, (0, 0, before, N * C - T)), 2, (-1, C)).transpose(1, 2)
 
     def with_those_behind(x: Tensor) -> Tensor:
         x = blocks(x, behind * C - window)  # (B, behind + N, G, C, d)
@@ -78,4 +78,4 @@ def attend_blocks(q: Tensor, k: Tensor, v: Tensor, window: int, scale: float) ->
     mask = window_mask(torch.arange(C, device=q.device)[None] + behind * C, behind * C, window)
     q, k, v = blocks(q, 0).flatten(0, 1), with_those_behind(k), with_those_behind(v)
     y = kernels.fused_attention(q, k, v, mask, scale)  # (B × N, H, C, d)
-    return y.transpose(1, 2).unflatten(0, (B, N)).flatten(1, 2)[:, :T].transpose(1, 2)
+    return y.transpose(1, 2).reshape(B, N * C, q.size(1), -1)[:, :T].transpose(1, 2)

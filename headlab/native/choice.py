@@ -6,8 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from headlab.model import GPT, KVCache
-from headlab.model.layout import Layout
+from headlab.model import GPT, GroupedAttention, KVCache
 
 from .build import compiler, library
 from .step import Step
@@ -55,7 +54,7 @@ def has_stock_weights(model: GPT) -> bool:
     for layer in range(config.layers):
         groups, block = config.group_sizes(layer), f"blocks.{layer}"
         H, latent = sum(groups), config.attention == "latent"
-        layout = Layout.of(config, layer)
+        layout = GroupedAttention.Options.of(config, layer)
         owns = layout.owner(config, layer) == layer
         qkv = H * (d + r) + r + c if latent else (H + 2 * len(groups) * owns) * d
         biased |= {

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headlab.model import GPT, KVCache
-from headlab.model.layout import Layout
+from headlab.model import GPT, GroupedAttention, KVCache
 
 from .build import compiler, library
 
@@ -96,7 +95,7 @@ class Step:
 
     def layer(self, index: int) -> Layer:
         config, groups = self.model.config, self.model.config.group_sizes(index)
-        layout = Layout.of(config, index)
+        layout = GroupedAttention.Options.of(config, index)
         stored = self.stored[owner := layout.owner(config, index)]
         slots = min(self.cache.capacity, layout.window or self.cache.capacity)
         # C checks no bounds, so a cache that was made for another model must end here.
