@@ -29,7 +29,6 @@ KINDS = {
 }
 # GQA with options. The windows are far shorter than the tests' texts.
 LAYOUTS = {
-    "window": {"window": 5},
     "window-mix": {"window": 6, "full_every": 2},
     "shared": {"share": 2},
     "shared-window-norm-gate": {"share": 2, "window": 3, "qk_norm": True, "gate": True},

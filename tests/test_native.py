@@ -125,7 +125,7 @@ def test_nothing_out_of_bounds_reaches_c():
     for cache in (random_model("mqa").new_cache(2), model.new_cache(3).restart(0, 2)):
         with pytest.raises(ValueError, match="new_cache"):
             native.make_step(model, cache)
-    for kind in "window", "shared":
+    for kind in "window-mix", "shared":
         with pytest.raises(ValueError, match="new_cache"):
             native.make_step(model, random_model(kind).new_cache(2))
     step = native.make_step(model, model.new_cache(2, 1))

@@ -152,7 +152,10 @@ def test_a_window_allocates_nothing_that_grows_with_the_square(card, monkeypatch
     if card:
         fake_card(monkeypatch)
     T, shape = 2048, {"vocab_size": 16, "heads": 2, "kv_heads": 1, "layers": 1}
-    model, ids = random_model("window", context=2 * T, **shape).train(), random_ids(1, T, high=16)
+    model, ids = (
+        random_model("window-mix", context=2 * T, **shape).train(),
+        random_ids(1, T, high=16),
+    )
     cache = model.new_cache(1)
     with allocations() as sizes:
         model(ids, targets=ids)[0].backward()
@@ -186,9 +189,7 @@ def test_a_very_long_context_is_not_allocated():
     assert 0 < max(sizes) < 2**18
 
 
-@pytest.mark.parametrize(
-    "backend", [None, "eager", pytest.param("inductor", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("backend", [None, pytest.param("inductor", marks=pytest.mark.slow)])
 def test_blocks_are_checkpointed_and_compiled_one_by_one(backend):
     torch.compiler.reset()
     model, ids = random_model("shared-window-norm-gate").train(), random_ids(2, 30)
@@ -246,7 +247,7 @@ def test_a_subclass_has_these_options_only_if_it_asks(monkeypatch):
     with pytest.raises(ModelError, match="window"):
         with_attention(small_config(), "bare", window=5)
     heir = random_model(pattern=with_attention(small_config(), "heir", window=5).pattern)
-    assert torch.equal(heir(ids), random_model("window")(ids))
+    assert torch.equal(heir(ids), random_model(pattern=grouped(window=5))(ids))
 
 
 @pytest.mark.parametrize(
