@@ -4,6 +4,7 @@ Shapes: B batch, T new tokens, S tokens attended to, D width, H query heads, G K
 d head size, V vocabulary.
 """
 
+from . import delta as delta  # registers Gated DeltaNet
 from . import latent as latent  # registers MLA
 from .attention import Attention, Cost, GroupedAttention, attend, with_attention
 from .cache import KVCache, LayerState, Span

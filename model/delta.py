@@ -1,0 +1,203 @@
+"""Gated DeltaNet: linear attention, whose state has one size whatever the length.
+
+Each head keeps a matrix S (dk, dv). A token lets it decay by α, then corrects what it holds for k:
+
+    u = β (v − α Sᵀk)      S ← α S + k uᵀ      o = Sᵀq
+
+Further shapes: N chunks of C tokens, dk and dv the sizes of a key and a value.
+"""
+
+import math
+from dataclasses import asdict, dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .attention import Attention, Cost
+from .cache import LayerState, Span
+from .config import LIMITS, LayerSpec, ModelConfig, ModelError
+from .layers import Linear, RMSNorm
+
+UNIT_EPS = 1e-6  # under the root of a query's or key's length, as in Qwen3.5
+LOG_FLOOR = -30.0  # a smaller decay is as good as 0, and leads to denormals, which are slow
+
+
+class DeltaAttention(Attention, kind="delta"):
+    @dataclass(frozen=True)
+    class Options:
+        full_every: int | None = None  # with K, layers K − 1, 2K − 1, … are full attention
+        qk_norm: bool = False  # these two are for the full layers
+        gate: bool = False
+        value_heads: int | None = None  # `heads`
+        key_heads: int | None = None  # `value_heads`; each serves a run of value heads
+        key_dim: int | None = None  # `head_dim`
+        value_dim: int | None = None  # `head_dim`
+        conv_width: int | None = None  # 4
+
+        def __post_init__(self) -> None:
+            bounds = {"full_every": (2, LIMITS["layers"]), "conv_width": (1, 64)}
+            bounds |= dict.fromkeys(["value_heads", "key_heads"], (1, LIMITS["heads"]))
+            bounds |= dict.fromkeys(["key_dim", "value_dim"], (1, LIMITS["head_dim"]))
+            for name, (low, high) in bounds.items():
+                value = getattr(self, name)
+                if value is not None and not (type(value) is int and low <= value <= high):
+                    raise ValueError(f"{name} must be from {low} to {high:,}, not {value!r}")
+            if (self.qk_norm or self.gate) and not self.full_every:
+                raise ValueError("qk_norm and gate act on the full layers: give full_every too")
+
+    @classmethod
+    def pattern(cls, options: Options) -> tuple[LayerSpec, ...]:
+        chosen = {name: value for name, value in asdict(options).items() if value}
+        linear = LayerSpec(cls.kind, chosen)
+        if not options.full_every:
+            return (linear,)
+        full = LayerSpec("grouped", {name: True for name in ("qk_norm", "gate") if name in chosen})
+        return (linear,) * (options.full_every - 1) + (full,)
+
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        self.heads = H = self.options.value_heads or config.heads
+        self.key_heads: int = self.options.key_heads or H
+        self.key_dim = self.options.key_dim or config.head_dim
+        self.head_dim = self.options.value_dim or config.head_dim
+        self.scale = self.key_dim**-0.5
+        if H % self.key_heads:
+            raise ModelError(f"key_heads={self.key_heads} must divide the {H} value heads")
+        keys, values = self.key_heads * self.key_dim, H * self.head_dim
+        self.qkv = Linear(config.width, config.bias, q=keys, k=keys, v=values)
+        self.gate = Linear(config.width, config.bias, gate=values)
+        self.norm = RMSNorm(self.head_dim, config.norm_eps)
+        self.out = Linear(values, config.bias, out=config.width)
+        # Each row of these serves one channel or one head, so Muon has nothing to orthogonalise.
+        # As torch's own modules they go to AdamW.
+        channels, taps = 2 * keys + values, self.options.conv_width or 4
+        self.conv = nn.Conv1d(channels, channels, taps, groups=channels, bias=False)
+        self.beta = nn.Linear(config.width, H, bias=False)
+        self.step = nn.Linear(config.width, H, bias=False)
+        # log α = −rate × softplus(step + bias). As in Mamba-2, the factors start in these ranges.
+        self.log_rate = nn.Parameter(torch.empty(H).uniform_(1, 16).log())
+        steps = torch.empty(H).uniform_(math.log(0.001), math.log(0.1)).exp()
+        self.step_bias = nn.Parameter(steps.expm1().log())
+
+    def new_state(self, batch: int, capacity: int) -> LayerState:
+        channels, _, taps = self.conv.weight.shape
+        memory = self.zeros(batch, self.heads, self.key_dim, self.head_dim).float()
+        return LayerState(memory, self.zeros(batch, taps - 1, channels))
+
+    def cost(self) -> Cost:
+        """S is fp32 in any model, so in a 16-bit one each of its elements takes the room of two."""
+        channels, _, taps = self.conv.weight.shape
+        H, dk, dv, C = self.heads, self.key_dim, self.head_dim, chunk_size(self.key_dim)
+        # A head's multiply-adds for one token in `chunked`. Decoding takes only 3·dk·dv.
+        within = C * (3 * dk + 2 * dv) + C * C // 2
+        across = dk * (dk + 3 * dv) + dk * dk * (dk + 2 * dv) // C
+        fixed = H * dk * dv + (taps - 1) * channels
+        return Cost(fixed=fixed, flops_per_token=2 * H * (within + across))
+
+    def mix(self, x: Tensor, span: Span, state: LayerState | None) -> Tensor:
+        memory, tail = (None, None) if state is None else state.tensors
+        qkv = F.silu(convolve(self.qkv(x), self.conv.weight, tail))
+        q, k, v = qkv.float().split(list(self.qkv.parts.values()), -1)
+        q, k = self.unit_keys(q, self.scale), self.unit_keys(k, 1.0)
+        v = v.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+        beta = self.beta(x).float().sigmoid().mT[..., None]  # (B, H, T, 1)
+        step = F.softplus(self.step(x).float() + self.step_bias)
+        log_alpha = (-self.log_rate.float().exp() * step).clamp(min=LOG_FLOOR).mT[..., None]
+        rule = recurrent if memory is not None and x.size(1) == 1 else chunked
+        with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+            o = rule(q, k, v, beta, log_alpha, memory).transpose(1, 2)
+        gate = F.silu(self.gate(x)).view_as(o)
+        y: Tensor = self.norm(o.type_as(gate).contiguous()) * gate
+        return y.transpose(1, 2)
+
+    def unit_keys(self, x: Tensor, length: float) -> Tensor:
+        """Queries or keys side by side, to (B, H, T, dk) of this length."""
+        x = torch.unflatten(x, -1, (self.key_heads, -1)).transpose(1, 2).contiguous()
+        x = x * (length * ((x * x).sum(-1, keepdim=True) + UNIT_EPS).rsqrt())
+        repeats = self.heads // self.key_heads
+        return x if repeats == 1 else x.repeat_interleave(repeats, 1)
+
+
+def convolve(x: Tensor, weight: Tensor, tail: Tensor | None) -> Tensor:
+    """A causal convolution of each channel of x (B, T, channels). It updates `tail`, the past."""
+    channels, _, taps = weight.shape
+    if tail is None:
+        x = F.pad(x, (0, 0, taps - 1, 0))
+    else:
+        x = torch.cat([tail.type_as(x), x], 1)
+        tail.copy_(x[:, x.size(1) - tail.size(1) :])
+    if x.size(1) == taps:
+        return (x * weight[:, 0].T).sum(1, keepdim=True)
+    # As an image with its channels last, x needs no transposed copy.
+    image = F.conv2d(x[:, None].permute(0, 3, 1, 2), weight[:, None], groups=channels)
+    return image.permute(0, 2, 3, 1).squeeze(1)
+
+
+def recurrent(
+    q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_alpha: Tensor, memory: Tensor | None
+) -> Tensor:
+    """The rule for one token. It updates `memory`, which is S."""
+    assert memory is not None
+    memory.mul_(log_alpha.exp())
+    memory.addcmul_(k.mT, beta * (v - k @ memory))
+    return q @ memory
+
+
+def chunked(
+    q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_alpha: Tensor, memory: Tensor | None
+) -> Tensor:
+    """The rule for any number of tokens, all (B, H, T, ·), as matrix products."""
+    B, H, T, dk = k.shape
+    C = chunk_size(dk)
+    q, k, v, beta, log_alpha = (in_chunks(x, C) for x in (q, k, v, beta, log_alpha))
+    g = log_alpha.cumsum(2)  # (B × H, N, C, 1)
+    causal = torch.ones(C, C, device=g.device).tril()
+    between = (g - g.mT).clamp(LOG_FLOOR, 0).exp() * causal  # the decay from token j to token i
+    since_start, until_end = (x.clamp(min=LOG_FLOOR).exp() for x in (g, g[:, :, -1:] - g))
+
+    # Each u depends on those before it: U = writes (V − since_start K S), with S at the chunk's
+    # start. The decays factor out of the inverse. The solver reads only below the diagonal.
+    writes = between * torch.linalg.solve_triangular(
+        beta * (k @ k.mT), beta[..., 0].diag_embed(), upper=False, unitriangular=True
+    )
+    # So a whole chunk takes S to keep S + add.
+    reads, stores = since_start * k, (until_end * k).mT @ writes
+    keep = since_start[:, :, -1:] * torch.eye(dk, device=g.device) - stores @ reads
+    add = stores @ v
+    first = torch.zeros_like(add[:, 0]) if memory is None else memory.flatten(0, 1)
+    starts = scan(keep, add, first)
+
+    u = writes @ (v - reads @ starts)
+    o = since_start * (q @ starts) + (between * (q @ k.mT)) @ u
+    if memory is not None:
+        memory.copy_((keep[:, -1] @ starts[:, -1] + add[:, -1]).view_as(memory))
+    return o.view(B, H, -1, o.size(-1))[:, :, :T]
+
+
+def chunk_size(key_dim: int) -> int:
+    """The work within chunks grows with their size, and the work between them with the key's."""
+    return 32 if key_dim <= 64 else 64
+
+
+def in_chunks(x: Tensor, size: int) -> Tensor:
+    """(B, H, T, ·) to (B × H, N, C, ·). A token of zeros neither writes nor decays."""
+    if spare := -x.size(2) % size:
+        x = F.pad(x, (0, 0, 0, spare))
+    return x.contiguous().view(x.size(0) * x.size(1), -1, size, x.size(3))
+
+
+def scan(keep: Tensor, add: Tensor, first: Tensor) -> Tensor:
+    """S before each of N steps S ← keep S + add, all (B × H, N, dk, ·).
+
+    Two steps make one step of the same form, so it takes log N rounds. A loop would launch N
+    rounds of small kernels, and a compiler would unroll them all.
+    """
+    steps = keep.size(1)
+    if steps == 1:
+        return first[:, None]
+    if steps % 2:
+        keep, add = (F.pad(x, (0, 0, 0, 0, 0, 1)) for x in (keep, add))
+    (keep0, keep1), (add0, add1) = (torch.unflatten(x, 1, (-1, 2)).unbind(2) for x in (keep, add))
+    even = scan(F.hardshrink(keep1 @ keep0, math.exp(LOG_FLOOR)), keep1 @ add0 + add1, first)
+    return torch.stack([even, keep0 @ even + add0], 2).flatten(1, 2)[:, :steps]
