@@ -8,6 +8,7 @@ Further shapes: N chunks of C tokens, dk and dv the sizes of a key and a value.
 """
 
 import math
+import operator
 from dataclasses import asdict, dataclass
 
 import torch
@@ -150,7 +151,8 @@ def chunked(
     """The rule for any number of tokens, all (B, H, T, ·), as matrix products."""
     B, H, T, dk = k.shape
     C = chunk_size(dk)
-    q, k, v, beta, log_alpha = (in_chunks(x, C) for x in (q, k, v, beta, log_alpha))
+    N = operator.index(-(-T // C))  # a plain int, since `scan` compiles slowly on a symbol
+    q, k, v, beta, log_alpha = (in_chunks(x, N, C) for x in (q, k, v, beta, log_alpha))
     g = log_alpha.cumsum(2)  # (B × H, N, C, 1)
     causal = torch.ones(C, C, device=g.device).tril()
     between = (g - g.mT).clamp(LOG_FLOOR, 0).exp() * causal  # the decay from token j to token i
@@ -172,7 +174,7 @@ def chunked(
     o = since_start * (q @ starts) + (between * (q @ k.mT)) @ u
     if memory is not None:
         memory.copy_((keep[:, -1] @ starts[:, -1] + add[:, -1]).view_as(memory))
-    return o.view(B, H, -1, o.size(-1))[:, :, :T]
+    return o.view(B, H, N * C, -1)[:, :, :T]
 
 
 def chunk_size(key_dim: int) -> int:
@@ -180,11 +182,11 @@ def chunk_size(key_dim: int) -> int:
     return 32 if key_dim <= 64 else 64
 
 
-def in_chunks(x: Tensor, size: int) -> Tensor:
+def in_chunks(x: Tensor, chunks: int, size: int) -> Tensor:
     """(B, H, T, ·) to (B × H, N, C, ·). A token of zeros neither writes nor decays."""
-    if spare := -x.size(2) % size:
+    if spare := chunks * size - x.size(2):
         x = F.pad(x, (0, 0, 0, spare))
-    return x.contiguous().view(x.size(0) * x.size(1), -1, size, x.size(3))
+    return x.contiguous().view(-1, chunks, size, x.size(3))
 
 
 def scan(keep: Tensor, add: Tensor, first: Tensor) -> Tensor:
