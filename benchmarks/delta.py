@@ -7,17 +7,17 @@ import argparse
 import time
 from collections.abc import Callable
 from statistics import median
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Qwen3_5TextConfig
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 
-from headlab.model import ModelConfig, Span, keep_freed_memory
-from headlab.model.delta import DeltaAttention
+from headlab.model import GPT, ModelConfig, Span, keep_freed_memory
 
 
-def peer(ours: DeltaAttention) -> Qwen3_5GatedDeltaNet:
+def peer(ours: Any) -> Qwen3_5GatedDeltaNet:
     """transformers' layer with the same sizes and weights."""
     config = Qwen3_5TextConfig(
         hidden_size=ours.qkv.weight.size(1),
@@ -46,7 +46,7 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
     config = ModelConfig(256, args.context, 1, args.width, heads=args.heads, attention="delta")
-    ours = DeltaAttention(config, 0)
+    ours = GPT(config, seed=None).attentions[0]
     theirs = peer(ours)
     x = torch.randn(args.batch, args.context, args.width, requires_grad=True)
     span, grad = Span(torch.arange(args.context)[None], args.context, 0), torch.randn_like(x)

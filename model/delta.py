@@ -171,7 +171,7 @@ def chunked(
     starts = scan(keep, add, first)
 
     u = writes @ (v - reads @ starts)
-    o = since_start * (q @ starts) + (between * (q @ k.mT)) @ u
+    o: Tensor = since_start * (q @ starts) + (between * (q @ k.mT)) @ u
     if memory is not None:
         memory.copy_((keep[:, -1] @ starts[:, -1] + add[:, -1]).view_as(memory))
     return o.view(B, H, N * C, -1)[:, :, :T]
