@@ -41,8 +41,6 @@ def time_generation(
 
     Without `prefill` the steps alone are timed, on a cache that is declared full.
     """
-    if compiled:  # each cache needs a graph of its own, and torch allows only a few
-        torch.compiler.reset()
     make_step = eager_step if eager else native.make_step
     greedy = Sampling(temperature=0)
     made = Generation(model, prompts, steps + 1, greedy, compiled=compiled, make_step=make_step)
@@ -106,14 +104,15 @@ def measure(
 
 def cache_bytes(model: GPT, context: int) -> int:
     """What one row holds after `context` tokens, in the model's precision."""
-    elements = sum(attention.cost().elements(context) for attention in model.attentions)
-    return elements * model.head_weight.element_size()
+    itemsize = model.head_weight.element_size()
+    return sum(attention.cost().nbytes(context, itemsize) for attention in model.attentions)
 
 
 def step_bytes(model: GPT, context: int, batch: int) -> int:
     """What one decoding step must read: the blocks, the output head and the cache."""
     weights = sum(p.nbytes for p in model.blocks.parameters()) + model.head_weight.nbytes
-    return weights + batch * cache_bytes(model, context)
+    itemsize = model.head_weight.element_size()
+    return weights + batch * sum(a.cost().bytes_read(context, itemsize) for a in model.attentions)
 
 
 def machine_limits(like: Tensor) -> dict[str, float]:

@@ -7,7 +7,9 @@ d head size, V vocabulary.
 from . import delta as delta  # registers Gated DeltaNet
 from . import latent as latent  # registers MLA
 from .attention import Attention, Cost, GroupedAttention, attend, with_attention
+from .attention import attention_class as attention_class
 from .cache import KVCache, LayerState, Span
+from .config import BUILT_IN as BUILT_IN
 from .config import (
     LayerSpec,
     ModelConfig,
@@ -18,12 +20,13 @@ from .config import (
     divisors,
 )
 from .cost import (
-    cache_elements,
+    cache_bytes,
     cache_elements_per_token,
     count_parameters,
     forward_flops,
     match_mha_parameters,
 )
+from .cost import skeleton as skeleton
 from .generate import Generation, Sampling
 from .gpt import GPT
 from .kernels import keep_freed_memory
@@ -43,7 +46,7 @@ __all__ = [
     "Sampling",
     "Span",
     "attend",
-    "cache_elements",
+    "cache_bytes",
     "cache_elements_per_token",
     "count_parameters",
     "default_kv_heads",

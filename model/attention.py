@@ -30,6 +30,7 @@ class Cost:
     flops_per_pair: int = 0  # of a query token and a key token
     flops_per_token: int = 0  # other work; products with its weights are counted for it
     borrowed: int = 0  # elements for each token that it reads from an earlier layer's cache
+    fixed_fp32: int = 0  # how many of `fixed` stay fp32 in a 16-bit model
 
     def kept(self, context: int) -> int:
         return min(context, self.window or context)
@@ -37,9 +38,12 @@ class Cost:
     def elements(self, context: int) -> int:
         return self.per_token * self.kept(context) + self.fixed
 
-    def elements_read(self, context: int) -> int:
+    def nbytes(self, context: int, itemsize: int) -> int:
+        return self.elements(context) * itemsize + self.fixed_fp32 * (4 - itemsize)
+
+    def bytes_read(self, context: int, itemsize: int) -> int:
         """By one decoding step. Sharing K and V saves memory, and no reading."""
-        return self.elements(context) + self.borrowed * self.kept(context)
+        return self.nbytes(context, itemsize) + self.borrowed * self.kept(context) * itemsize
 
     def flops(self, context: int) -> int:
         """For a token that attends to a full context."""

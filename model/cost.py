@@ -18,13 +18,13 @@ def count_parameters(config: ModelConfig) -> int:
 
 
 def cache_elements_per_token(config: ModelConfig) -> int:
-    """Over all layers, until a window fills. `cache_elements` counts windows and fixed states."""
+    """Over all layers, until a window fills. `cache_bytes` counts windows and fixed states."""
     return sum(attention.cost().per_token for attention in skeleton(config).attentions)
 
 
-def cache_elements(config: ModelConfig, context: int) -> int:
-    """All that one row holds after `context` tokens."""
-    return sum(attention.cost().elements(context) for attention in skeleton(config).attentions)
+def cache_bytes(config: ModelConfig, context: int, itemsize: int = 2) -> int:
+    """All that one row holds after `context` tokens, by default in a 16-bit model."""
+    return sum(layer.cost().nbytes(context, itemsize) for layer in skeleton(config).attentions)
 
 
 def forward_flops(config: ModelConfig, tokens: int) -> int:

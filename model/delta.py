@@ -25,6 +25,8 @@ LOG_FLOOR = -30.0  # a smaller decay is as good as 0, and leads to denormals, wh
 
 
 class DeltaAttention(Attention, kind="delta"):
+    reads_mask = False
+
     @dataclass(frozen=True)
     class Options:
         full_every: int | None = None  # with K, layers K − 1, 2K − 1, … are full attention
@@ -87,14 +89,13 @@ class DeltaAttention(Attention, kind="delta"):
         return LayerState(memory, self.zeros(batch, taps - 1, channels))
 
     def cost(self) -> Cost:
-        """S is fp32 in any model, so in a 16-bit one each of its elements takes the room of two."""
         channels, _, taps = self.conv.weight.shape
         H, dk, dv, C = self.heads, self.key_dim, self.head_dim, chunk_size(self.key_dim)
         # A head's multiply-adds for one token in `chunked`. Decoding takes only 3·dk·dv.
         within = C * (3 * dk + 2 * dv) + C * C // 2
         across = dk * (dk + 3 * dv) + dk * dk * (dk + 2 * dv) // C
         fixed = H * dk * dv + (taps - 1) * channels
-        return Cost(fixed=fixed, flops_per_token=2 * H * (within + across))
+        return Cost(fixed=fixed, fixed_fp32=H * dk * dv, flops_per_token=2 * H * (within + across))
 
     def mix(self, x: Tensor, span: Span, state: LayerState | None) -> Tensor:
         memory, tail = (None, None) if state is None else state.tensors

@@ -90,7 +90,6 @@ class Generation:
         on_cuda = self.device.type == "cuda"
         capacity += -capacity % kernels.ALIGNMENT if on_cuda else 0
         self.cache = cache = model.new_cache(len(prompts), capacity) if use_cache else None
-        # A kind of your own may branch on its tensors, which a CUDA graph cannot replay.
         replayed = on_cuda and max_new_tokens >= GRAPH_TOKENS and model.config.is_built_in
         self.step = make_step(model, cache) if make_step and cache and not compiled else None
         if cache and not self.step and (compiled or replayed):

@@ -27,7 +27,8 @@ class StaticStep:
     """
 
     def __init__(self, model: GPT, cache: KVCache, compiled: bool) -> None:
-        self.cache, device = cache, model.head_weight.device
+        self.model, self.cache = model, cache  # a graph holds only their addresses
+        device, built_in = model.head_weight.device, model.config.is_built_in
         self.ids = torch.zeros(len(cache.lengths), 1, dtype=torch.long, device=device)
         self.positions = torch.zeros_like(self.ids)
 
@@ -35,11 +36,14 @@ class StaticStep:
         def step(ids: Tensor, positions: Tensor, bucket: Tensor) -> Tensor:
             return static_logits(model, cache, ids, positions, bucket.size(0))
 
-        if compiled:
-            step = torch.compile(step, fullgraph=model.config.is_built_in, dynamic=False)
+        if compiled:  # a code object of its own, or a ninth model would meet the recompile limit
+            step.__code__ = step.__code__.replace()
+            step = torch.compile(step, fullgraph=built_in, dynamic=False)
         sizes = [SMALLEST_BUCKET << n for n in range(cache.capacity.bit_length())]
         sizes = [*(size for size in sizes if size < cache.capacity), cache.capacity]
-        self.pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self.pool = None
+        if device.type == "cuda" and built_in:  # a graph cannot replay a kind that branches
+            self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
         self.buckets: dict[int, Callable[[], Tensor]] = {}
         for size in sizes:
             bucket = torch.empty(size, device=device)
@@ -53,7 +57,7 @@ class StaticStep:
             step(*inputs)  # compiles it, off the clock
             return lambda: step(*inputs)
         with torch.cuda.device(self.ids.device):
-            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+            graph, stream = torch.cuda.CUDAGraph(), self.stream
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):  # libraries set themselves up here, not in the graph
                 step(*inputs)

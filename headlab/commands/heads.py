@@ -67,7 +67,7 @@ def main() -> None:
     limit = max(CHARACTERS, 32 * args.max_tokens)
     text = None if args.text is None else read_text(args.text, limit)
     model, tokenizer = checkpoint.load(name)
-    probes.check_model(model)
+    probes.check_model(model, rewrites=False)
     model = to_device(model, args.device, "fp32")
     if (context := model.config.context) < survey.SHORTEST:
         raise UserError(f"scoring needs a model with a context of {survey.SHORTEST}, not {context}")

@@ -6,14 +6,14 @@ from torch import Tensor
 
 from headlab.model import GPT
 
-from .probes import frozen, gated, heads_per_layer, require_stock
+from .probes import frozen, gated, heads_per_layer, require_known
 
 BATCH_TOKENS = 1024
 
 
 def head_importance(model: GPT, windows: Tensor) -> Tensor:
     """Importance (N,) on windows of ids (examples, T + 1), scaled to length 1 in each layer."""
-    require_stock(model.config)
+    require_known(model.config, rewrites=False)
     return within_layers(model, sensitivity(model, windows))
 
 

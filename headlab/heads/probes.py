@@ -25,21 +25,26 @@ def heads_per_layer(model: GPT) -> list[int]:
     return [attention.heads for attention in model.attentions]
 
 
-def require_stock(config: ModelConfig) -> None:
-    """This package reads weights and rebuilds attention itself, so on another kind it would err."""
-    if not config.is_stock:
-        kinds = dict.fromkeys(
-            spec.kind + "".join(f" {name}={value}" for name, value in spec.options.items())
-            for spec in map(config.spec, range(config.layers))
-        )
-        raise UserError(
-            "heads, prune and convert know only plain MHA, GQA, MQA and MLA, and this model's "
-            f"layers are: {', '.join(kinds)}. Give a model of one of those four kinds"
-        )
+def require_known(config: ModelConfig, rewrites: bool = True) -> None:
+    """Reading heads takes any softmax layout that is built in. Rewriting weights takes fewer."""
+    if config.is_stock or (not rewrites and config.kinds <= {"grouped", "latent"}):
+        return
+    found = dict.fromkeys(
+        spec.kind + "".join(f" {name}={value}" for name, value in spec.options.items())
+        for spec in map(config.spec, range(config.layers))
+    )
+    has = ", ".join([*found, *(name for name in config.extras if name != "pattern")])
+    tools = (
+        "prune and convert know only plain" if rewrites else "heads knows only softmax attention:"
+    )
+    raise UserError(
+        f"{tools} MHA, GQA, MQA and MLA, and this model has: {has}. "
+        "Give a model of one of those four kinds"
+    )
 
 
-def check_model(model: GPT) -> None:
-    require_stock(model.config)
+def check_model(model: GPT, rewrites: bool = True) -> None:
+    require_known(model.config, rewrites)
     if not head_names(model):
         raise UserError("this model has no heads left. Give the one that it was pruned from")
     if not all(weight.isfinite().all() for weight in model.parameters()):
@@ -49,17 +54,16 @@ def check_model(model: GPT) -> None:
 @torch.no_grad()
 def attention_patterns(model: GPT, ids: Tensor) -> Tensor:
     """Attention weights (B, N, T, T) for ids (B, T), on the CPU. A row is one query's weights."""
-    require_stock(model.config)
+    require_known(model.config, rewrites=False)
     ids = ids.to(model.head_weight.device)
-    future = torch.ones(ids.size(1), ids.size(1), dtype=torch.bool, device=ids.device).triu(1)
     layers = []
 
     def record(attention: Any, arguments: tuple[Any, ...]) -> None:
-        q, k, _ = attention.project(arguments[0], arguments[1].rotation)
+        q, k, sees = attention.query_key_mask(*arguments[:2])
         if k.size(1) != q.size(1):
             k = k.repeat_interleave(torch.tensor(attention.groups, device=k.device), 1)
         scores = (q @ k.mT).float() * attention.scale
-        layers.append(scores.masked_fill_(future, -math.inf).softmax(-1).cpu())
+        layers.append(scores.masked_fill_(~sees, -math.inf).softmax(-1).cpu())
 
     with ExitStack() as hooks:
         for attention in model.attentions:

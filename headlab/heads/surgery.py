@@ -9,7 +9,7 @@ from torch import Tensor
 from headlab.errors import UserError
 from headlab.model import GPT, ModelConfig
 
-from .probes import Head, head_names, require_stock
+from .probes import Head, head_names, require_known
 
 
 def kv_head_of(config: ModelConfig, layer: int) -> list[int]:
@@ -20,7 +20,7 @@ def kv_head_of(config: ModelConfig, layer: int) -> list[int]:
 def remove_heads(model: GPT, heads: Iterable[Head]) -> GPT:
     """A copy without these (layer, head)s. A KV head goes with the last head that reads it."""
     gone, config = set(heads), model.config
-    require_stock(config)
+    require_known(config)
     if unknown := gone.difference(head_names(model)):
         raise UserError("the model has no head {}.{}".format(*min(unknown)))
     weights = {name: weight.clone() for name, weight in model.state_dict().items()}

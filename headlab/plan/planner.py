@@ -25,7 +25,7 @@ class Load:
 def needs(shape: Shape, load: Load) -> dict[str, Any]:
     element = DTYPES[load.dtype]
     weights = shape.params and shape.params * element
-    row = shape.cache_elements(load.context) * element
+    row = shape.cache_bytes(load.context, element)
     found = {
         "kind": shape.kind,
         "heads": head_layout(shape),
@@ -36,7 +36,7 @@ def needs(shape: Shape, load: Load) -> dict[str, Any]:
         "flops_per_token": shape.flops_per_token(load.context),
         "weight_bytes": weights,
         "kv_bytes_per_token": sum(layer.cost.per_token for layer in shape.layers) * element,
-        "state_bytes_per_row": sum(layer.cost.fixed for layer in shape.layers) * element,
+        "state_bytes_per_row": shape.cache_bytes(0, element),
         "kv_bytes": row * load.batch,
     }
     if load.memory is None:
@@ -44,7 +44,7 @@ def needs(shape: Shape, load: Load) -> dict[str, Any]:
     free = load.memory - (weights or 0)
     # Windows bend the line of cache against context, and can level it off.
     longest = bisect_right(
-        range(1, ENDLESS + 1), free, key=lambda n: shape.cache_elements(n) * element * load.batch
+        range(1, ENDLESS + 1), free, key=lambda n: shape.cache_bytes(n, element) * load.batch
     )
     return found | {
         "fits": row * load.batch <= free,

@@ -94,9 +94,9 @@ class Shape:
         attention = sum(2 * layer.weights + layer.cost.flops(context) for layer in self.layers)
         return 2 * self.non_attention.multiplied + attention if self.non_attention else None
 
-    def cache_elements(self, context: int) -> int:
+    def cache_bytes(self, context: int, itemsize: int) -> int:
         """Of one row, with windows applied and fixed states included."""
-        return sum(layer.cost.elements(context) for layer in self.layers)
+        return sum(layer.cost.nbytes(context, itemsize) for layer in self.layers)
 
     def as_kind(self, kind: str) -> "Shape | None":
         """The same query heads and MLP under another kind of attention. None if there is none."""

@@ -82,7 +82,9 @@ def add_legend(figure: Figure, axes: Axes) -> None:
     figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
 
 
-def doubling_axis(axes: Axes, ticks: set[int], label: Callable[[int], str] = "{:,}".format) -> None:
+def doubling_axis(
+    axes: Axes, ticks: set[int] | set[float], label: Callable[[int], str] = "{:,}".format
+) -> None:
     axes.set_xscale("log", base=2)
     kept: list[int] = []
     for tick in sorted(ticks):  # labels that would collide are dropped

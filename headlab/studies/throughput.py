@@ -42,7 +42,7 @@ def decode_speeds(originals: Mapping[str, GPT], device: torch.device) -> Through
         try:
             yield
         except Exception as error:  # a kind of the user's own can raise anything
-            if originals[name].config.is_stock and not isinstance(error, torch.OutOfMemoryError):
+            if originals[name].config.is_built_in and not isinstance(error, torch.OutOfMemoryError):
                 raise
             found.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
             models.pop(name, None)

@@ -30,7 +30,7 @@ class StepCallback(Callback):
     def on_step_end(self, trainer: Trainer, module: LanguageModel) -> None:
         """After an optimizer step, and after its validation if it has one."""
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         if module.metrics and not trainer.limit_val_batches:
             self.on_step_end(trainer, module)
 
@@ -96,10 +96,10 @@ class Throughput(Callback):
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.pause()
 
-    def on_train_batch_start(self, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_start(self, *_: Any) -> None:
         self.clock = self.clock or time.perf_counter()
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         if not (module.metrics and self.clock):
             return
         began, self.clock = self.clock, time.perf_counter()
@@ -120,7 +120,7 @@ class Throughput(Callback):
                 module.publish({"gpu/utilisation": torch.cuda.utilization() / 100})
 
 
-def is_logged(trainer: Trainer) -> bool:
+def is_logged(trainer: Any) -> bool:
     """Whether the step that has just ended gets a row of metrics."""
     step = trainer.global_step
     return step == 1 or step % trainer.log_every_n_steps == 0 or bool(trainer.limit_val_batches)

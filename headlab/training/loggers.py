@@ -72,7 +72,8 @@ class WandbRun(Logger):
             return
         from headlab import tracking
 
-        options = vars(self.settings) | {"name": self.settings.name or name, "job_type": job_type}
+        options: dict[str, Any] = vars(self.settings) | {"name": self.settings.name or name}
+        options["job_type"] = job_type
         options |= {"folder": self.folder, "config": config, "run_id": self.run_id}
         # Only a run that was told to be online stops for W&B, and only before it has begun.
         with nullcontext() if self.settings.mode == "online" else self.guarded():
@@ -90,7 +91,9 @@ class WandbRun(Logger):
 
     def log_table(self, key: str, columns: list[str], rows: list[list[Any]], step: int) -> None:
         with self.guarded():
-            self.log_metrics({key: sys.modules["wandb"].Table(columns, rows)}, step)
+            # Given as `data`, the rows would make it import pandas.
+            table = sys.modules["wandb"].Table(columns, rows=rows)
+            self.log_metrics({key: table}, step)
 
     def finish(self, summary: Mapping[str, Any], failed: bool) -> None:
         """An unfinished run would swallow the next job of a sweep."""
@@ -170,7 +173,7 @@ class ProgressLine(StepCallback):
             self.bar.write(f"step {step:,}: validation {metrics['val/loss']:.4f}, {status}")
             sys.stdout.flush()
 
-    def on_train_end(self, *_: Any) -> None:  # type: ignore[override]
+    def on_train_end(self, *_: Any) -> None:
         if self.bar is not None:
             self.bar.close()
 

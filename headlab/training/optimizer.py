@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim.adamw import adamw
 
 from headlab.devices import has_bf16
-from headlab.model import GPT
+from headlab.model import BUILT_IN, GPT
 
 from . import settings
 
@@ -67,7 +67,10 @@ class MuonAdamW(torch.optim.Optimizer):
         self.config, self.ranks = config, ranks
         self.named = {k: p for k, p in model.named_parameters() if p.numel() and p.requires_grad}
         stacks = defaultdict(list)  # (rows of each logical matrix, columns) -> weights
-        linears = [*model.linears, *(m for m in model.modules() if isinstance(m, nn.Linear))]
+        # In a kind of your own, torch's Linear counts too. The built-in kinds use it to opt out.
+        own = [layer for layer in model.attentions if layer.kind not in BUILT_IN]
+        theirs = [m for layer in own for m in layer.modules() if isinstance(m, nn.Linear)]
+        linears: list[Any] = [*model.linears, *theirs]
         for module in linears if config.kind == "muon" else ():
             if (weight := module.weight).numel() and weight.requires_grad:
                 parts = getattr(module, "parts", {"all": len(weight)})

@@ -37,7 +37,7 @@ def register_schema() -> None:
     ConfigStore.instance().store(name="schema", node=schema)
     load_plugins()
     if attention := sys.modules.get("headlab.model.attention"):  # or no kind can have been added
-        for kind in attention.ATTENTION.keys() - {"grouped", "latent"}:
+        for kind in attention.ATTENTION.keys() - set(attention.BUILT_IN):
             ConfigStore.instance().store(group="attn", name=kind, node={"kind": kind})
 
 

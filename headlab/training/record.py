@@ -15,7 +15,7 @@ from headlab.errors import UserError
 from headlab.model import (
     Generation,
     Sampling,
-    cache_elements,
+    cache_bytes,
     cache_elements_per_token,
     count_parameters,
     forward_flops,
@@ -148,7 +148,7 @@ def facts(job: Job, module: LanguageModel) -> dict[str, Any]:
         "params": count_parameters(config),
         "kv_elements_per_token": per_token,
         "kv_bytes_per_token": 2 * per_token,
-        "kv_cache_bytes": 2 * cache_elements(config, context),
+        "kv_cache_bytes": cache_bytes(config, context),
         "flops_per_token": forward_flops(config, context) // context,
         "tokenizer": corpus.tokenizer.kind,
         **{key: getattr(corpus, key) for key in ("data_hash", "val_hash", "documents", "bytes")},
@@ -165,7 +165,7 @@ def wandb_config(job: Job, summary: dict[str, Any]) -> dict[str, Any]:
     options = config.pop("attn")
     config["data"]["name"] = data.path or data.hub or data.name
     facts = {key: summary[key] for key in IN_WANDB_CONFIG}
-    return {"attn": options.pop("kind")} | options | config | facts
+    return {"attn": options.pop("kind"), **options, **config, **facts}
 
 
 def opening(job: Job, start: Start, facts: dict[str, Any]) -> str:

@@ -12,14 +12,14 @@ from headlab.errors import UserError
 from headlab.layouts import layout_name, parse_layout
 from headlab.model import (
     ModelConfig,
+    attention_class,
     default_kv_heads,
     default_latent_sizes,
     divisors,
     match_mha_parameters,
+    skeleton,
     with_attention,
 )
-from headlab.model.attention import attention_class
-from headlab.model.cost import skeleton
 
 from .settings import Flat, Settings
 
@@ -132,6 +132,8 @@ def model_config(settings: Settings, vocab_size: int) -> ModelConfig:
         kv_heads=settings.kv_heads,
         **sizes,
     )
+    if (settings.attn.get("full_every") or 0) > model.layers:
+        raise UserError(f"attn.full_every leaves no full layer among model.layers={model.layers}")
     config = with_attention(config, CLASSES.get(kind, kind), **options_of(settings))
     return match_mha_parameters(config) if settings.match == "params" else config
 

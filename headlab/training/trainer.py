@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from lightning.fabric.plugins import environments
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
+from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
@@ -24,11 +27,11 @@ def trainer_options(job: Job, model: GPT, callbacks: Sequence[Any]) -> dict[str,
     prepare_process(job)
     cluster, ranks = find_cluster(), job.hardware.ranks
     strategy: Strategy | str = "auto"
-    environment: environments.ClusterEnvironment = environments.LightningEnvironment()
+    environment: ClusterEnvironment = LightningEnvironment()
     if cluster and ranks > 1:
-        environment = environments.TorchElasticEnvironment()
+        environment = TorchElasticEnvironment()
         if cluster.launcher == "SLURM":
-            environment = environments.SLURMEnvironment(auto_requeue=False)
+            environment = SLURMEnvironment(auto_requeue=False)
         if job.settings.trainer.strategy == "fsdp":
             strategy = ModelParallelStrategy(ranks, tensor_parallel_size=1)
         else:

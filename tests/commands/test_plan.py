@@ -252,7 +252,7 @@ KEYS = sorted({*CACHE_KEYS, *SMALL, "attn_config", "num_experts", "mlp_only_laye
 @given(st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=3))
 def test_any_value_gives_a_size_or_a_message(changes):
     with contextlib.suppress(UserError):
-        assert from_config(SMALL | changes, "config.json").cache_elements(1) > 0
+        assert from_config(SMALL | changes, "config.json").cache_bytes(1, 1) > 0
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from headlab.model import (
     LayerSpec,
     ModelConfig,
     ModelError,
-    cache_elements,
+    cache_bytes,
     forward_flops,
     with_attention,
 )
@@ -111,7 +111,7 @@ def test_cached_pieces_equal_the_whole_and_stay_in_place(options):
     pieces = [model(piece, cache) for piece in ids.split([1, 70, 1, 1, 2, 64, 161], 1)]
     torch.testing.assert_close(torch.cat(pieces, 1), model(ids), atol=2e-4, rtol=0)
     assert [tensor.data_ptr() for tensor in cache.tensors] == places
-    assert cache.nbytes == 2 * 4 * cache_elements(model.config, 300)
+    assert cache.nbytes == 2 * cache_bytes(model.config, 300, 4)
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -213,7 +213,7 @@ def test_matrices_that_two_layouts_have_start_equal():
 def test_a_shared_layer_holds_nothing_and_reads_as_much():
     first, second = (a.cost() for a in GPT(small_config("shared-window-norm-gate")).attentions)
     assert (first.elements(32), second.elements(32)) == (3 * 2 * 2 * 8, 0)
-    assert first.elements_read(32) == second.elements_read(32) == first.elements(32)
+    assert first.bytes_read(32, 1) == second.bytes_read(32, 1) == first.elements(32)
     assert first.flops(32) == second.flops(32) == 3 * 4 * 8 * 8
 
 

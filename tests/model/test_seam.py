@@ -12,7 +12,7 @@ from headlab.model import (
     ModelConfig,
     ModelError,
     Span,
-    cache_elements,
+    cache_bytes,
     count_parameters,
     forward_flops,
     match_mha_parameters,
@@ -26,7 +26,8 @@ from tests.helpers import ALL_KINDS, random_ids, random_model, small_config
 @pytest.mark.parametrize("kind", ALL_KINDS)
 def test_the_cost_is_what_the_cache_allocates(kind, context):
     model = random_model(kind, context=100)
-    assert model.new_cache(3, context).nbytes == 3 * 4 * cache_elements(model.config, context)
+    assert model.new_cache(3, context).nbytes == 3 * cache_bytes(model.config, context, 4)
+    assert model.bfloat16().new_cache(1, context).nbytes == cache_bytes(model.config, context)
 
 
 @pytest.mark.parametrize("kind", ALL_KINDS)

@@ -101,7 +101,7 @@ def test_parameters_and_cache_are_those_of_the_real_model(family):
             files.append({k: v for k, v in written.items() if k != "layer_types"} | changes)
         for config in files:
             shape = from_config(config, family)
-            assert (shape.cache_elements(12), shape.unverified) == (allocated(model, 12), None)
+            assert (shape.cache_bytes(12, 1), shape.unverified) == (allocated(model, 12), None)
             if "text_config" not in changes:
                 assert shape.params == (model.num_parameters() if family in FAMILIES else None)
             keys |= {key for key, value in config.items() if value}
@@ -121,7 +121,7 @@ def test_a_key_left_out_takes_the_default_of_transformers(family):
         given = {other: value for other, value in wide.items() if other != key}
         completed = from_config(AutoConfig.for_model(family, **given).to_dict(), family)
         shape = from_config(given | {"model_type": family}, family)
-        assert shape.cache_elements(10**5) == completed.cache_elements(10**5), key
+        assert shape.cache_bytes(10**5, 1) == completed.cache_bytes(10**5, 1), key
 
 
 @pytest.mark.parametrize("family", NESTED_DEFAULTS)
@@ -137,7 +137,7 @@ def test_a_hybrid_has_its_keys_and_values_right_but_is_not_verified_without_its_
     rule = {"attn_layer_period": 3, "attn_layer_offset": 1, "use_mamba_kernels": False}
     written, model = build("jamba", GQA | rule)
     shape = from_config(written, "jamba")
-    assert shape.cache_elements(12) == allocated(model, 12) and shape.unverified
+    assert shape.cache_bytes(12, 1) == allocated(model, 12) and shape.unverified
 
 
 def test_falcon_40b_shares_its_kv_heads_whatever_multi_query_says():

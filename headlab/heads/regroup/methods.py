@@ -8,14 +8,14 @@ from torch import Tensor
 from headlab.errors import UserError
 from headlab.model import GPT, ModelConfig
 
-from ..probes import require_stock
+from ..probes import require_known
 from .calibrated import calibrate
 
 METHODS = ("mean", "first", "random", "calibrated")
 
 
 def converted_config(config: ModelConfig, kv_heads: int) -> ModelConfig:
-    require_stock(config)
+    require_known(config)
     if config.kv_heads is None:
         raise UserError(
             "this model uses MLA, which caches one latent and has no KV heads to merge. "
