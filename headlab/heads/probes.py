@@ -34,9 +34,7 @@ def require_known(config: ModelConfig, rewrites: bool = True) -> None:
         for spec in map(config.spec, range(config.layers))
     )
     has = ", ".join([*found, *(name for name in config.extras if name != "pattern")])
-    tools = (
-        "prune and convert know only plain" if rewrites else "heads knows only softmax attention:"
-    )
+    tools = "prune and convert know only plain" if rewrites else "heads knows only the built-in"
     raise UserError(
         f"{tools} MHA, GQA, MQA and MLA, and this model has: {has}. "
         "Give a model of one of those four kinds"

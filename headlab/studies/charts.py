@@ -1,7 +1,7 @@
 """The report's pictures. A group has one colour in all of them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from io import BytesIO
 from statistics import fmean
@@ -83,10 +83,10 @@ def add_legend(figure: Figure, axes: Axes) -> None:
 
 
 def doubling_axis(
-    axes: Axes, ticks: set[int] | set[float], label: Callable[[int], str] = "{:,}".format
+    axes: Axes, ticks: Collection[float], label: Callable[[float], str] = "{:,}".format
 ) -> None:
     axes.set_xscale("log", base=2)
-    kept: list[int] = []
+    kept: list[float] = []
     for tick in sorted(ticks):  # labels that would collide are dropped
         if not kept or tick / kept[-1] > (max(ticks) / min(ticks)) ** 0.1:
             kept.append(tick)

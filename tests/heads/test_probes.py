@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -5,7 +7,7 @@ from torch.testing import assert_close
 from headlab.heads import attention_patterns, head_importance, remove_heads
 from headlab.heads.importance import sensitivity
 from headlab.heads.probes import residual_stream
-from tests.helpers import KINDS, random_ids, random_model
+from tests.helpers import KINDS, LAYOUTS, random_ids, random_model
 
 
 @pytest.mark.parametrize("gone", [[], [(0, 1), (0, 2), (0, 7)]], ids=["whole", "uneven"])
@@ -70,3 +72,27 @@ def test_probes_leave_the_model_as_it_was():
     for name, parameter in model.named_parameters():
         assert parameter.grad is None
         assert parameter.requires_grad == (name != "embed.weight")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_layouts_pattern_is_the_one_that_its_layers_use(layout):
+    model, ids, values, mixed = random_model(layout), random_ids(1, 20), [], []
+
+    def watch(attention, arguments):
+        x, span = arguments[:2]
+        own = attention.project(x, span.rotation)[2]
+        values.append((span.shared[1] if attention.borrows_kv else own).repeat_interleave(4, 1))
+        gate = attention.gate(x).sigmoid() if attention.layout.gate else 1
+        mixed.append(gate)
+
+    with ExitStack() as hooks:
+        for attention in model.attentions:
+            hooks.enter_context(attention.register_forward_pre_hook(watch))
+            hooks.enter_context(
+                attention.out.register_forward_pre_hook(
+                    lambda _, y: mixed.append(y[0] / mixed.pop())
+                )
+            )
+        patterns = attention_patterns(model, ids)
+    rebuilt = (patterns @ torch.cat(values, 1)).transpose(1, 2).flatten(2)
+    torch.testing.assert_close(rebuilt, torch.cat(mixed, 2), atol=1e-4, rtol=1e-4)

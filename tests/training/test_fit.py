@@ -198,3 +198,22 @@ def test_a_failed_run_of_a_sweep_frees_its_model(small, monkeypatch):
     at_third_step(monkeypatch, exhaust)
     assert "2 of 2 runs" in refusal(train, "-m", *small, "seed=0,1")
     assert earlier_alive == [False]
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss", "squares"),
+    [
+        ("mha", 0.70200, 677.519),
+        ("gqa", 0.71319, 662.497),
+        ("mqa", 0.70721, 675.499),
+        ("mla", 0.72330, 729.795),
+    ],
+)
+def test_the_four_kinds_train_as_they_were_released(small, tmp_path, kind, loss, squares):
+    """Recorded at deef4d0. The tolerance is for another CPU's rounding."""
+    train(*small, f"attn={kind}", "out=run")
+    assert summary(tmp_path / "run")["val_loss"] == pytest.approx(loss, abs=2e-4)
+    weights = saved(tmp_path / "run")["weights"].values()
+    assert sum(w.double().square().sum().item() for w in weights) == pytest.approx(
+        squares, rel=1e-4
+    )

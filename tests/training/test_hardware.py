@@ -62,7 +62,13 @@ def test_a_model_that_cannot_fit_is_refused_with_its_size(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "settings", ["attn=gqa model.dropout=0.1", "attn=mla train.activation_checkpointing=true"]
+    "settings",
+    [
+        "attn=gqa model.dropout=0.1",
+        "attn=mla train.activation_checkpointing=true",
+        "layout=mha-window3-share2-qk_norm-gate",
+        "layout=delta-full_every2",
+    ],
 )
 def test_a_compiled_run_is_one_graph_with_the_loss_in_it(small, monkeypatch, settings):
     counter = CompileCounterWithBackend("eager")

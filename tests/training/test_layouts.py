@@ -1,4 +1,4 @@
-"""Kinds that live only in tests/kinds.py go through the commands as a user's would."""
+"""The layouts, and kinds that live only in tests/kinds.py, go through training."""
 
 import json
 
@@ -12,10 +12,13 @@ from tests.training.support import assert_same_weights, planned, refusal, summar
 PLUGINS = {"HEADLAB_PLUGINS": f"{ROOT}/tests/kinds.py,{ROOT}/examples/custom_attention.py"}
 
 
-@pytest.mark.parametrize("kind", OWN_KINDS)
-def test_a_kind_learns_and_resumes_bit_for_bit(small, tmp_path, kind):
-    train(*small, f"attn={kind}", "out=whole")
-    train(*small, f"attn={kind}", "out=broken", "train.stop_after=7")
+LAYOUTS = ["gqa-window5-full_every2", "mha-window3-share2-qk_norm-gate", "delta-full_every2"]
+
+
+@pytest.mark.parametrize("layout", [*OWN_KINDS, *LAYOUTS])
+def test_a_layout_learns_and_resumes_bit_for_bit(small, tmp_path, layout):
+    train(*small, f"layout={layout}", "out=whole")
+    train(*small, f"layout={layout}", "out=broken", "train.stop_after=7")
     train("resume=broken")
     assert_same_weights(tmp_path / "whole", tmp_path / "broken")
     assert summary(tmp_path / "whole")["val_loss"] < 4.7
@@ -38,6 +41,9 @@ def test_options_reach_the_name_the_folder_and_init(small, tmp_path):
         ("attn=alternate attn.window=wide", "attn.window: Value 'wide'"),
         ("attn=example attn.window=0", "1 or more"),
         ("attn=gqa attn.decay=0.5", "no setting attn.decay"),
+        ("attn=mla attn.window=4", "no setting attn.window"),
+        ("attn.full_every=2", "needs a window"),
+        ("attn=delta attn.full_every=9", "no full layer"),
         ("attn=mine", "HEADLAB_PLUGINS"),
         ("layout=mine-h4", "HEADLAB_PLUGINS"),
         ("layout=gqa-kv2-wide", "unknown part, 'wide'"),
@@ -55,6 +61,8 @@ def test_mistakes_in_options_are_named(overrides, cure):
         "attn=mha heads=7 head_dim=16",
         "attn=mla attn.latent_dim=24",
         "attn=recurrent attn.decay=1e-05",
+        "attn=mqa attn.window=64 attn.full_every=2 attn.gate=true",
+        "attn=delta attn.full_every=4 attn.qk_norm=true attn.key_dim=8",
         "attn=alternate attn.window=9 kv_heads=4",
     ],
 )
@@ -90,9 +98,14 @@ def test_a_sweep_of_own_kinds_is_compared_and_sampled(small, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_every_rank_loads_the_plugins(small, tmp_path, monkeypatch, strategy):
+def test_two_ranks_train_every_layout_as_one_does(small, tmp_path, monkeypatch, strategy):
     monkeypatch.setenv("HEADLAB_PLUGINS", PLUGINS["HEADLAB_PLUGINS"])
-    train(*small, "attn=recurrent", "out=one")
-    train(*small, "attn=recurrent", "trainer.devices=2", f"trainer.strategy={strategy}", "out=two")
-    one, two = (summary(tmp_path / name)["val_loss"] for name in ("one", "two"))
-    assert two == pytest.approx(one, abs=2e-3)
+    sweep = "-m", *small, f"layout=recurrent,{','.join(LAYOUTS)}", "match=params"
+    train(*sweep, "out=one")
+    ranks = "trainer.devices=2", f"trainer.strategy={strategy}"
+    train(*sweep, *ranks, "train.activation_checkpointing=true", "out=two")
+    one, two = (
+        {run.name: summary(run)["val_loss"] for run in (tmp_path / name).iterdir()}
+        for name in ("one", "two")
+    )
+    assert len(one) == 4 and two == pytest.approx(one, abs=2e-3)
