@@ -1,79 +1,24 @@
-"""config.json to ModelConfig and back. What headlab would compute differently is refused."""
+"""config.json to ModelConfig. What headlab would compute differently is refused."""
 
 import json
 from dataclasses import replace
 from typing import Any
 
 from headlab.errors import UserError
-from headlab.model import ModelConfig, ModelError
+from headlab.model import LayerSpec, ModelConfig, ModelError, RopeScaling, with_attention
 
-# Our field: their key, and what transformers assumes when the file leaves it out.
-Fields = dict[str, tuple[str, Any]]
-LLAMA: Fields = {
-    "vocab_size": ("vocab_size", 32000),
-    "context": ("max_position_embeddings", 2048),
-    "layers": ("num_hidden_layers", 32),
-    "width": ("hidden_size", 4096),
-    "mlp_width": ("intermediate_size", 11008),
-    "heads": ("num_attention_heads", 32),
-    "kv_heads": ("num_key_value_heads", None),
-    "head_dim": ("head_dim", None),
-    "tie_embeddings": ("tie_word_embeddings", False),
-    "rope_base": ("rope_theta", 10_000.0),
-    "norm_eps": ("rms_norm_eps", 1e-6),
-}
-FIELDS: dict[str, Fields] = {
-    "llama": LLAMA,
-    "mistral": {
-        **LLAMA,
-        "context": ("max_position_embeddings", 131072),
-        "mlp_width": ("intermediate_size", 14336),
-        "kv_heads": ("num_key_value_heads", 8),
-    },
-    "deepseek_v3": {
-        **LLAMA,
-        "vocab_size": ("vocab_size", 129280),
-        "context": ("max_position_embeddings", 4096),
-        "layers": ("num_hidden_layers", 61),
-        "width": ("hidden_size", 7168),
-        "mlp_width": ("intermediate_size", 18432),
-        "heads": ("num_attention_heads", 128),
-        "kv_heads": ("num_key_value_heads", 128),
-        "head_dim": ("qk_nope_head_dim", 128),
-        "latent_dim": ("kv_lora_rank", 512),
-        "rope_dim": ("qk_rope_head_dim", 64),
-    },
-    "gpt2": {
-        "vocab_size": ("vocab_size", 50257),
-        "context": ("n_positions", 1024),
-        "layers": ("n_layer", 12),
-        "width": ("n_embd", 768),
-        "mlp_width": ("n_inner", None),
-        "heads": ("n_head", 12),
-        "tie_embeddings": ("tie_word_embeddings", True),
-        "norm_eps": ("layer_norm_epsilon", 1e-5),
-    },
-}
-ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "deepseek_v3": "DeepseekV3ForCausalLM",
-    "gpt2": "GPT2LMHeadModel",
-}
-
-# Their key: what any other value would mean, then the values that headlab computes, default first.
-Fixed = dict[str, tuple[str, list[Any]]]
-GPT2_FIXED: Fixed = {
-    "activation_function": ("this activation", ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"]),
-    "scale_attn_weights": ("unscaled attention", [True]),
-    "scale_attn_by_inverse_layer_idx": ("attention scaled by depth", [False]),
-    "add_cross_attention": ("cross-attention", [False]),
-}
-LLAMA_FIXED: Fixed = {
-    "hidden_act": ("this activation", ["silu", "swish"]),
-    "attention_bias": ("biases in Llama's block", [False, None]),
-    "mlp_bias": ("biases in Llama's block", [False, None]),
-}
+from .families import (
+    DELTA,
+    FAMILIES,
+    FULL,
+    GPT2,
+    LINEAR,
+    LLAMA,
+    ROPE_SCALING,
+    WINDOW,
+    WRAPPERS,
+    Family,
+)
 
 
 def unsupported(feature: str, key: str, value: object, cure: str = "") -> UserError:
@@ -81,25 +26,41 @@ def unsupported(feature: str, key: str, value: object, cure: str = "") -> UserEr
     return UserError(f"headlab does not support {feature} ({key} is {json.dumps(value)}). {cure}")
 
 
+def language_model(theirs: dict[str, Any]) -> dict[str, Any]:
+    """The settings of the text model, under the model_type that transformers would build."""
+    name = theirs.get("model_type")
+    if name == "mistral" and "layer_types" in theirs:
+        return theirs | {"model_type": "ministral"}
+    if not isinstance(name, str) or name not in FAMILIES | WRAPPERS:
+        cure = f"It loads {', '.join(FAMILIES | WRAPPERS)}"
+        raise unsupported("this family", "model_type", name, cure)
+    if name in FAMILIES:
+        return theirs
+    if not isinstance(text := theirs.get("text_config"), dict):
+        raise UserError(f"text_config must hold the text model's settings, not {json.dumps(text)}")
+    tied = any(typed(level, "tie_word_embeddings", False) for level in (theirs, text))
+    return theirs | text | {"model_type": WRAPPERS[name], "tie_word_embeddings": tied}
+
+
 def import_config(theirs: dict[str, Any]) -> ModelConfig:
-    family = theirs.get("model_type")
-    if not isinstance(family, str) or family not in FIELDS:
-        raise unsupported("this family", "model_type", family, f"It loads {', '.join(FIELDS)}")
-    refuse_other_arithmetic(theirs, family)
-    theirs = theirs | (gpt2_aliases(theirs) if family == "gpt2" else plain_rope(theirs))
-    ours = {field: typed(theirs, *entry) for field, entry in FIELDS[family].items()}
+    """For what `language_model` returns."""
+    name = theirs["model_type"]
+    family = FAMILIES[name]
+    refuse_other_arithmetic(theirs, name)
+    theirs = theirs | (gpt2_aliases(theirs) if name == "gpt2" else rope_settings(theirs, family))
+    ours = {field: typed(theirs, *entry) for field, entry in family.fields.items()}
     ours["kv_heads"] = ours.get("kv_heads") or ours["heads"]
     ours["head_dim"] = ours.get("head_dim") or ours["width"] // ours["heads"]
     ours["mlp_width"] = ours["mlp_width"] or 4 * ours["width"]
-    window = typed(theirs, "sliding_window", 4096 if family == "mistral" else None)
-    if window and window < ours["context"]:
-        cure = f"In a local copy, lower {FIELDS[family]['context'][0]} to {window}"
-        raise unsupported("a sliding window within the context", "sliding_window", window, cure)
-    if family == "deepseek_v3":
+    ours["qkv_bias"] = "qkv_bias" in family.abilities.always
+    if name == "deepseek_v3":
         refuse_other_mla(theirs, ours)
         ours |= {"attention": "latent", "kv_heads": None}
     try:
-        return ModelConfig(**ours, block="gpt2" if family == "gpt2" else "llama")
+        config = ModelConfig(**ours, block="gpt2" if name == "gpt2" else "llama")
+        if name != "gpt2":
+            config = with_rope(config, theirs, family)
+        return with_layers(config, theirs, family)
     except ModelError as error:
         raise UserError(f"its shape cannot work: {error}") from None
 
@@ -124,7 +85,7 @@ def typed(theirs: dict[str, Any], key: str, default: Any) -> Any:
 
 
 def refuse_other_arithmetic(theirs: dict[str, Any], family: str) -> None:
-    for key, (feature, values) in (GPT2_FIXED if family == "gpt2" else LLAMA_FIXED).items():
+    for key, (feature, values) in FAMILIES[family].fixed.items():
         if theirs.get(key, values[0]) not in values:
             raise unsupported(feature, key, theirs[key])
     for key, causal in (("is_causal", True), ("use_bidirectional_attention", False)):
@@ -140,26 +101,115 @@ def refuse_other_arithmetic(theirs: dict[str, Any], family: str) -> None:
 
 def gpt2_aliases(theirs: dict[str, Any]) -> dict[str, Any]:
     """transformers lets Llama's names for four sizes override GPT-2's own."""
-    names = {LLAMA[f][0]: FIELDS["gpt2"][f][0] for f in ("context", "layers", "width", "heads")}
+    names = {LLAMA[f][0]: GPT2[f][0] for f in ("context", "layers", "width", "heads")}
     return {name: theirs[alias] for alias, name in names.items() if alias in theirs}
 
 
-def plain_rope(theirs: dict[str, Any]) -> dict[str, Any]:
+def rope_settings(theirs: dict[str, Any], family: Family) -> dict[str, Any]:
     """transformers 5 keeps in rope_parameters what 4 kept in rope_theta and rope_scaling."""
-    plain = {"rope_theta", "partial_rotary_factor"}
-    found = {key: theirs[key] for key in theirs if key in plain}
+    # M-RoPE gives a token of text the same position on every axis, which is plain RoPE.
+    plain = {"rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}
+    scales = "rope_scaling" in family.abilities.optional
+    found: dict[str, Any] = {"rope_type": "default"}
     for key in ("rope_parameters", "rope_scaling"):
         rope = theirs.get(key) or {}
-        if (
-            not isinstance(rope, dict)
-            or rope.get("rope_type", rope.get("type", "default")) != "default"
-            or rope.keys() - {"rope_type", "type", *plain}
-        ):
-            raise unsupported("RoPE scaling", key, rope)
-        found |= rope
-    if (share := found.get("partial_rotary_factor")) not in (None, 1):
-        raise unsupported("partial RoPE", "partial_rotary_factor", share)
+        kind = rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, dict) else ""
+        scaled = scales and kind == "llama3"
+        known = {"rope_type", "type", *plain, *(ROPE_SCALING.values() if scaled else ())}
+        if not (scaled or kind == "default") or rope.keys() - known:
+            raise unsupported("this RoPE scaling", key, rope)
+        found |= rope and rope | {"rope_type": kind}
+    if (key := ROPE_SCALING["original_context"]) in theirs:  # here it is the outer one that counts
+        found[key] = theirs[key]
     return found
+
+
+def with_rope(config: ModelConfig, theirs: dict[str, Any], family: Family) -> ModelConfig:
+    key = "partial_rotary_factor"
+    if (share := theirs.get(key, family.rope_share)) not in (None, 1):
+        if "rope_features" not in family.abilities.optional:
+            raise unsupported("partial RoPE in this family", key, share)
+        share = typed(theirs, key, family.rope_share)
+        config = replace(config, rope_features=int(config.head_dim * share))
+    if theirs["rope_type"] == "default":
+        return config
+    *factors, original = ROPE_SCALING.values()
+    if missing := [key for key in factors if key not in theirs]:
+        raise UserError(f"RoPE scaling of type llama3 needs {', '.join(missing)}")
+    factor, low, high = (typed(theirs, key, 1.0) for key in factors)
+    scaling = RopeScaling(factor, low, high, typed(theirs, original, config.context))
+    return replace(config, rope_scaling=scaling)
+
+
+def with_layers(config: ModelConfig, theirs: dict[str, Any], family: Family) -> ModelConfig:
+    """A regular layout is built as `attn=` builds it, and so has the same name."""
+    window = window_of(theirs, family, config.context)
+    types = layer_types(theirs, family, config.layers, window)
+    full = {name: True for name in ("qk_norm", "gate") if name in family.abilities.always}
+    if set(types) == {FULL}:
+        return with_attention(config, "grouped", **full) if full else config
+    kind, options = "grouped", {"window": window, **full}
+    if LINEAR in types:
+        kind, options = "delta", {name: typed(theirs, *entry) for name, entry in DELTA.items()}
+        usual = delta_sizes(config, {"value_heads": options["value_heads"]})
+        usual["value_heads"] = config.heads
+        options = {name: size for name, size in options.items() if size != usual[name]}
+    if FULL not in types:
+        return with_attention(config, kind, **options)
+    if period := full_every(types):
+        return with_attention(config, kind, **options | full, full_every=period)
+    (other,) = with_attention(config, kind, **options).pattern or [LayerSpec(kind)]
+    pattern = tuple(LayerSpec("grouped", full) if name == FULL else other for name in types)
+    return replace(config, attention=kind, pattern=pattern)
+
+
+def full_every(types: list[str]) -> int | None:
+    """K, if the full layers are K - 1, 2K - 1, … and no others."""
+    if FULL not in types:
+        return None
+    period = types.index(FULL) + 1
+    regular = all((name == FULL) == (n % period == 0) for n, name in enumerate(types, 1))
+    return period if regular else None
+
+
+def delta_sizes(config: ModelConfig, options: dict[str, Any]) -> dict[str, int]:
+    """A linear layer's sizes, with the defaults filled in."""
+    heads, size = options.get("value_heads") or config.heads, config.head_dim
+    usual = {"value_heads": heads, "key_heads": heads, "key_dim": size, "value_dim": size}
+    return {name: options.get(name) or value for name, value in (usual | {"conv_width": 4}).items()}
+
+
+def window_of(theirs: dict[str, Any], family: Family, context: int) -> int | None:
+    has_windows = "window" in family.abilities.optional
+    if family.window_switch and not typed(theirs, "use_sliding_window", False):
+        return None
+    window: int | None = typed(theirs, "sliding_window", 4096 if has_windows else None)
+    if window is None or window >= context:
+        return None
+    if not has_windows:  # transformers would apply it with a cache, and not without one
+        cure = f"In a local copy, remove it, or lower {family.fields['context'][0]} to {window}"
+        raise unsupported("a sliding window in this family", "sliding_window", window, cure)
+    return window
+
+
+def layer_types(
+    theirs: dict[str, Any], family: Family, layers: int, window: int | None
+) -> list[str]:
+    optional, listed = family.abilities.optional, theirs.get("layer_types")
+    other = LINEAR if "delta" in optional else WINDOW
+    if listed is not None and {"delta", "mix"} & set(optional):
+        if not isinstance(listed, list) or len(listed) != layers:
+            raise UserError(f"layer_types must list the type of each of the {layers} layers")
+        if unknown := [name for name in listed if name not in (FULL, other)]:
+            raise unsupported("such a layer in this family", "one of layer_types", unknown[0])
+        return listed if window or other == LINEAR else [FULL] * layers
+    if other == LINEAR:
+        period = typed(theirs, "full_attention_interval", 4)
+        return [LINEAR if (layer + 1) % period else FULL for layer in range(layers)]
+    first = theirs.get("max_window_layers", 28) if window and family.window_switch else 0
+    if type(first) is not int:
+        raise UserError(f"max_window_layers must be a whole number, not {json.dumps(first)}")
+    return [WINDOW if window and layer >= first else FULL for layer in range(layers)]
 
 
 def refuse_other_mla(theirs: dict[str, Any], ours: dict[str, Any]) -> None:
@@ -172,63 +222,3 @@ def refuse_other_mla(theirs: dict[str, Any], ours: dict[str, Any]) -> None:
         raise unsupported("values of another size than qk_nope_head_dim", "v_head_dim", size)
     if ours["kv_heads"] != ours["heads"]:
         raise unsupported("grouped heads in MLA", "num_key_value_heads", ours["kv_heads"])
-
-
-def uniform(config: ModelConfig) -> ModelConfig:
-    """The same shape, described as other tools need it: with all layers alike."""
-    if not config.is_stock:
-        kinds = sorted({spec.kind for spec in config.pattern} - {"grouped"}) or [config.kind]
-        raise UserError(
-            f"this model's attention ({', '.join(kinds)}) cannot be exported: other tools would "
-            "compute something else. Only plain MHA, GQA, MQA and MLA can"
-        )
-    layers = {config.group_sizes(layer) for layer in range(config.layers)}
-    groups = next(iter(layers))
-    if len(layers) > 1 or len(set(groups)) != 1:
-        raise UserError(
-            "this model was pruned unevenly, and the format needs the same heads in every layer, "
-            "in groups of one size. Export the unpruned model, whose KV heads `convert` can cut "
-            "evenly"
-        )
-    kv_heads = None if config.kv_heads is None else len(groups)
-    return replace(config, heads=sum(groups), kv_heads=kv_heads, groups=None)
-
-
-def export_config(config: ModelConfig) -> dict[str, Any]:
-    config = uniform(config)
-    theirs: dict[str, Any]
-    if config.block == "gpt2":
-        if config.kind != "mha" or config.heads * config.head_dim != config.width:
-            raise UserError(
-                f"transformers' GPT-2 has only MHA with heads × head_dim = width. This model has "
-                f"GPT-2's block with {config.kind.upper()}, {config.heads} heads of "
-                f"{config.head_dim} and width {config.width}. "
-                "The default block exports in any shape"
-            )
-        family = "gpt2"
-        theirs = {"resid_pdrop": config.dropout, "embd_pdrop": config.dropout, "attn_pdrop": 0.0}
-    elif config.kind == "mla":
-        family = "deepseek_v3"
-        theirs = {
-            "num_key_value_heads": config.heads,
-            "v_head_dim": config.head_dim,
-            "q_lora_rank": None,
-            "rope_interleave": True,  # some runtimes know no other layout
-            "first_k_dense_replace": config.layers,
-            "num_nextn_predict_layers": 0,
-        }
-    elif config.width % config.heads:
-        # LlamaConfig refuses such a width. Mistral with no window is the same network.
-        family, theirs = "mistral", {"sliding_window": None}
-    else:
-        family, theirs = "llama", {}
-    if family != "gpt2":  # both spellings, for transformers 4 and 5
-        theirs["rope_parameters"] = {"rope_type": "default", "rope_theta": float(config.rope_base)}
-    fixed = GPT2_FIXED if family == "gpt2" else LLAMA_FIXED
-    return {
-        "architectures": [ARCHITECTURES[family]],
-        "model_type": family,
-        **{key: getattr(config, field) for field, (key, _) in FIELDS[family].items()},
-        **{key: values[0] for key, (_, values) in fixed.items()},
-        **theirs,
-    }

@@ -10,12 +10,28 @@ from torch import Tensor
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.model import GPT, ModelConfig
+from headlab.model.rope import rotation
 
-from .configs import uniform
+from .configs import full_every
+from .families import WINDOW, Abilities
 from .gguf_vocabulary import add_vocabulary
+from .layers import Layers, describe_layers, uniform
 from .weights import cast, links
 
 FILE_TYPES = {"fp32": "ALL_F32", "fp16": "MOSTLY_F16", "bf16": "MOSTLY_BF16"}
+# llama.cpp's llama and qwen3 ignore a window. With dense layers and none of their optional tensors,
+# mimo2 and step35 are the same blocks with one. Those that have two kinds of cache abort unless
+# both are used. qwen2 is llama with biases, for fewer head sizes.
+ARCHITECTURES = {
+    "gpt2": Abilities(("gpt2",)),
+    "llama": Abilities((), ("qkv_bias", "rope_scaling")),
+    "mimo2": Abilities(("window", "mix")),
+    "qwen3": Abilities(("qk_norm",)),
+    "step35": Abilities(("window", "mix", "qk_norm")),
+    "qwen35": Abilities(("delta", "qk_norm", "gate"), ("rope_features",)),
+    "deepseek2": Abilities(("mla",)),
+}
+INTERLEAVED = ("llama", "deepseek2")
 
 
 def export_gguf(model: GPT, tokenizer: Tokenizer, path: Path, dtype: str = "fp32") -> None:
@@ -26,7 +42,7 @@ def export_gguf(model: GPT, tokenizer: Tokenizer, path: Path, dtype: str = "fp32
         raise UserError("GGUF export needs the gguf package: pip install gguf") from None
     if path.exists():
         raise UserError(f"{path} already exists. Give a new file")
-    config = uniform(model.config)
+    layers, config = describe_layers(model.config), uniform(model.config)
     if config.block == "gpt2" and (
         config.kind == "mla" or config.heads * config.head_dim != config.width
     ):
@@ -35,16 +51,25 @@ def export_gguf(model: GPT, tokenizer: Tokenizer, path: Path, dtype: str = "fp32
             f"has GPT-2's block with {config.kind.upper()}, {config.heads} heads of "
             f"{config.head_dim} and width {config.width}. The default block exports in any shape"
         )
-    family = "deepseek2" if config.kind == "mla" else config.block
+    family = layers.choose("llama.cpp", ARCHITECTURES)
     writer = gguf.GGUFWriter(None, family)
     writer.add_name(path.stem.encode(errors="replace").decode())
-    add_shape(writer, replace(config, vocab_size=tokenizer.vocab_size))
+    add_shape(writer, replace(config, vocab_size=tokenizer.vocab_size), family)
+    tensors = arranged(model, tokenizer.vocab_size, family)
+    if layers.window:
+        add_windows(writer, config, layers)
+        tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])  # never tied
+    if family == "qwen35":
+        add_hybrid(writer, config, layers)
+        tensors = dict(as_qwen35(name, tensor, layers.delta) for name, tensor in tensors.items())
+    if config.rope_scaling:
+        writer.add_tensor("rope_freqs.weight", rope_divisors(config).numpy())
     add_vocabulary(writer, tokenizer)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.layers)
-    for name, tensor in arranged(model, tokenizer.vocab_size).items():
+    for name, tensor in tensors.items():
         theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        # llama.cpp takes only matrices in 16 bits, and not that of the positions.
-        is_matrix = tensor.dim() > 1 and "wpe" not in name
+        # llama.cpp takes only matrices in 16 bits, and not those of positions or convolutions.
+        is_matrix = tensor.dim() > 1 and "wpe" not in name and "conv1d" not in name
         stored = cast(name, tensor, dtype if is_matrix else "fp32")
         if stored.dtype == torch.bfloat16:  # which NumPy lacks
             bits = stored.view(torch.int16).numpy()
@@ -55,7 +80,7 @@ def export_gguf(model: GPT, tokenizer: Tokenizer, path: Path, dtype: str = "fp32
     write(writer, path)
 
 
-def add_shape(writer: Any, config: ModelConfig) -> None:
+def add_shape(writer: Any, config: ModelConfig, family: str) -> None:
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.context)
     writer.add_block_count(config.layers)
@@ -68,7 +93,8 @@ def add_shape(writer: Any, config: ModelConfig) -> None:
         return
     writer.add_layer_norm_rms_eps(config.norm_eps)
     writer.add_rope_freq_base(config.rope_base)
-    writer.add_rope_dimension_count(config.rotary_dim)
+    # step35 halves this in its full layers.
+    writer.add_rope_dimension_count(config.rotary_dim * (2 if family == "step35" else 1))
     # These two are what the cache holds for a head.
     writer.add_key_length((config.latent_dim or config.head_dim) + (config.rope_dim or 0))
     writer.add_value_length(config.latent_dim or config.head_dim)
@@ -83,12 +109,63 @@ def add_shape(writer: Any, config: ModelConfig) -> None:
         writer.add_expert_weights_scale(1.0)
 
 
-def arranged(model: GPT, vocab_size: int) -> dict[str, Tensor]:
+def add_windows(writer: Any, config: ModelConfig, layers: Layers) -> None:
+    writer.add_sliding_window(layers.window)
+    writer.add_sliding_window_pattern([name == WINDOW for name in layers.types])
+    writer.add_rope_freq_base_swa(config.rope_base)
+    writer.add_rope_dimension_count_swa(config.rotary_dim)
+    writer.add_expert_feed_forward_length(config.mlp_width)  # required, though unused
+
+
+def add_hybrid(writer: Any, config: ModelConfig, layers: Layers) -> None:
+    sizes, period = layers.delta, full_every(layers.types)
+    if not period or sizes["key_dim"] != sizes["value_dim"]:
+        raise UserError(
+            "llama.cpp's DeltaNet needs key_dim = value_dim, and full layers at a regular "
+            "interval. Use --format hf"
+        )
+    writer.add_full_attention_interval(period)
+    writer.add_ssm_conv_kernel(sizes["conv_width"])
+    writer.add_ssm_state_size(sizes["key_dim"])
+    writer.add_ssm_group_count(sizes["key_heads"])
+    writer.add_ssm_time_step_rank(sizes["value_heads"])
+    writer.add_ssm_inner_size(sizes["value_heads"] * sizes["value_dim"])
+    # The frequencies are dealt in turn to three axes, on all of which text has the same position.
+    pairs = config.rotary_dim // 2
+    writer.add_rope_dimension_sections([len(range(axis, pairs, 3)) for axis in range(3)] + [0])
+
+
+def as_qwen35(name: str, tensor: Tensor, sizes: dict[str, int]) -> tuple[str, Tensor]:
+    """There value head h reads key head h mod G, where ours reads h // (H / G)."""
+    if "linear_attn" not in name or ".norm." in name:
+        return name, tensor
+    heads, groups = sizes["value_heads"], sizes["key_heads"]
+    axis = int("out_proj" in name)
+    start = 2 * groups * sizes["key_dim"] if "qkv" in name or "conv1d" in name else 0  # of V
+    values = torch.arange(start, tensor.size(axis)).view(groups, heads // groups, -1)
+    order = torch.cat([torch.arange(start), values.transpose(0, 1).flatten()])
+    tensor = tensor.index_select(axis, order.to(tensor.device))
+    if name.endswith("A_log"):
+        return name, -tensor.float().exp()
+    return name.replace("dt_bias", "dt_proj.bias"), tensor[:, 0] if "conv1d" in name else tensor
+
+
+def rope_divisors(config: ModelConfig) -> Tensor:
+    """By how much each frequency is slowed, read off the angles at position 1."""
+    plain, scaled = (
+        torch.atan2(sin, cos).flatten()[config.rotary_dim // 2 :]
+        for scaling in (None, config.rope_scaling)
+        for cos, sin in [rotation(torch.ones(1, 1), config.rotary_dim, config.rope_base, scaling)]
+    )
+    return plain / scaled
+
+
+def arranged(model: GPT, vocab_size: int, family: str) -> dict[str, Tensor]:
     """Tensors in llama.cpp's layout under transformers' names, which the gguf package maps."""
     config, ours = model.config, model.state_dict()
     tensors = {}
-    for name, link in links(model, interleaved=True):
-        tensor = ours[link.ours][link.rows]
+    for name, link in links(model, family in INTERLEAVED):
+        tensor = replace(link, transposed=False).read(ours)
         if link.ours in ("embed.weight", "head.weight"):
             tensor = tensor[:vocab_size]  # or padding could be drawn
         if "kv_a_proj" in name:

@@ -14,16 +14,26 @@ LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN2_WORDS = LLAMA3_WORDS.replace("{1,3}", "")  # digits stand alone
+# Combining marks count as letters.
+QWEN35_WORDS = QWEN2_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
+NFC = {"type": "NFC"}
 GPT2_WORDS = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
 SPACE_MARK = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+
+
+def split_by(words: str) -> list[dict[str, Any]]:
+    split = {"type": "Split", "pattern": {"Regex": words}, "behavior": "Isolated"}
+    return [split, GPT2_WORDS | {"use_regex": False}]
+
+
 # llama.cpp's name for a way to split text, and the same steps in a tokenizer.json.
 BYTE_LEVEL: dict[str, list[dict[str, Any]]] = {
     "gpt-2": [GPT2_WORDS],
     "smollm": [{"type": "Digits", "individual_digits": True}, GPT2_WORDS],
-    "llama-bpe": [
-        {"type": "Split", "pattern": {"Regex": LLAMA3_WORDS}, "behavior": "Isolated"},
-        GPT2_WORDS | {"use_regex": False},
-    ],
+    "llama-bpe": split_by(LLAMA3_WORDS),
+    "qwen2": [NFC, *split_by(QWEN2_WORDS)],
+    "qwen35": [NFC, *split_by(QWEN35_WORDS)],
 }
 SENTENCEPIECE: list[list[dict[str, Any]]] = [
     [{"type": "Prepend", "prepend": "▁"}, SPACE_MARK],
@@ -70,7 +80,9 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer) -> None:
                 types[index] = TokenType.BYTE
     else:
         kinds = ", ".join(step["type"] for step in steps) or "no steps"
-        raise refusal(f"splits text ({kinds}) unlike GPT-2's, SmolLM's, Llama 2's and Llama 3's")
+        raise refusal(f"splits text ({kinds}) unlike GPT-2's, SmolLM's, Llama's and Qwen's")
+    if NFC in steps:
+        print("llama.cpp skips this tokenizer's NFC step: give it text in NFC.", file=sys.stderr)
 
     for added in spec["added_tokens"]:
         tokens[added["id"]] = added["content"]

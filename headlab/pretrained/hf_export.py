@@ -1,6 +1,7 @@
 """A folder that transformers' Auto classes load with no remote code."""
 
 import json
+import math
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -13,9 +14,10 @@ from headlab.data import Tokenizer
 from headlab.devices import DTYPES
 from headlab.errors import UserError
 from headlab.files import write_text
-from headlab.model import GPT
+from headlab.model import GPT, ModelConfig
 
-from .configs import export_config
+from .families import DELTA, FAMILIES, LINEAR, ROPE_SCALING
+from .layers import describe_layers, uniform
 from .tokens import special_tokens
 from .weights import cast, links
 
@@ -36,10 +38,10 @@ def export_huggingface(model: GPT, tokenizer: Tokenizer, folder: Path, dtype: st
     """Fill a new or empty folder. A failure leaves none of its files."""
     require_unused(folder)
     config = export_config(model.config)
-    ours = model.state_dict()
+    ours, offset = model.state_dict(), FAMILIES[config["model_type"]].gain_offset
     tensors = {
         name: cast(name, link.read(ours), dtype)
-        for name, link in links(model, interleaved=model.config.kind == "mla")
+        for name, link in links(model, model.config.kind == "mla", offset)
     }
     config["dtype"] = str(DTYPES[dtype]).removeprefix("torch.")
     texts = json_files(config, tokenizer, model.config.context)
@@ -62,6 +64,67 @@ def export_huggingface(model: GPT, tokenizer: Tokenizer, folder: Path, dtype: st
         if isinstance(error, SafetensorError):
             raise OSError(f"could not write {folder / WEIGHTS}: {error}") from error
         raise
+
+
+def export_config(config: ModelConfig) -> dict[str, Any]:
+    layers, config = describe_layers(config), uniform(config)
+    if config.block == "gpt2" and (
+        config.kv_heads != config.heads or config.heads * config.head_dim != config.width
+    ):
+        raise UserError(
+            f"transformers' GPT-2 has only MHA with heads × head_dim = width. This model has "
+            f"GPT-2's block with {config.kind.upper()}, {config.heads} heads of "
+            f"{config.head_dim} and width {config.width}. The default block exports in any shape"
+        )
+    name = layers.choose("transformers", {name: f.abilities for name, f in FAMILIES.items()})
+    if name == "llama" and config.width % config.heads:
+        name = "mistral"  # LlamaConfig refuses such a width. With no window it is the same network.
+    family = FAMILIES[name]
+    theirs: dict[str, Any] = {
+        "architectures": [family.architecture],
+        "model_type": name,
+        **{key: getattr(config, field) for field, (key, _) in family.fields.items()},
+        **{key: values[0] for key, (_, values) in family.fixed.items()},
+        **{DELTA[option][0]: size for option, size in layers.delta.items()},
+    }
+    if name == "gpt2":
+        dropout = config.dropout
+        return theirs | {"resid_pdrop": dropout, "embd_pdrop": dropout, "attn_pdrop": 0.0}
+    if name == "deepseek_v3":
+        theirs |= {
+            "num_key_value_heads": config.heads,
+            "v_head_dim": config.head_dim,
+            "q_lora_rank": None,
+            "rope_interleave": True,  # some runtimes know no other layout
+            "first_k_dense_replace": config.layers,
+            "num_nextn_predict_layers": 0,
+        }
+    optional = family.abilities.optional
+    if "window" in optional:
+        theirs["sliding_window"] = layers.window
+    if family.window_switch:
+        theirs["use_sliding_window"] = bool(layers.window)
+    if "mix" in optional or "delta" in optional:
+        theirs["layer_types"] = layers.types
+    if set(layers.types) == {LINEAR}:
+        theirs["use_cache"] = False  # transformers' cache fails with no attention layer
+    return theirs | rope_settings(config, partial="rope_features" in optional)
+
+
+def rope_settings(config: ModelConfig, partial: bool) -> dict[str, Any]:
+    """In both spellings, for transformers 4 and 5."""
+    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": float(config.rope_base)}
+    older: dict[str, Any] = {}
+    if partial:
+        share = config.rotary_dim / config.head_dim
+        if int(config.head_dim * share) < config.rotary_dim:  # as transformers rounds it
+            share = math.nextafter(share, 1)
+        rope["partial_rotary_factor"] = older["partial_rotary_factor"] = share
+    if config.rope_scaling:
+        scaling = {key: getattr(config.rope_scaling, name) for name, key in ROPE_SCALING.items()}
+        older["rope_scaling"] = {"rope_type": "llama3", **scaling}
+        rope |= older["rope_scaling"]
+    return {"rope_parameters": rope, **older}
 
 
 def require_unused(folder: Path) -> None:
@@ -87,6 +150,8 @@ def json_files(config: dict[str, Any], tokenizer: Tokenizer, context: int) -> di
         "eos_token_id": ends if len(ends) > 1 else ends[0],
     }
     generation: dict[str, Any] = {**special, "pad_token_id": named["pad_token"].id}
+    if "use_cache" in config:
+        generation["use_cache"] = config["use_cache"]
     if padding := list(range(tokenizer.vocab_size, config["vocab_size"])):
         generation["suppress_tokens"] = padding
     settings = {

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,15 +12,18 @@ from torch import Tensor
 from headlab.data import Tokenizer
 from headlab.devices import require_memory
 from headlab.errors import UserError
-from headlab.model import GPT, ModelConfig, count_parameters
+from headlab.model import GPT, ModelConfig, ModelError, count_parameters
 
-from .configs import import_config
+from .configs import import_config, language_model
+from .families import FAMILIES
 from .source import MAX_TABLE_BYTES, Source, read_json
 from .tokens import read_tokenizer
 from .weights import Link, links
 
 # Constants that older versions of transformers saved with the weights.
 BUFFERS = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")
+# Qwen3.5's vision tower, and the layer that drafts tokens for speculative decoding.
+OTHER_MODELS = ("model.visual.", "model.mtp.")
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
@@ -28,10 +32,11 @@ def load_pretrained(folder_or_id: str) -> tuple[GPT, Tokenizer]:
     source = Source(folder_or_id)
     theirs = read_json(source.config_file())
     try:
+        theirs = language_model(theirs)
         config = import_config(theirs)
-    except UserError as error:
+        parameters = count_parameters(config)
+    except (UserError, ModelError) as error:
         raise UserError(f"cannot load {source.name}: in its config.json, {error}") from None
-    parameters = count_parameters(config)
     what = f"the {parameters:,} parameters of {source.name}, in fp32,"
     require_memory(4 * parameters, torch.device("cpu"), what, "Choose a smaller model")
     tokenizer = read_tokenizer(source, theirs)
@@ -40,8 +45,7 @@ def load_pretrained(folder_or_id: str) -> tuple[GPT, Tokenizer]:
             f"the tokenizer of {source.name} has {tokenizer.vocab_size:,} tokens, but its "
             f"config.json has vocab_size {config.vocab_size:,}. Use the model's own tokenizer.json"
         )
-    interleaved = config.kind == "mla" and bool(theirs.get("rope_interleave", True))
-    return GPT.from_weights(config, read_weights(source, config, interleaved)), tokenizer
+    return GPT.from_weights(config, read_weights(source, config, theirs)), tokenizer
 
 
 def weight_files(source: Source) -> list[Path]:
@@ -60,10 +64,12 @@ def weight_files(source: Source) -> list[Path]:
     return [source.need(shard, "Its index lists it") for shard in sorted(set(shards.values()))]
 
 
-def read_weights(source: Source, config: ModelConfig, interleaved: bool) -> dict[str, Tensor]:
+def read_weights(source: Source, config: ModelConfig, theirs: dict[str, Any]) -> dict[str, Tensor]:
+    interleaved = config.kind == "mla" and bool(theirs.get("rope_interleave", True))
+    offset = FAMILIES[theirs["model_type"]].gain_offset
     with torch.device("meta"):
         skeleton = GPT(config, seed=None)
-    table, shapes = dict(links(skeleton, interleaved)), skeleton.state_dict()
+    table, shapes = dict(links(skeleton, interleaved, offset)), skeleton.state_dict()
     stored = open_tensors(source, "transformer." if config.block == "gpt2" else "model.")
     if config.tie_embeddings and (head := stored.pop("lm_head.weight", None)) is not None:
         embedding = next(name for name, link in table.items() if link.ours == "embed.weight")
@@ -87,9 +93,10 @@ def open_tensors(source: Source, prefix: str) -> dict[str, Tensor]:
             with safe_open(path, "pt") as file:
                 for key in file.offset_keys():
                     name = key if key.startswith((prefix, "lm_head.")) else prefix + key
+                    name = name.replace("model.language_model.", "model.")
                     if name in tensors:
                         raise UserError(f"{source.name} holds {name} twice. Use another copy")
-                    if not BUFFERS.search(name):
+                    if not (BUFFERS.search(name) or name.startswith(OTHER_MODELS)):
                         tensors[name] = file.get_tensor(key)
         except SafetensorError as error:
             raise UserError(

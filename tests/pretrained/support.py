@@ -14,16 +14,24 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from headlab.data import Tokenizer
 from headlab.data.bpe import BpeTokenizer
 from headlab.data.tokenizer import CharTokenizer
-from headlab.model import Generation, Sampling
+from headlab.model import Generation, Sampling, with_attention
+from tests.helpers import random_model, small_config
 
 AWKWARD = "It's 2024:  naïve\tcafé, 日本語 🙂 12345\n\n  x = f(1) , I'LL go <|endoftext|> on ."
 CORPUS = inspect.getsource(textwrap) + AWKWARD * 20
 LONG_CORPUS = inspect.getsource(argparse)
-KINDS = ["bytes", "char", "bpe", "digits", "llama2", "metaspace", "llama3"]
+KINDS = ["bytes", "char", "bpe", "digits", "llama2", "metaspace", "llama3", "qwen2", "qwen35"]
 LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+
+
+def qwen_words(kind):
+    from transformers.models.qwen2 import tokenization_qwen2
+    from transformers.models.qwen3_5 import tokenization_qwen3_5
+
+    return (tokenization_qwen2 if kind == "qwen2" else tokenization_qwen3_5).PRETOKENIZE_REGEX
 
 
 @functools.cache
@@ -39,13 +47,17 @@ def make_tokenizer(kind):
 
 
 def byte_level(kind):
-    first = {
+    qwen = kind.startswith("qwen")
+    words = tokenizers.Regex(qwen_words(kind) if qwen else LLAMA3_WORDS)
+    steps = {
         "digits": pre_tokenizers.Digits(individual_digits=True),
-        "llama3": pre_tokenizers.Split(tokenizers.Regex(LLAMA3_WORDS), "isolated"),
         "punctuation": pre_tokenizers.Punctuation(),
-    }[kind]
+    }
+    first = steps.get(kind, pre_tokenizers.Split(words, "isolated"))
     inner = tokenizers.Tokenizer(models.BPE(ignore_merges=kind == "llama3"))
-    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind != "llama3")
+    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind in steps)
+    if qwen:
+        inner.normalizer = normalizers.NFC()
     inner.pre_tokenizer = pre_tokenizers.Sequence([first, spell])
     inner.decoder = decoders.ByteLevel()
     settings = {"initial_alphabet": spell.alphabet(), "special_tokens": ["</s>"]}
@@ -90,13 +102,32 @@ def their_model(family, **settings):
     if family == "deepseek_v3":
         shape |= {"num_key_value_heads": 6, "kv_lora_rank": 12, "q_lora_rank": None}
         shape |= {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8}
+    if family in ("ministral", "qwen3", "qwen3_5_text"):
+        shape |= {"head_dim": 16}
+    if family == "qwen3_5_text":
+        shape |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+        shape |= {"linear_key_head_dim": 8, "linear_value_head_dim": 12}
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | settings))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             gain = parameter.dim() == 1 and name.endswith("weight")
-            parameter.normal_(float(gain), 0.25)
+            less_one = family == "qwen3_5_text" and "linear_attn" not in name
+            parameter.normal_(float(gain and not less_one), 0.25)
+            if name.endswith("A_log"):
+                parameter -= 3  # so that the state lasts beyond a chunk
     return model.eval()
+
+
+def layout_model(kind, options, **changes):
+    """Random, with the layout that `attn=KIND attn.OPTION=…` gives."""
+    shape = {"layers": 4, "context": 96} | changes
+    config = with_attention(small_config(**shape), kind, **options)
+    model = random_model(**{"attention": kind, "pattern": config.pattern} | shape)
+    for name, parameter in model.named_parameters():
+        if name.endswith("log_rate"):
+            parameter.data -= 3  # so that the state lasts beyond a chunk
+    return model
 
 
 def save_theirs(model, folder, **options):

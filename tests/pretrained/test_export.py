@@ -87,7 +87,7 @@ def test_the_weights_are_as_readable_as_the_other_files(tmp_path):
         ("gqa", {"groups": ((4, 3), (4, 3))}, "pruned unevenly"),
         ("mha", {"block": "gpt2"}, "8 heads of 8 and width 32"),
         ("mla", {"block": "gpt2", "head_dim": 4}, "GPT-2's block with MLA"),
-        *((kind, {}, f"{kind}.* cannot be exported") for kind in OWN_KINDS),
+        *((kind, {}, f"{kind}.* cannot be exported") for kind in OWN_KINDS if kind != "delta"),
     ],
 )
 def test_what_a_format_cannot_express_is_refused(tmp_path, export, kind, changes, reason):

@@ -1,6 +1,8 @@
 import pytest
+from gguf import GGUFReader
 
 from headlab.checkpoint import load
+from headlab.model import LayerSpec, RopeScaling
 from headlab.pretrained import export_gguf
 from tests.helpers import random_model
 
@@ -14,6 +16,7 @@ from .support import (
     START,
     STOP,
     edit_json,
+    layout_model,
     make_tokenizer,
     save_chat_model,
 )
@@ -22,8 +25,12 @@ pytestmark = pytest.mark.slow
 
 
 def model_for(tokenizer, kind="gqa", **changes):
-    """Random, but it never picks a piece of a character, which llama-server would reject."""
-    model = random_model(kind, **{"vocab_size": tokenizer.vocab_size, "context": 256} | changes)
+    shape = {"vocab_size": tokenizer.vocab_size, "context": 256} | changes
+    return whole_characters(random_model(kind, **shape), tokenizer)
+
+
+def whole_characters(model, tokenizer):
+    """It never picks a piece of a character, which llama-server would reject."""
     pieces = [i for i in range(tokenizer.vocab_size) if "\ufffd" in tokenizer.decode([i])]
     model.head_weight.data[pieces] = 0
     return model
@@ -61,6 +68,45 @@ def test_greedy_text_for_each_shape(tmp_path, kind, changes):
     export_gguf(model, tokenizer, path := tmp_path / "m.gguf")
     ids = llama_cpp.assert_same_greedy_text(path, model, tokenizer, "def wrap(text, width", 30)
     assert len(set(ids)) > 2
+
+
+HYBRID = {"qk_norm": True, "gate": True, "full_every": 2}
+IRREGULAR = (LayerSpec("grouped"), *[LayerSpec("grouped", {"window": 5})] * 3)
+SCALED = {"rope_scaling": RopeScaling(8.0, 1.0, 4.0, 100)}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind", "options", "changes", "dtype"),
+    [
+        ("llama", "grouped", {}, SCALED, "fp32"),
+        ("llama", "grouped", {}, {"qkv_bias": True, "tie_embeddings": True}, "fp32"),
+        ("qwen3", "grouped", {"qk_norm": True}, {"norm_eps": 0.1}, "fp32"),
+        ("mimo2", "grouped", {"window": 5, "full_every": 4}, {"tie_embeddings": True}, "fp32"),
+        ("mimo2", "grouped", {"window": 5, "full_every": 2}, {"rope_base": 100.0}, "fp32"),
+        ("mimo2", "grouped", {}, {"pattern": IRREGULAR}, "fp16"),
+        (
+            "step35",
+            "grouped",
+            {"window": 5, "qk_norm": True, "full_every": 3},
+            {"tie_embeddings": True},
+            "fp32",
+        ),
+        ("step35", "grouped", {"window": 5, "qk_norm": True, "full_every": 2}, {}, "fp32"),
+        ("qwen35", "delta", HYBRID | {"full_every": 3, "conv_width": 1}, {}, "fp32"),
+        ("qwen35", "delta", HYBRID, {"tie_embeddings": True}, "fp16"),
+        ("qwen35", "delta", HYBRID | {"value_heads": 6, "key_heads": 2}, {}, "fp32"),
+        ("qwen35", "delta", HYBRID | {"conv_width": 2}, {"rope_features": 4}, "fp32"),
+    ],
+)
+def test_greedy_text_for_each_layout(tmp_path, architecture, kind, options, changes, dtype):
+    """From a prompt that is longer than the window and than a chunk."""
+    tokenizer, prompt = make_tokenizer("bpe"), CORPUS[:300]
+    model = layout_model(kind, options, vocab_size=tokenizer.vocab_size, context=256, **changes)
+    export_gguf(whole_characters(model, tokenizer), tokenizer, path := tmp_path / "m.gguf", dtype)
+    assert GGUFReader(path).fields["general.architecture"].contents() == architecture
+    assert len(tokenizer.encode(prompt)) > 64
+    count, tolerance = (20, 0.002) if dtype == "fp32" else (4, 0.1)
+    llama_cpp.assert_same_greedy_text(path, model, tokenizer, prompt, count, tolerance=tolerance)
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
