@@ -16,6 +16,7 @@ FLAGS = {
     "head_dim": "the size of a head",
     "latent_dim": "for MLA: the size of the latent",
     "rope_dim": "for MLA: the size of the rotary key",
+    "window": "each layer keeps only the last N tokens",
 }
 
 

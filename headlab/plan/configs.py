@@ -1,13 +1,18 @@
 """The attention layers of any decoder, from its Hugging Face config.json."""
 
+from dataclasses import replace
 from typing import Any
 
-from headlab.errors import UserError
+import torch
 
-from .families import count_non_attention, has_qkv_bias
+from headlab.errors import UserError
+from headlab.model import ModelConfig, ModelError, attention_class, with_attention
+from headlab.pretrained.families import DELTA
+
+from .families import FAMILIES, Family, count_non_attention, has_qkv_bias
 from .fields import USE_FLAGS, Fields
 from .limits import LIMITS
-from .shape import Layer, Shape, grouped, latent, window_notes
+from .shape import Layer, Shape, grouped, latent, layout_notes, of_module
 from .verification import refuse_unread, unverified_part
 
 FULL, WINDOW, STATE = "full", "window", "state"
@@ -49,13 +54,14 @@ def from_config(config: dict[str, Any], source: str) -> Shape:
     layers = read_layers(fields)
     if not layers:
         raise UserError(f"{source} has no attention layer, so it has no KV cache")
-    if STATE in types:
+    if STATE in types and not family(fields).delta:
         notes.append(
             f"{types.count(STATE)} of {len(types)} layers have no attention. "
             "What state they keep does not grow with the context, and is not counted."
         )
-    if windows := window_notes(layers, len(types)):
-        notes += [*windows, "A runtime that does not trim them needs Cache/token × the context."]
+    notes += layout_notes(layers, len(types))
+    if any(layer.cost.window for layer in layers):
+        notes.append("A runtime that does not trim them needs Cache/token × the context.")
     if fields.get("index_head_dim"):
         notes.append("The keys of the sparse attention's indexer are not counted.")
     if fields.get("quantization_config"):
@@ -79,7 +85,27 @@ def from_config(config: dict[str, Any], source: str) -> Shape:
 def read_layers(fields: Fields) -> list[Layer]:
     """Those that keep a cache of their own."""
     types = layer_types(fields)[: -fields.optional("num_kv_shared_layers") or None]
-    return [read_layer(fields, i, kind) for i, kind in enumerate(types) if kind != STATE]
+    linear = linear_layer(fields) if STATE in types and family(fields).delta else None
+    layers = (
+        linear if kind == STATE else read_layer(fields, i, kind) for i, kind in enumerate(types)
+    )
+    return [layer for layer in layers if layer]
+
+
+def family(fields: Fields) -> Family:
+    return FAMILIES.get(fields.family, Family())
+
+
+def linear_layer(fields: Fields) -> Layer:
+    """Counted by the module that an import builds."""
+    sizes = {option: fields.number(key) for option, (key, _) in DELTA.items()}
+    try:
+        bare = ModelConfig(1, 1, 1, fields.number("hidden_size"), heads=1, head_dim=2)
+        with torch.device("meta"):
+            module = attention_class("delta")(with_attention(bare, "delta", **sizes), 0)
+    except ModelError as error:
+        raise UserError(f"{fields.source}: {error}. Correct the file") from None
+    return of_module(module, "delta")
 
 
 def layer_types(fields: Fields) -> list[str]:
@@ -147,6 +173,8 @@ def read_layer(fields: Fields, index: int, kind: str) -> Layer:
                 "heads. Correct the file"
             )
         layer = grouped(width, heads, shared, head_dim, has_qkv_bias(fields), value_dim)
+        if family(fields).output_gate:
+            layer = replace(layer, weights=layer.weights + width * heads * head_dim)
     if kind == FULL:
         return layer
     window = fields.optional("attention_chunk_size") or fields.optional("sliding_window", index)

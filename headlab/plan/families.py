@@ -18,6 +18,8 @@ class Family:
     norms: int = 2  # in each block
     gated: bool = True  # Llama's block; if not, GPT-2's, with LayerNorm and two MLP matrices
     head_norms: bool = False  # on queries and keys
+    output_gate: bool = False  # on the heads of softmax layers
+    delta: bool = False  # its layers without attention are Gated DeltaNet
 
 
 FAMILIES = {
@@ -25,6 +27,8 @@ FAMILIES = {
     **dict.fromkeys(("qwen2", "qwen2_moe", "deepseek_v2", "deepseek_v3"), Family()),
     **dict.fromkeys(("qwen3", "qwen3_moe"), Family(head_norms=True)),
     **dict.fromkeys(("gpt2", "gpt_neox", "falcon"), Family(gated=False)),
+    "ministral": Family(),
+    "qwen3_5_text": Family(head_norms=True, output_gate=True, delta=True),
     "gemma2": Family(norms=4),
     "gemma3_text": Family(norms=4, head_norms=True),
 }
@@ -49,7 +53,7 @@ def count_non_attention(fields: Fields, layers: Sequence[Layer]) -> Parameters:
     for index, layer in enumerate(layers):
         block = experts(fields, index) or dense(fields, family)
         params += block.params + norm * norms(fields, family)
-        params += 2 * layer.head_dim * family.head_norms
+        params += 2 * layer.head_dim * (family.head_norms and layer.kind != "delta")
         params += width * (has_qkv_bias(fields) and not fields.family.startswith("qwen2"))
         multiplied += block.multiplied
         idle += block.idle

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from headlab.errors import UserError
+from headlab.pretrained.families import DELTA
 
 from .limits import LIMITS, check_limit
 
@@ -35,6 +36,7 @@ DEEPSEEK = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128
 DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"vocab_size": 32000},
     "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
+    "ministral": {"num_key_value_heads": 8, "sliding_window": 4096},
     "mixtral": {"num_key_value_heads": 8},
     "gpt2": {"tie_word_embeddings": True, "attention_bias": True},
     "gpt_neox": {"attention_bias": True},
@@ -46,6 +48,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2_moe": QWEN | {"num_key_value_heads": 16},
     "qwen3": QWEN | {"num_key_value_heads": 32, "head_dim": 128},
     "qwen3_moe": QWEN | {"num_key_value_heads": 4},
+    "qwen3_5_text": {"num_key_value_heads": 4, "head_dim": 256, "full_attention_interval": 4}
+    | dict(DELTA.values()),
     "smollm3": {"tie_word_embeddings": True, "num_key_value_heads": 4},
     "deepseek_v2": DEEPSEEK,
     "deepseek_v3": DEEPSEEK,

@@ -61,9 +61,12 @@ def span(values: Iterable[int | None]) -> str:
 
 def head_layout(shape: Shape) -> str:
     layers = [layer for layer in shape.layers if layer.heads]
+    layers = [layer for layer in layers if layer.kind != "delta"] or layers
     heads = f"{span(layer.heads for layer in layers)} × {span(layer.head_dim for layer in layers)}"
     if any(layer.kv_heads for layer in layers):
         return f"{heads}, {span(layer.kv_heads for layer in layers)} KV"
+    if not any(layer.cost.per_token for layer in layers):
+        return heads
     return f"{heads}, {span(layer.cost.per_token for layer in layers)} cached"
 
 

@@ -1,10 +1,10 @@
 """All that `plan` needs to know of a model, and what follows from it."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from headlab.model import Cost, default_kv_heads, default_latent_sizes
+from headlab.model import Attention, Cost, default_kv_heads, default_latent_sizes
 
 KINDS = ("mha", "gqa", "mqa", "mla")
 
@@ -25,11 +25,23 @@ class Layer:
         return replace(self, cost=replace(self.cost, window=window))
 
 
+def of_module(attention: Attention, kind: str, output_bias: int = 0) -> Layer:
+    """Read off the real module, so that pruned layers and new kinds come out right."""
+    weights = sum(p.numel() for p in attention.parameters() if p.ndim > 1)
+    vectors = sum(p.numel() for p in attention.parameters()) - weights - output_bias
+    kv_heads, cost = getattr(attention, "kv_heads", None), attention.cost()
+    return Layer(kind, attention.heads, kv_heads, attention.head_dim, cost, weights, vectors)
+
+
+def grouped_kind(heads: int, kv_heads: int | None) -> str:
+    return "mha" if kv_heads == heads else "mqa" if kv_heads == 1 else "gqa"
+
+
 def grouped(
     width: int, heads: int, kv_heads: int, head_dim: int, bias: bool, value_dim: int | None = None
 ) -> Layer:
     value_dim = value_dim or head_dim
-    kind = "mha" if kv_heads == heads else "mqa" if kv_heads == 1 else "gqa"
+    kind = grouped_kind(heads, kv_heads)
     cached, mixing = kv_heads * (head_dim + value_dim), heads * (head_dim + value_dim)
     biases = bias * (heads * head_dim + cached)
     cost = Cost(per_token=cached, flops_per_pair=2 * mixing)
@@ -56,9 +68,18 @@ def latent(
     return Layer("mla", heads, None, head_dim, cost, weights, vectors)
 
 
-def window_notes(layers: Iterable[Layer], total: int) -> list[str]:
-    windows = Counter(filter(None, (layer.cost.window for layer in layers)))
-    return [f"{n} of {total} layers keep only the last {w:,} tokens." for w, n in windows.items()]
+def layout_notes(layers: Sequence[Layer], total: int) -> list[str]:
+    windows = Counter(layer.cost.window for layer in layers if not layer.cost.borrowed)
+    notes = [
+        f"{n} of {total} layers keep only the last {w:,} tokens." for w, n in windows.items() if w
+    ]
+    if n := sum(layer.cost.borrowed > 0 for layer in layers):
+        notes.append(
+            f"{n} of {total} layers read an earlier layer's cache. In the other rows none do."
+        )
+    if n := sum(layer.kind == "delta" for layer in layers):
+        notes.append(f"{n} of {total} layers are linear. Their state is fixed, and mostly fp32.")
+    return notes
 
 
 @dataclass(frozen=True)
@@ -82,7 +103,8 @@ class Shape:
 
     @property
     def kind(self) -> str:
-        return "+".join(dict.fromkeys(layer.kind for layer in self.layers))
+        shared = ["shared"] * any(layer.cost.borrowed for layer in self.layers)
+        return "+".join([*dict.fromkeys(layer.kind for layer in self.layers), *shared])
 
     @property
     def params(self) -> int | None:
@@ -101,7 +123,10 @@ class Shape:
     def as_kind(self, kind: str) -> "Shape | None":
         """The same query heads and MLP under another kind of attention. None if there is none."""
         layers = []
+        softmax = next((layer for layer in self.layers if layer.kind in KINDS), None)
         for layer in self.layers:
+            if layer.kind == "delta":  # whose heads are not the model's query heads
+                layer = softmax or layer
             heads, d = layer.heads, layer.head_dim
             if not heads:  # pruned away
                 continue

@@ -10,7 +10,7 @@ from headlab.model import GPT, ModelConfig, count_parameters, divisors, forward_
 from headlab.pretrained import read_config
 
 from .configs import from_config
-from .shape import Layer, Parameters, Shape, grouped, latent, window_notes
+from .shape import Parameters, Shape, grouped, grouped_kind, latent, layout_notes, of_module
 
 
 def read_shape(model: str) -> Shape:
@@ -24,29 +24,22 @@ def read_shape(model: str) -> Shape:
 
 
 def from_model(config: ModelConfig) -> Shape:
-    """Read off the real modules, so that pruned layers and new kinds come out right."""
     with torch.device("meta"):
         model = GPT(config, seed=None)
-    layers = []
-    for attention in model.attentions:
-        weights = sum(p.numel() for p in attention.parameters() if p.ndim > 1)
-        total = sum(p.numel() for p in attention.parameters())
-        layers.append(
-            Layer(
-                config.kind if attention.kind in ("grouped", "latent") else attention.kind,
-                attention.heads,
-                getattr(attention, "kv_heads", None),
-                attention.head_dim,
-                attention.cost(),
-                weights,
-                vectors=total - weights - config.bias * config.width,
-            )
+    softmax = config.kind
+    if config.attention == "delta":  # a hybrid's full layers
+        softmax = grouped_kind(config.heads, config.kv_heads)
+    layers = [
+        of_module(
+            a, softmax if a.kind in ("grouped", "latent") else a.kind, config.bias * config.width
         )
+        for a in model.attentions
+    ]
     non_attention = Parameters(
         count_parameters(config) - sum(layer.weights + layer.vectors for layer in layers),
         (forward_flops(config, 1) - sum(2 * a.weights + a.cost.flops(1) for a in layers)) // 2,
     )
-    notes = tuple(window_notes(layers, config.layers))
+    notes = tuple(layout_notes(layers, config.layers))
     return Shape(tuple(layers), config.width, config.bias, config.context, non_attention, notes)
 
 
@@ -57,6 +50,7 @@ def from_flags(
     head_dim: int,
     latent_dim: int | None,
     rope_dim: int | None,
+    window: int | None,
 ) -> Shape:
     if latent_dim or rope_dim:
         if kv_heads or not (latent_dim and rope_dim):
@@ -69,4 +63,5 @@ def from_flags(
     else:
         layer = grouped(0, heads, kv_heads or heads, head_dim, bias=False)
     note = "Parameters and FLOPs are not counted: they need a MODEL or a config.json."
-    return Shape((layer,) * layers, notes=(note,))
+    stack = (layer.with_window(window),) * layers
+    return Shape(stack, notes=(*layout_notes(stack, layers), note))

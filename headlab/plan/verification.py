@@ -21,17 +21,19 @@ VERIFIED: dict[str, set[str]] = {
     **dict.fromkeys(("llama", "gemma", "olmo2"), LLAMA),
     **dict.fromkeys(("mistral", "mixtral", "phi3"), MISTRAL),
     **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3"), QWEN),
-    **dict.fromkeys(("gemma2", "gpt_oss"), WINDOWS),
+    **dict.fromkeys(("gemma2", "gpt_oss", "ministral"), WINDOWS),
     **dict.fromkeys(("gemma3_text", "cohere2"), WINDOWS | {"sliding_window_pattern"}),
     **dict.fromkeys(("deepseek_v2", "deepseek_v3"), DEEPSEEK),
     "qwen3_moe": QWEN - {"layer_types"},
+    "qwen3_5_text": LLAMA | {"layer_types", "full_attention_interval"},
     "smollm3": LLAMA,
     "gpt2": GPT2,
     "gpt_bigcode": GPT2 | {"multi_query"},
     "gpt_neox": SIZES,
     "falcon": SIZES | {"multi_query"},
-    "llava": set(),  # these two wrap a language model, which must be verified as well
+    "llava": set(),  # these wrap a language model, which must be verified as well
     "gemma3": set(),
+    "qwen3_5": set(),
 }
 
 # Every key that configs.py sizes a cache by.

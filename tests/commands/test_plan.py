@@ -10,10 +10,12 @@ from headlab import checkpoint
 from headlab.commands.plan import main
 from headlab.data import Tokenizer
 from headlab.errors import UserError
-from headlab.model import count_parameters, forward_flops
+from headlab.model import count_parameters, forward_flops, skeleton
 from headlab.plan.configs import from_config
 from headlab.plan.verification import CACHE_KEYS
+from headlab.pretrained.configs import import_config
 from tests.helpers import ALL_KINDS, KINDS, random_model
+from tests.pretrained.support import layout_model
 from tests.training.support import SMALL as TINY_RUN
 from tests.training.support import summary, train, write_text
 
@@ -94,6 +96,55 @@ def test_a_window_saves_against_the_kinds_without_one(plan, tmp_path, kind, toke
     assert found["kv_bytes"] == tokens * per_layer
     assert found["kinds"]["gqa"]["kv_bytes"] == 2 * 100 * per_layer
     assert "keep only the last" in found["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "name", "note"),
+    [
+        ("grouped", {"window": 5}, "gqa", "4 of 4 layers keep only the last 5"),
+        ("grouped", {"window": 5, "full_every": 2}, "gqa", "2 of 4 layers keep only"),
+        ("grouped", {"share": 2}, "gqa+shared", "2 of 4 layers read an earlier"),
+        ("delta", {}, "delta", "4 of 4 layers are linear"),
+        ("delta", {"full_every": 4, "value_heads": 3}, "delta+gqa", "3 of 4 layers are linear"),
+    ],
+)
+def test_each_built_in_layout(plan, tmp_path, kind, options, name, note):
+    model = layout_model(kind, options)
+    checkpoint.save(tmp_path / "last.ckpt", model, Tokenizer.for_bytes())
+    for flag, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
+        found = plan(tmp_path, "--context", 20, "--batch", 3, "--dtype", flag)
+        assert found["kv_bytes"] == model.to(dtype).new_cache(3, 20).nbytes
+    assert found["kind"] == name and note in found["notes"][0]
+    if name != "gqa":
+        plain = layout_model("grouped", {}).bfloat16()
+        assert found["kinds"]["gqa"]["kv_bytes"] == plain.new_cache(3, 20).nbytes
+
+
+def test_a_qwen3_5_config_costs_what_its_import_does(plan):
+    text = llama(8, 8, 1024, 3584, model_type="qwen3_5_text", num_key_value_heads=2)
+    text |= {"linear_num_value_heads": 16, "mamba_ssm_dtype": "float32", "attn_output_gate": True}
+    imported = import_config(text)
+    layers = skeleton(imported).attentions
+    for config in (text, {"model_type": "qwen3_5", "text_config": text}):
+        found = plan(config, "--context", 1000)
+        assert found["state_bytes_per_row"] == sum(a.cost().nbytes(0, 2) for a in layers) > 0
+        assert found["kv_bytes"] == sum(a.cost().nbytes(1000, 2) for a in layers)
+        assert found["params"] == count_parameters(imported)
+        assert found["flops_per_token"] * 1000 == forward_flops(imported, 1000)
+        assert found["verified"] is True
+    with pytest.raises(UserError, match="must divide"):
+        plan(text | {"linear_num_key_heads": 5})
+
+
+def test_a_window_given_by_a_flag(plan):
+    flags = ["--layers", 4, "--heads", 8, "--kv-heads", 2, "--head-dim", 8, "--window", 5]
+    model = layout_model("grouped", {"window": 5})
+    for context in (3, 20):
+        found = plan(None, *flags, "--context", context, "--dtype", "fp32", "--memory", "1MB")
+        assert (found["kv_bytes"], found["max_context"]) == (
+            model.new_cache(1, context).nbytes,
+            None,
+        )
 
 
 def test_a_fixed_state_is_counted_and_shown(plan, tmp_path, capsys):
@@ -270,6 +321,7 @@ def test_any_value_gives_a_size_or_a_message(changes):
         ({"hybrid_override_pattern": "*" * 10**5}, "", "at most 4,096 layers"),
         (GPT2 | dict.fromkeys(map(str, range(5000))), "", "over 4,096 keys"),
         ({"model_type": "llama"}, "", "no num_hidden_layers"),
+        (GPT2, "--window 8", "not both"),
         (GPT2, "--kv-heads 2", "not both"),
         ("missing.json", "", "does not exist"),
         ({"n_layer": 2}, "", "no num_attention_heads"),

@@ -24,6 +24,8 @@ WINDOW = SIZED | {"sliding_window": 5}
 LISTED = WINDOW | {"layer_types": ["full_attention"] + ["sliding_attention"] * 5}
 QWEN = WINDOW | {"use_sliding_window": True, "max_window_layers": 4}
 QWEN_MOE = MOE | {"num_experts": 4, "shared_expert_intermediate_size": 12}
+HYBRID = GQA | {"head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+HYBRID |= {"linear_key_head_dim": 6, "linear_value_head_dim": 10, "linear_conv_kernel_dim": 3}
 VISION = {"num_hidden_layers": 1, "hidden_size": 8, "num_attention_heads": 2}
 VISION |= {"intermediate_size": 8, "image_size": 8, "patch_size": 4}
 CASES = {
@@ -33,6 +35,7 @@ CASES = {
     "falcon": [{}, {"multi_query": False, "parallel_attn": False, "bias": True}],
     "llama": [GQA, SIZED | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}],
     "mistral": [WINDOW],
+    "ministral": [WINDOW, LISTED],
     "mixtral": [WINDOW | {"num_local_experts": 4}],
     "phi3": [GQA, WINDOW],
     "olmo2": [SIZED],
@@ -48,6 +51,16 @@ CASES = {
     "qwen3_moe": [
         GQA | MOE | {"num_experts": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
         QWEN | MOE | {"num_experts": 4},
+    ],
+    "qwen3_5_text": [
+        HYBRID | {"full_attention_interval": 3},
+        HYBRID | {"layer_types": ["full_attention"] + ["linear_attention"] * 5},
+    ],
+    "qwen3_5": [
+        {
+            "text_config": SMALL | HYBRID | {"model_type": "qwen3_5_text"},
+            "vision_config": {"depth": 1, "hidden_size": 8, "num_heads": 2, "intermediate_size": 8},
+        }
     ],
     "deepseek_v2": [MLA | {"q_lora_rank": None, "n_shared_experts": 2}],
     "deepseek_v3": [MLA | {"q_lora_rank": 14}],
@@ -84,6 +97,9 @@ def allocated(model, context):
             # Between steps a window holds one token less than it attends to.
             tokens = layer.keys.size(2) + layer.is_sliding
             held += tokens * (layer.keys[:, :, 0].numel() + layer.values[:, :, 0].numel())
+        elif model.config.model_type.startswith("qwen3_5"):
+            # Its convolution keeps one token more than the next step needs. The matrix is fp32.
+            held += layer.conv_states[0][..., 1:].numel() + 4 * layer.recurrent_states[0].numel()
     return held
 
 
@@ -116,6 +132,7 @@ def test_a_key_left_out_takes_the_default_of_transformers(family):
     wide |= {"num_key_value_heads": 2, "head_dim": 12, "use_sliding_window": True}
     wide |= {"sliding_window": 5, "max_window_layers": 4, "sliding_window_pattern": 3}
     wide = MLA | wide | {"n_layer": 3, "n_head": 4, "n_embd": 32, "multi_query": False}
+    wide |= {"full_attention_interval": 3}
     wide = {key: wide[key] for key in VERIFIED[family] - {"layer_types"}}
     for key in wide.keys() - SIZES - GPT2:
         given = {other: value for other, value in wide.items() if other != key}
