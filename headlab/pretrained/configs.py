@@ -145,7 +145,9 @@ def with_layers(config: ModelConfig, theirs: dict[str, Any], family: Family) -> 
     """A regular layout is built as `attn=` builds it, and so has the same name."""
     window = window_of(theirs, family, config.context)
     types = layer_types(theirs, family, config.layers, window)
-    full = {name: True for name in ("qk_norm", "gate") if name in family.abilities.always}
+    full: dict[str, Any] = {
+        name: True for name in ("qk_norm", "gate") if name in family.abilities.always
+    }
     if set(types) == {FULL}:
         return with_attention(config, "grouped", **full) if full else config
     kind, options = "grouped", {"window": window, **full}

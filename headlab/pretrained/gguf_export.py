@@ -9,8 +9,7 @@ from torch import Tensor
 
 from headlab.data import Tokenizer
 from headlab.errors import UserError
-from headlab.model import GPT, ModelConfig
-from headlab.model.rope import rotation
+from headlab.model import GPT, ModelConfig, RopeScaling
 
 from .configs import full_every
 from .families import WINDOW, Abilities
@@ -63,7 +62,7 @@ def export_gguf(model: GPT, tokenizer: Tokenizer, path: Path, dtype: str = "fp32
         add_hybrid(writer, config, layers)
         tensors = dict(as_qwen35(name, tensor, layers.delta) for name, tensor in tensors.items())
     if config.rope_scaling:
-        writer.add_tensor("rope_freqs.weight", rope_divisors(config).numpy())
+        writer.add_tensor("rope_freqs.weight", rope_divisors(config, config.rope_scaling).numpy())
     add_vocabulary(writer, tokenizer)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.layers)
     for name, tensor in tensors.items():
@@ -150,14 +149,12 @@ def as_qwen35(name: str, tensor: Tensor, sizes: dict[str, int]) -> tuple[str, Te
     return name.replace("dt_bias", "dt_proj.bias"), tensor[:, 0] if "conv1d" in name else tensor
 
 
-def rope_divisors(config: ModelConfig) -> Tensor:
-    """By how much each frequency is slowed, read off the angles at position 1."""
-    plain, scaled = (
-        torch.atan2(sin, cos).flatten()[config.rotary_dim // 2 :]
-        for scaling in (None, config.rope_scaling)
-        for cos, sin in [rotation(torch.ones(1, 1), config.rotary_dim, config.rope_base, scaling)]
-    )
-    return plain / scaled
+def rope_divisors(config: ModelConfig, scaling: RopeScaling) -> Tensor:
+    """By how much each frequency is slowed."""
+    frequencies = config.rope_base ** -(torch.arange(0, config.rotary_dim, 2) / config.rotary_dim)
+    turns = scaling.original_context * frequencies / (2 * torch.pi)
+    kept: Tensor = ((turns - scaling.low) / (scaling.high - scaling.low)).clamp(0, 1)
+    return (kept + (1 - kept) / scaling.factor).reciprocal()
 
 
 def arranged(model: GPT, vocab_size: int, family: str) -> dict[str, Tensor]:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from headlab.errors import UserError
-from headlab.model import BUILT_IN, ModelConfig
-from headlab.model.layout import Layout
+from headlab.model import BUILT_IN, GroupedAttention, ModelConfig
 
 from .configs import delta_sizes
 from .families import FEATURES, FULL, LINEAR, WINDOW, Abilities
@@ -52,7 +51,7 @@ def describe_layers(config: ModelConfig) -> Layers:
             types.append(LINEAR)
             sizes.append(delta_sizes(config, dict(spec.options)))
         else:
-            layouts.append(layout := Layout.of(config, layer))
+            layouts.append(layout := GroupedAttention.make_options(**spec.options).for_layer(layer))
             types.append(WINDOW if layout.window and layout.window < config.context else FULL)
     if any(layout.shares for layout in layouts):
         raise UserError(
