@@ -20,7 +20,7 @@ from .sources import Source, open_sources
 from .spool import SEPARATOR, Split, Spool
 from .tokenizer import CharTokenizer, Ids, Tokenizer
 
-VERSION = 2  # raise it when the same input would give other tokens
+VERSION = 3  # raise it when the same input would give other tokens
 BYTES_PER_TOKEN = 5  # read for each of `max_tokens`; fixed, so that all tokenizers share a split
 SAMPLE_BYTES = 2048  # of BPE training text for each token of the vocabulary
 _MARKERS = (

@@ -73,7 +73,7 @@ def find_files(pattern: str, notes: Notes) -> list[Path]:
 
 def note_strays(files: list[Path], notes: Notes) -> None:
     """A data set as it is downloaded has a README, and its splits side by side."""
-    cure = "a glob such as '**/train*' leaves it out"
+    cure = "a glob in data.path, such as '**/train*', leaves it out"
     about = [file for file in files if ABOUT.match(file.name)]
     if sum(format_of(file) != "text" for file in files) > (len(files) - len(about)) / 2:
         for file in about:

@@ -10,11 +10,12 @@ from typing import Any
 from .archives import BLOCK, File
 from .charset import BinaryFile, decode
 from .config import DataConfig
+from .conversations import is_chat
 from .csv_records import csv_records
 from .files import ABOUT, format_of, note_strays
 from .json_records import json_records
 from .messages import DataError, Notes
-from .records import Record, documents, is_record
+from .records import Record, documents, names_text
 from .spool import Document
 
 # What `save_to_disk` and `map` leave beside the rows.
@@ -89,7 +90,8 @@ def _has_records(file: File, config: DataConfig) -> bool:
         head = [row for _, row in islice(json_records(file, config, Notes()), 2)]
     except DataError:
         return False
-    return len(head) > 1 or any(isinstance(row, dict) and is_record(row, None) for row in head)
+    first = head[0] if head and isinstance(head[0], dict) else {}
+    return len(head) > 1 or names_text(first, None) or any(map(is_chat, first.values()))
 
 
 def _rows(file: File, kind: str) -> Iterator[Record]:

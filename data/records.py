@@ -35,8 +35,10 @@ def names_text(names: Iterable[str], column: str | None) -> bool:
 
 
 def is_record(row: Mapping[str, Any], column: str | None) -> bool:
+    """As against a wrapper around records, which may have a `from` and a `content` as turns do."""
     named = names_text((key for key, value in row.items() if isinstance(value, str)), column)
-    return named or bool(turns_of(_folded(row)))
+    chat = any(turn["role"] in ("user", "assistant") for turn in turns_of(_folded(row)))
+    return named or (chat and (not column or names_text(row, column)))
 
 
 def is_prose(values: Iterable[Any]) -> bool:
@@ -60,10 +62,8 @@ def documents(
         if isinstance(value, dict):
             if column is None:
                 raise DataError(f"{where}: an object among strings.")
-            row, value = (
-                value,
-                value[column] if column in value else _folded(value).get(fold(column)),
-            )
+            row = value
+            value = row[column] if column in row else _folded(row).get(fold(column))
         elif isinstance(value, Number):
             raise DataError(f"{where}: a number is not a record or a text.")
         document: Document
@@ -76,7 +76,7 @@ def documents(
                 f"{where}: found type {type(value).__name__}, not text. "
                 "Set data.column to a column of strings."
             )
-        elif not wanted and (turns := turns_of(_folded(row))):
+        elif not (wanted or names_text(row, column)) and (turns := turns_of(_folded(row))):
             document = Conversation(turns, where)
         else:
             notes.add("skipped {n} record{s} with no text", f"{name}, {unit} {number:,}")
@@ -115,8 +115,9 @@ def _choose(rows: Sequence[dict[str, Any]], source: str, wanted: str | None, not
     whole = ["text"] if any(turns_of(_folded(row)) for row in rows) else []
     found = (
         [c for c in columns if fold(c) == "text"]
-        or (chats and (whole or chats))
         or [c for c in prose if fold(c) in TEXT_NAMES]
+        or [c for c in strings if fold(c) in ("content", "body") and not prose]
+        or (chats and (whole or chats))
         or (any(fold(c) in FIELDS for c in prose) and whole)
         or prose
         or whole

@@ -36,6 +36,10 @@ RECORDS = [
     ({"input": "a1", "output": "b2", "review": "It was a fine day"}, "It was a fine day"),
     ({"Question": ASK, "Answer": REPLY}, PLAIN),
     ({"instruction": ASK, "output": REPLY, "text": "As it was given"}, "As it was given"),
+    ({"messages": TURNS, "content": "As it was given"}, "As it was given"),
+    ({"question": ASK, "answer": REPLY, "article": "As it was given"}, "As it was given"),
+    ({"prompt": "Hi", "response": "Ho", "content": "Short"}, "Short"),
+    ({"code": "en", "messages": TURNS}, PLAIN),
 ]
 
 
@@ -60,6 +64,20 @@ def test_the_column_decides_and_mixed_records_are_all_read(tmp_path):
     assert read(path, column="chosen") == [PLAIN] * 2
     write(path, lines([{"messages": TURNS}] * 30 + [{"text": "Plain"}]))
     assert read(path) == [PLAIN] * 30 + ["Plain"]
+
+
+def test_what_only_resembles_a_conversation_is_not_read_as_one(tmp_path):
+    path = write(tmp_path / "a.csv", f"text,question,answer\nKept,a,b\n,{ASK},{REPLY}\n")
+    assert read(path) == ["Kept"]
+    mail = [{"from": "Ann", "content": ASK}, {"from": "Bo", "content": REPLY}]
+    assert read(write(tmp_path / "a.json", json.dumps({"data": mail}))) == [ASK, REPLY]
+    path = write(tmp_path / "a.json", json.dumps({"messages": TURNS}))
+    assert read(path, column="content") == [ASK, REPLY]
+    assert read(path, column="messages") == [PLAIN]
+    tree = {"a.py": "a", "b.py": "b", "build.json": '{"input": "src", "output": "dist"}'}
+    for name, text in tree.items():
+        write(tmp_path / "tree" / name, text)
+    assert read(tmp_path / "tree") == [*tree.values()]
 
 
 CHATML = (

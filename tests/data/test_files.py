@@ -111,7 +111,11 @@ def test_any_records_are_read_back(tmp_path, monkeypatch, texts):
 @pytest.mark.parametrize(
     ("name", "content", "expected", "note"),
     [
+        ("a.txt", "café".encode("cp1252"), ["café"], "Windows-1252"),
+        # Both code pages have é at the same place, and one word does not tell them apart.
+        ("a.txt", b"a\n" * 600_000 + b"\xe9t\xe9\n", ["a\n" * 600_000 + "été\n"], "Windows-125"),
         ("a.txt", FRENCH.encode("cp1252"), [FRENCH], "Windows-1252"),
+        ("a.txt", ("1,2\n" * 9999 + RUSSIAN).encode("cp1251"), ["1,2\n" * 9999 + RUSSIAN], "1251"),
         ("a.txt", LATE.encode("cp1252"), [LATE], "Windows-1252"),
         ("a.txt", RUSSIAN.encode("utf-16-le"), [RUSSIAN], "utf-16-le"),
         ("a.txt", RUSSIAN.encode("iso8859-5"), [RUSSIAN], "iso8859-5"),
@@ -135,7 +139,7 @@ def test_any_records_are_read_back(tmp_path, monkeypatch, texts):
         ("a.tsv", 'id\ttext\n1\t"No" she said\n', ['"No" she said'], "quotes"),
         ("a.jsonl", '{"text":null}\n{"id":1}\n{"text":1.50}', ["1.50"], "2 records with no text"),
     ],
-    ids=range(18),
+    ids=range(21),
 )
 def test_a_guess_or_an_omission_gets_one_line(tmp_path, capsys, name, content, expected, note):
     assert read(write(tmp_path / name, content)) == expected
@@ -181,6 +185,7 @@ BAD = {
     "noise.csv": (NOISE, "binary"),
     "zeros.txt": (bytes(500), "binary"),
     "numbers.bin": (b"".join(n.to_bytes(2, "little") for n in range(127)), "binary"),
+    "bengali.txt": ("আমি গান গাই\n".encode("utf-16-le"), "not recognised.*UTF-8"),
     "paper.pdf": ("%PDF-1.7\n", "binary"),
     "cut.txt": ("日本語".encode()[:-1], "truncated"),
     "cut-early.txt": ("日本語".encode()[:-2], "truncated"),
@@ -283,8 +288,11 @@ def test_read_text_puts_a_blank_line_between_documents(tmp_path):
         "# coding: cp037\nprint(1)\n",
         "The door was open when we came.\0\nNobody had locked it since May.\n",
         "A NUL\0 here, and far below" + " so much more" * 200_000 + " an é.",
+        "BMW\0 makes cars.\n",
+        "\x1b[31merror\x1b[0m: it failed\n" * 99 + "\0\0",
+        "BMW " * (archives.BLOCK // 4 - 1) + "an 日本 across two blocks",
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_utf8_that_looks_like_something_else_stays_utf8(tmp_path, capsys, text):
     assert read(write(tmp_path / "a.txt", text)) == [text]
@@ -294,6 +302,18 @@ def test_utf8_that_looks_like_something_else_stays_utf8(tmp_path, capsys, text):
 def test_a_byte_order_mark_overrules_the_setting(tmp_path):
     for encoding in ("utf-8-sig", "utf-16", "utf-32"):
         assert read(write(tmp_path / "a.txt", TEXT.encode(encoding)), encoding="cp1251") == [TEXT]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("আমি গান গাই\n", "utf-16-le"), ("OTTO: Grüß dich.\n", "cp1252"), (FRENCH, "mac-roman")],
+    ids=range(3),
+)
+def test_the_setting_reads_what_chardet_cannot_and_leaves_binary_out(tmp_path, text, encoding):
+    write(tmp_path / "a.txt", text.encode(encoding))
+    if encoding != "utf-16-le":  # under which any bytes may be text
+        write(tmp_path / "logo.png", NOISE)
+    assert read(tmp_path, encoding=encoding) == [text]
 
 
 def test_plain_utf8_loads_no_library_to_read_it(tmp_path):

@@ -101,6 +101,11 @@ def test_a_faulty_file_is_refused_with_its_line(read, text, message):
         read(text)
 
 
+def test_a_latin_1_file_is_read(read):
+    (words,) = read(conllu("1 café 2 nsubj, 2 b 0 root"), "latin-1")
+    assert [word.form for word in words] == ["café", "b"]
+
+
 def test_a_treebank_has_a_size_limit(read, monkeypatch):
     monkeypatch.setattr("headlab.heads.conllu.SIZE_LIMIT", 1000)
     with pytest.raises(UserError, match="limit of 1,000 characters"):
