@@ -22,7 +22,8 @@ def decode(file: File, chosen: str | None, notes: Notes) -> Iterator[str]:
     encoding, line = "", 1
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     for block, ahead in pairwise(chain(file.blocks(), [b""])):
-        if not encoding or (encoding == "ascii" != chosen and not block.isascii()):
+        # ASCII says nothing of the encoding, so the first block with anything else settles it.
+        if not encoding or (encoding == "ascii" and not block.isascii()):
             encoding = _encoding(file, block, ahead, chosen, notes)
             characters = codecs.getincrementaldecoder(encoding)()
         try:
@@ -45,7 +46,8 @@ def decode(file: File, chosen: str | None, notes: Notes) -> Iterator[str]:
 
 def _encoding(file: File, block: bytes, ahead: bytes, chosen: str | None, notes: Notes) -> str:
     found = _detect(block, ahead)
-    if chosen and found not in _MARKED and (found or 0 not in block or 0 in "a".encode(chosen)):
+    text = found or b"\0" not in block  # the setting does not make text of an image
+    if chosen and found not in _MARKED and (text or "a".encode(chosen) != b"a"):
         if found == "utf-8" != codecs.lookup(chosen).name:
             notes.add(f"looks like UTF-8, but is read as data.encoding={chosen}", file.path.name)
         return chosen
@@ -65,7 +67,8 @@ def _detect(block: bytes, ahead: bytes) -> str | None:
     data, head = block + ahead, block[:8192]
     # What starts as UTF-8 is UTF-8. chardet takes "BMW…" for a bitmap and a coloured log for
     # binary, and garbles a whole file over one bad byte. UTF-16, ISO-2022 and PDF go to it anyway.
-    if head.count(0) <= 1 + len(head) / 100 and not re.search(rb"\A%PDF-|\x1b\$[@B(]", block):
+    few_nuls = head.count(0) <= 1 + len(head) * (0.01 if block.isascii() else 0.04)
+    if few_nuls and b"\x1b$" not in block and not block.startswith(b"%PDF-"):
         if block.isascii():
             return "ascii"
         start = len(block) - len(block.lstrip(bytes(range(128))))

@@ -291,8 +291,9 @@ def test_read_text_puts_a_blank_line_between_documents(tmp_path):
         "BMW\0 makes cars.\n",
         "\x1b[31merror\x1b[0m: it failed\n" * 99 + "\0\0",
         "BMW " * (archives.BLOCK // 4 - 1) + "an 日本 across two blocks",
+        "Café crème, s’il vous plaît\0" * 200,
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_utf8_that_looks_like_something_else_stays_utf8(tmp_path, capsys, text):
     assert read(write(tmp_path / "a.txt", text)) == [text]
