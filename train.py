@@ -54,7 +54,7 @@ def train(job: "Job", callbacks: Sequence[Any] = (), loggers: Sequence[Any] = ()
             *(LogMetrics(), SampleTable(corpus, record.wandb, throughput), ProgressLine()),
             *callbacks,
         ],
-        logger=record.loggers,  # those given, W&B and metrics.csv
+        logger=record.loggers,  # those given, metrics.csv and W&B
         **trainer_options(job, model, callbacks),  # DDP or FSDP, and what Lightning leaves to us
     )
     resume_at(trainer, start.step)

@@ -1,6 +1,7 @@
 """The one place that chooses a device, and what is known of each."""
 
 import os
+import re
 import sys
 import warnings
 from functools import cache
@@ -46,9 +47,9 @@ def cuda_cards() -> int:
     with warnings.catch_warnings(action="ignore"):  # torch's own run to a screenful
         count = torch.cuda.device_count()
         try:
-            if count:  # a rank tries its own card, or each would leave a context on the first
-                rank = int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0)))
-                torch.ones(1, device=f"cuda:{rank % count}").add_(1).item()
+            if count:  # no kernel is tried, which would leave a context on the card
+                torch.cuda.init()
+                require_kernels(*torch.cuda.get_device_capability())
         except (RuntimeError, AssertionError) as error:
             cause = str(error).strip().partition("\n")[0].partition(". ")[0]
             print(
@@ -58,6 +59,16 @@ def cuda_cards() -> int:
             )
             return 0
     return count
+
+
+def require_kernels(major: int, minor: int) -> None:
+    """Machine code (sm_) runs within its major version, and PTX (compute_) on any later card."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if built and not any(
+        (int(a), int(b)) <= (major, minor) and (form == "compute" or int(a) == major)
+        for form, a, b in built
+    ):
+        raise RuntimeError(f"this PyTorch has no kernels for compute capability {major}.{minor}")
 
 
 def has_bf16(device: torch.device | str) -> bool:

@@ -49,7 +49,7 @@ def read_mapping(path: Path, parse: Callable[[bytes], Any] = yaml.safe_load) -> 
         raise UserError(f"{path} cannot be read ({error.strerror})") from error
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         cause = " ".join(str(error).split())[:120]
-    raise UserError(f"{path} is damaged: {cause}")
+    raise UserError(f"{path} is damaged ({cause})")
 
 
 @dataclass(frozen=True)

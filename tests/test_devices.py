@@ -28,6 +28,17 @@ def test_a_card_that_cannot_start_gives_one_line_and_the_cpu(monkeypatch, capsys
 
 
 @pytest.mark.parametrize(
+    ("capability", "cards"), [((7, 0), 0), ((7, 5), 1), ((8, 9), 1), ((11, 0), 0), ((13, 0), 1)]
+)
+def test_a_card_counts_if_torch_has_kernels_for_it(monkeypatch, capability, cards):
+    built = ["sm_75", "sm_80", "sm_90a", "sm_120", "compute_120"]
+    answers = {"device_count": 1, "init": None, "get_arch_list": built}
+    for name, answer in (answers | {"get_device_capability": capability}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
+    assert devices.cuda_cards.__wrapped__() == cards
+
+
+@pytest.mark.parametrize(
     ("width", "head_dim", "expected"), [(128, 64, "cpu"), (768, 48, "cpu"), (768, 64, "mps")]
 )
 def test_a_mac_takes_mps_only_where_it_suits(monkeypatch, width, head_dim, expected):

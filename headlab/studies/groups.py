@@ -153,14 +153,13 @@ def head_name(group: Group, groups: Sequence[Group]) -> str:
     own, every = group.settings, [other.settings for other in groups]
     keys = differing(groups)
     derived = (s.get("head_dim", 0) * s.get("heads", 0) == s.get("model.width") for s in every)
-    same_kind = [other for other in groups if other.kind == group.kind]
-    sizes = ("heads", "kv_heads", "head_dim")
-    alike = [g for g in same_kind if all(g.settings.get(key) == own.get(key) for key in sizes)]
+    sizes = ("attn.kind", "heads", "kv_heads", "head_dim")
+    alike = [g for g in groups if all(g.settings.get(key) == own.get(key) for key in sizes)]
+    unusual = group.kind == "mla" and "-c" in str(group.first.summary.get("head_config"))
     told = {
-        "kv_heads": group.kind == "gqa"
-        or (group.kind not in ("mha", "mqa") and "kv_heads" in differing(same_kind)),
+        "kv_heads": group.kind not in ("mha", "mqa"),
         "head_dim": "head_dim" in keys and not all(derived),
-        **{key: key in differing(alike) for key in ("attn.latent_dim", "attn.rope_dim")},
+        **{key: unusual or key in differing(alike) for key in ("attn.latent_dim", "attn.rope_dim")},
         "attn.kind": False,
     }
     spelled = [key for key in own if is_layout_key(key) and told.get(key, key in keys)]

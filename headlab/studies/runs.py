@@ -92,7 +92,12 @@ def read_run(folder: RunFolder) -> Run:
             return Run(folder.path, {}, {}, f"config.yaml has {key}: {config[key]}, not a number")
     # As text, since groups are found by hashing their settings.
     config |= {k: json.dumps(v, default=str) for k, v in config.items() if isinstance(v, list)}
-    return Run(folder.path, config, summary, problem_of(summary) if summary else "no summary.json")
+    return Run(
+        folder.path,
+        config,
+        summary,
+        problem_of(summary) if summary else "summary.json cannot be read",
+    )
 
 
 def problem_of(summary: Mapping[str, Any]) -> str | None:

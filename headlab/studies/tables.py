@@ -165,7 +165,11 @@ def legend(result: Comparison) -> list[str]:
             f"Difference: from {result.baseline.name}, seed by seed. These intervals hold all "
             f"together at {LEVEL}{swept}."
         )
-    return [*lines, "FLOPs: one forward pass. Cache: all layers, at 16 bits.", *result.notes]
+    return [
+        *lines,
+        "FLOPs: one forward pass. Cache: all layers, at 16 bits, over the training context.",
+        *result.notes,
+    ]
 
 
 def as_text(result: Comparison, commands: Sequence[str]) -> str:

@@ -112,13 +112,13 @@ def plan_jobs(command: Command, in_process: bool = False) -> tuple[list["Job"], 
         configs = [compose(command.config_name, task) for task in tasks] if sweeping else [shared]
         flats = [to_flat(config) for config in configs]
         # Only a run that starts from a model needs to know what was left at its default.
-        loads = any(f["resume"] or f["init"] or f["on_existing"] == "resume" for f in flats)
+        loads = any(flat["resume"] or flat["init"] for flat in flats)
         defaults = to_flat(compose("config")) if loads else None
 
     out = output_folder(shared, "sweep" if sweeping else "run")
     sweep = sweep_folder(out, shared.study) if sweeping else None
     # A cluster's nodes may have devices and files that this machine lacks.
-    local = "submitit" not in shared.hydra.launcher._target_
+    local = not sweeping or "submitit" not in shared.hydra.launcher._target_
     swept = [key for key, override in last.items() if override.is_sweep_override()]
     requests = [
         Request(flat | {"out": out}, task, defaults, command.typed, sweep, swept, local, in_process)

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
+from headlab import checkpoint
 from headlab.errors import UserError
 from headlab.layouts import is_layout_key
 from headlab.model import ModelConfig
@@ -25,7 +26,7 @@ class Request:
 
     flat: Flat
     overrides: list[str]
-    defaults: Flat | None  # conf/config.yaml's, where the run starts from a model
+    defaults: Flat | None  # conf/config.yaml's, where the run has resume= or init=
     command: list[str]
     sweep: Path | None
     swept: Sequence[str]  # the keys that vary in the sweep
@@ -81,10 +82,8 @@ def plan_job(request: Request) -> Job:
         typed = [key for key in spelled if {key, key.removesuffix(".kind")} & request.typed.keys()]
         resume.refuse_changes(f"layout={flat['layout']}", spelled, flat, typed, "Keep one of them")
         flat, chosen = flat | spelled, chosen | spelled.keys()
-    if flat["on_existing"] == "resume" and not (flat["resume"] or request.sweep):
-        if not flat["out"]:
-            raise UserError("on_existing=resume needs out=, so that a repeat finds the same folder")
-        flat["resume"] = flat["out"] if RunFolder(Path(flat["out"])).holds_run() else None
+    if flat["on_existing"] == "resume" and not (flat["out"] or flat["resume"]):
+        raise UserError("on_existing=resume needs out=, so that a repeat finds the same folder")
     if flat["resume"] and request.sweep:
         raise UserError("resume= takes one run. To resume a sweep, repeat it with its out=")
     if flat["resume"]:
@@ -137,7 +136,9 @@ def fill_schedule(settings: Settings) -> Settings:
 
 def planned_config(settings: Settings) -> ModelConfig:
     """The model's shape before the tokenizer is made. An impossible one ends here."""
-    if settings.init and not settings.resume:
+    if settings.resume and (last := Path(settings.resume, "last.ckpt")).exists():
+        return checkpoint.read_config(last)
+    if settings.init:
         return resume.inspect_model(settings.init)[0]
     vocab_size = VOCAB_SIZES.get(settings.tokenizer.kind, settings.tokenizer.vocab_size)
     config = shape.model_config(settings, vocab_size)
@@ -153,7 +154,7 @@ def place(settings: Settings, request: Request) -> Settings:
     extras = [
         f"{key.rpartition('.')[2]}-{Path(request.typed[key]).name}"
         for key in request.swept
-        if key in ("head_dim", "attn.latent_dim", "attn.rope_dim")
+        if key in ("head_dim", "attn.kind", "attn.latent_dim", "attn.rope_dim")
         or not (is_layout_key(key) or key in ("layout", "seed"))
     ]
     name = re.sub(r"[^\w.-]+", "_", "-".join([name, *extras, f"seed{settings.seed}"]))
@@ -188,7 +189,7 @@ def check_together(jobs: list[Job]) -> list[Job]:
             raise UserError(
                 f"two runs would share {job.folder.path}. Give their inputs other names"
             )
-        if job.sweep and job.folder.holds_run():
+        if job.may_resume and not job.settings.resume and job.folder.holds_run():
             resume.require_same_run(job.folder, job.settings, job.local)
     return list(owners.values())
 

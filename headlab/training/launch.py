@@ -15,7 +15,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from headlab.errors import UserError, is_user_error, lasting_output, terminal
 from headlab.wording import command_line, offline_hint, short_path
@@ -48,7 +48,7 @@ def launch(train: Train, after_study: Callable[[list[str]], None]) -> None:
             register_schema()
             return hydra.main("pkg://headlab.conf", "config", "1.3")(refuse_flags)()  # type: ignore[no-any-return]
         with lasting_output(), hydra_session(command) as command:
-            if args.cfg and not command.sweeping:
+            if args.cfg and not args.multirun:
                 with hydra_errors():
                     shown = args.cfg, args.package, args.resolve
                     return running_hydra().show_cfg(command.config_name, command.overrides, *shown)  # type: ignore[no-any-return]
@@ -57,9 +57,14 @@ def launch(train: Train, after_study: Callable[[list[str]], None]) -> None:
             jobs, config = plan_jobs(command)
             if args.cfg:
                 return print(*(" ".join(job.overrides) for job in jobs), sep="\n")
-            succeeded = run_all(train, jobs, config)
             if jobs[0].sweep:
-                close_sweep(jobs, all(succeeded), after_study)
+                close_sweep(jobs, run_sweep(train, jobs, config), after_study)
+            elif needs_hydra(config):
+                running_hydra().run(
+                    command.config_name, lambda _: run(train, jobs[0]), command.overrides
+                )
+            else:
+                run(train, jobs[0])
 
 
 def refuse_flags(config: DictConfig) -> None:
@@ -84,31 +89,33 @@ def quick_imports() -> Iterator[None]:
             gc.enable()
 
 
-def run_all(train: Train, jobs: list["Job"], config: DictConfig) -> list[bool]:
-    """Whether each job succeeded. Hydra runs them when it was given a launcher or callbacks."""
+def run_sweep(train: Train, jobs: list["Job"], config: DictConfig) -> bool:
+    """Whether all jobs succeeded. Hydra runs them when it was given a launcher or callbacks."""
+    folder, hydras = jobs[0].folder.path.parent, config.hydra
+    folder.mkdir(parents=True, exist_ok=True)
+    hydras.sweep.dir = str(folder).replace("${", "\\${")
+    OmegaConf.save(config, folder / "multirun.yaml")
     if not needs_hydra(config):
-        return [run(train, job) for job in jobs]
+        return all([run(train, job) for job in jobs])  # noqa: C419  # a failure stops no other
     from hydra._internal.callbacks import Callbacks
 
     from .ranks import python_path
 
     os.environ.update(python_path())  # for a cluster's jobs
-    hooks, name = Callbacks(config), config.hydra.job.config_name
-    context = HydraContext(running_hydra().config_loader, hooks)
-    folder = str(jobs[0].sweep or ".")
-    config.hydra.sweep.dir = folder.replace("${", "\\${")
+    hooks = Callbacks(config)
     launcher = Plugins.instance().instantiate_launcher(
-        hydra_context=context, task_function=partial(run_numbered, train, jobs), config=config
+        hydra_context=HydraContext(running_hydra().config_loader, hooks),
+        task_function=partial(run_numbered, train, jobs),
+        config=config,
     )
-    start, end = hooks.on_run_start, hooks.on_run_end
-    if jobs[0].sweep:
-        start, end = hooks.on_multirun_start, hooks.on_multirun_end
-    start(config=config, config_name=name)
     # The launcher adds the hydra.* overrides itself.
     tasks = [[word for word in job.overrides if not is_hydras(word)] for job in jobs]
-    results = [result.return_value for result in launcher.launch(tasks, initial_job_idx=0)]
-    end(config=config, config_name=name)
-    return results
+    results, size = [], hydras.sweeper.get("max_batch_size") or len(tasks)
+    hooks.on_multirun_start(config=config, config_name=hydras.job.config_name)
+    for first in range(0, len(tasks), size):
+        results += [job.return_value for job in launcher.launch(tasks[first : first + size], first)]
+    hooks.on_multirun_end(config=config, config_name=hydras.job.config_name)
+    return all(results)
 
 
 def is_hydras(override: str) -> bool:

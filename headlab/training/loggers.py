@@ -1,4 +1,4 @@
-"""Where the metrics go: metrics.csv, W&B and the terminal. None of it can end a run's training."""
+"""Where the metrics go: metrics.csv, W&B and the terminal. Each comes after the step's save."""
 
 import sys
 import time
@@ -14,6 +14,7 @@ from tqdm import tqdm
 from headlab.data import Corpus
 from headlab.model import GPT, Generation, Sampling
 from headlab.run_folder import RunFolder
+from headlab.speed import eager_step
 
 from .callbacks import StepCallback, Throughput, is_logged
 from .module import LanguageModel
@@ -35,7 +36,7 @@ class LogMetrics(StepCallback):
 class MetricsFile(Logger):
     """metrics.csv. Lightning's CSVLogger starts a new file when a run resumes."""
 
-    name, version = "headlab", None
+    name = version = ""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -51,7 +52,7 @@ class MetricsFile(Logger):
 class WandbRun(Logger):
     """One W&B run. If W&B fails, as it does when a cluster signals its process, logging stops."""
 
-    name, version = "wandb", None
+    name = version = ""
 
     def __init__(self, settings: Wandb, folder: Path, run_id: str) -> None:
         self.settings, self.folder, self.run_id = settings, folder, run_id
@@ -136,7 +137,11 @@ class SampleTable(StepCallback):
         # With generators of its own, so the run's random numbers are left alone.
         sampling, size = Sampling(temperature=0.8, top_k=40), self.tokenizer.vocab_size
         steps = []
-        for tokens in Generation(model, self.prompts, SAMPLE_TOKENS, sampling, vocab_size=size):
+        # The plain step, since no deadline could cut the recording of a CUDA graph short.
+        made = Generation(
+            model, self.prompts, SAMPLE_TOKENS, sampling, vocab_size=size, make_step=eager_step
+        )
+        for tokens in made:
             steps.append(tokens.values())
             if len(steps) >= 4 and time.perf_counter() > deadline:
                 break

@@ -25,6 +25,7 @@ from headlab.wording import IN_CHECKOUT, short_path
 
 from .hardware import find_cluster, find_hardware, is_first_rank
 from .job import Job, planned_config
+from .resume import require_same_run
 
 GRACE_SECONDS = 15  # for the other ranks to end by themselves after one has failed
 RANK_PROGRAM = f"from headlab.train import train; import {__name__} as ranks; ranks.serve(train)"
@@ -50,13 +51,15 @@ def python_path() -> dict[str, str]:
 
 
 def run_job(train: Callable[[Job], object], job: Job) -> None:
+    if not job.local:  # a cluster's job, now on its node
+        load_plugins()
+        if job.folder.holds_run():
+            require_same_run(job.folder, job.settings, local=True)
+        hardware = find_hardware(job.settings, planned_config(job.settings))
+        job = replace(job, hardware=hardware, local=True)
     if job.sweep and job.folder.read_summary().get("status") == "finished":
         print(f"{short_path(job.folder.path)} is finished: skipped")
         return
-    if not job.local:  # a cluster's job, now on its node
-        load_plugins()
-        hardware = find_hardware(job.settings, planned_config(job.settings))
-        job = replace(job, hardware=hardware, local=True)
     if job.hardware.ranks > 1 and not find_cluster():
         spawn(job)
         return

@@ -31,6 +31,7 @@ from .ranks import exit_by
 from .shape import head_config
 from .start import Start
 
+REPLACED = ("out=", "hydra.sweep.dir=", "train.stop_after=")  # in the command that resumes a sweep
 IN_WANDB_CONFIG = ("head_config", "params", "kv_elements_per_token", "data_hash")
 IN_WANDB_SUMMARY = (
     *("status", "val_loss", "val_bpb", "params", "flops_per_token", "train_flops"),
@@ -53,7 +54,7 @@ class RunRecord:
         self.job, self.start, self.module = job, start, module
         self.stop, self.checkpoints, self.folder = stop, checkpoints, job.folder
         self.wandb = WandbRun(job.settings.wandb, job.folder.path, checkpoints.wandb_id)
-        self.loggers = [*loggers, *([self.wandb, MetricsFile(job.folder)] * is_first_rank())]
+        self.loggers = [*loggers, *([MetricsFile(job.folder), self.wandb] * is_first_rank())]
         self.summary = facts(job, module) | {"wandb_id": checkpoints.wandb_id}
         self.summary["command"] = job.folder.read_summary().get("command", job.command)
 
@@ -63,10 +64,9 @@ class RunRecord:
             return
         with ExitStack() as held:
             held.enter_context(self.folder.lock())
-            if not self.start.resuming:
-                self.folder.refuse_overwrite()
-            self.folder.rewind_metrics(self.start.step, self.start.saved.get("metrics"))
+            self.start.require_current()
             self.folder.write_settings(asdict(self.job.settings))
+            self.folder.rewind_metrics(self.start.step, self.start.saved.get("metrics"))
             self.update("running")
             print(opening(self.job, self.start, self.summary), flush=True)
             config, name = wandb_config(self.job, self.summary), self.summary["head_config"]
@@ -199,9 +199,7 @@ def closing(job: Job, summary: dict[str, Any], stopped: bool) -> str:
     if stopped:
         arguments = [f"resume={folder}"]
         if job.sweep:
-            kept = [
-                word for word in job.command if not word.startswith(("out=", "train.stop_after="))
-            ]
+            kept = [word for word in job.command if not word.startswith(REPLACED)]
             arguments = [*kept, f"out={short_path(job.sweep)}"]
         return (
             f"Saved at step {summary['steps']:,}. To resume:\n  {command_line('train', *arguments)}"
@@ -223,8 +221,11 @@ def short_sample(job: Job) -> str:
     model, tokenizer = checkpoint.load(job.folder.path)
     sampling = Sampling(temperature=0.8, top_k=40, seed=job.settings.seed)
     prompt = [tokenizer.eot_id if tokenizer.start_id is None else tokenizer.start_id]
-    steps = Generation(model, [prompt], 64, sampling, vocab_size=tokenizer.vocab_size)
-    return tokenizer.decode(step[0] for step in steps).strip("\n")
+    try:
+        steps = Generation(model, [prompt], 64, sampling, vocab_size=tokenizer.vocab_size)
+        return tokenizer.decode(step[0] for step in steps).strip("\n")
+    except Exception as error:  # a new kind of attention may train before it can decode
+        return f"(sampling failed: {error!r})"
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

@@ -59,9 +59,7 @@ def resumed_settings(flat: Flat, chosen: set[str]) -> Flat:
         raise UserError(f"{path}/config.yaml has an unknown key or a wrong type: {error}") from None
     # Among the fixed keys, null only asks for the derived value, which the run has.
     given = {k: flat[k] for k in chosen if flat[k] is not None or k.startswith(MAY_CHANGE)}
-    if before["init"]:  # its model fixed these, and `model=` on the command line named defaults
-        given = {key: value for key, value in given.items() if key not in ("init", "model.name")}
-    fixed = [key for key in fixed_keys(given) if key != "train.steps"]
+    fixed = [key for key in fixed_keys(given) if key not in ("train.steps", "init")]
     cure = "Leave that out to resume, or start a new run from these weights with init="
     refuse_changes(f"the run in {path}", before, given, fixed, cure)
     now = {"out": str(path), "resume": str(path), "train.stop_after": flat["train.stop_after"]}
@@ -100,7 +98,7 @@ def init_settings(flat: Flat, chosen: set[str]) -> Flat:
 
 
 def require_same_run(folder: RunFolder, settings: Settings, local: bool) -> None:
-    """For a sweep that is repeated. A finished run is skipped, so its text is checked here."""
+    """For a command that is repeated. A finished run is skipped, so its text is checked here."""
     before, now, cure = saved_settings(folder), flatten(asdict(settings)), "Give a new out="
     keys = [*fixed_keys(before, now), *(key for key in now if key.startswith("data."))]
     refuse_changes(f"the run in {folder.path}", before, now, keys, cure)

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from headlab.errors import UserError
-from headlab.layouts import layout_name, parse_layout
+from headlab.layouts import LETTERS, layout_name, parse_layout
 from headlab.model import (
     ModelConfig,
     attention_class,
@@ -30,7 +30,10 @@ LATENT_SIZES = ("latent_dim", "rope_dim")  # MLA's, which `ModelConfig` holds it
 
 def option_defaults(kind: str) -> dict[str, Any]:
     options = attention_class(CLASSES.get(kind, kind)).Options
-    return {option.name: option.default for option in fields(options)}
+    defaults = {option.name: option.default for option in fields(options)}
+    if taken := defaults.keys() & {"kind", *LETTERS.values()}:
+        raise UserError(f"attn={kind} has an option {taken.pop()!r}, which names use. Rename it")
+    return defaults
 
 
 def typed_options(kind: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -60,8 +63,14 @@ def layout_settings(name: str) -> Flat:
 
 def options_of(settings: Settings) -> dict[str, Any]:
     """The `attn.*` settings that belong to the kind's class."""
-    others = ("kind", *LATENT_SIZES) if settings.attn["kind"] == "mla" else ("kind",)
-    return {k: v for k, v in settings.attn.items() if k not in others and v is not None}
+    kind = settings.attn["kind"]
+    others, own = ("kind", *LATENT_SIZES) if kind == "mla" else ("kind",), option_defaults(kind)
+    nullable = own.keys() - LATENT_SIZES  # elsewhere null says that the key is not meant
+    return {
+        k: v
+        for k, v in settings.attn.items()
+        if k not in others and (v is not None or k in nullable)
+    }
 
 
 def fill_heads(settings: Settings) -> Settings:

@@ -22,10 +22,19 @@ class Start:
     model: GPT | None = None
     tokenizer: Tokenizer | None = None
     saved: dict[str, Any] = field(default_factory=dict)  # the `training` part of last.ckpt
+    stamp: int | None = None  # of last.ckpt, before it was read
 
     @property
     def step(self) -> int:
         return int(self.saved["progress"]["step"]) if self.saved else 0
+
+    def require_current(self) -> None:
+        """Under the folder's lock, which is taken only once the data is ready."""
+        folder, last = self.job.folder, self.job.folder.path / "last.ckpt"
+        if not self.resuming:
+            folder.refuse_overwrite()
+        if self.stamp != (last.stat().st_mtime_ns if last.exists() else None):
+            raise UserError(f"another process has just saved to {folder.path}. Repeat the command")
 
     def check(self, corpus: Corpus) -> None:
         settings, folder = self.job.settings, self.job.folder.path
@@ -56,14 +65,14 @@ def find_start(job: Job) -> Start:
 
 
 def last_checkpoint(job: Job, last: Path) -> Start:
-    contents = checkpoint.read(last)
+    stamp, contents = last.stat().st_mtime_ns, checkpoint.read(last)
     model, tokenizer = checkpoint.unpack(contents, last)
     if not (saved := contents.get("training")):
         raise UserError(f"{last} holds weights alone. Start a new run from it with init=")
     before, now = flatten(saved["settings"]), flatten(asdict(job.settings))
     keys = [key for key in fixed_keys(before, now) if key != "train.steps"]
     refuse_changes(str(last), before, now, keys, "Restore config.yaml")
-    start = Start(job, True, model, tokenizer, saved)
+    start = Start(job, True, model, tokenizer, saved, stamp)
     if job.last_step < start.step + (not saved["progress"].get("val_is_final")):
         raise UserError(
             f"{job.folder.path} is already at step {start.step}: "

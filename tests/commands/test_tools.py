@@ -100,13 +100,13 @@ def test_nothing_is_made_on_the_default_device(block):
 def test_other_kinds_are_declined_by_what_reads_weights_and_run_by_the_rest(run, kind):
     save(model := random_model(kind))
     for command in WRITERS:
-        with pytest.raises(UserError, match=f"only plain MHA.*{kind}"):
+        with pytest.raises(UserError, match=f"knows? only .*MHA.*{kind}"):
             run(command)
     assert not Path("new").exists()
     ids = random_ids(2, 9)
     calls = {attention_patterns: ids, head_importance: ids, remove_heads: [], regroup.convert: 1}
     for function, argument in calls.items():
-        with pytest.raises(UserError, match="only plain MHA"):
+        with pytest.raises(UserError, match=r"knows? only .*MHA"):
             function(model, argument)
     assert run(evaluate)["loss"] == pytest.approx(
         mean_loss(model, list(Path("text.txt").read_bytes()[:65]), 32), abs=1e-4
@@ -118,8 +118,8 @@ def test_other_kinds_are_declined_by_what_reads_weights_and_run_by_the_rest(run,
 def test_a_step_is_charged_for_the_cache_that_is_really_held(kind):
     model = random_model(kind)
     read = speed.step_bytes(model, 20, 3) - speed.step_bytes(model, 20, 0)
-    assert 0 < read <= model.new_cache(3, 20).nbytes
-    assert read == model.new_cache(3, 20).nbytes or kind == "example"
+    readers = 2 if "shared" in kind else 1
+    assert read == readers * model.new_cache(3, 20).nbytes > 0
 
 
 KILL = """

@@ -85,14 +85,13 @@ def test_a_layouts_pattern_is_the_one_that_its_layers_use(layout):
         gate = attention.gate(x).sigmoid() if attention.layout.gate else 1
         mixed.append(gate)
 
+    def ungate(_, arguments):
+        mixed.append(arguments[0] / mixed.pop())
+
     with ExitStack() as hooks:
         for attention in model.attentions:
             hooks.enter_context(attention.register_forward_pre_hook(watch))
-            hooks.enter_context(
-                attention.out.register_forward_pre_hook(
-                    lambda _, y: mixed.append(y[0] / mixed.pop())
-                )
-            )
+            hooks.enter_context(attention.out.register_forward_pre_hook(ungate))
         patterns = attention_patterns(model, ids)
     rebuilt = (patterns @ torch.cat(values, 1)).transpose(1, 2).flatten(2)
     torch.testing.assert_close(rebuilt, torch.cat(mixed, 2), atol=1e-4, rtol=1e-4)

@@ -88,3 +88,5 @@ def test_hydras_callbacks_are_called(small):
     )
     assert Path("seed0").exists() and Path("seed1").exists()
     assert summary(Path("sweep/gqa-h8-kv2-seed0"))["status"] == "finished"
+    train(*small, "train.steps=1", "seed=2", f"+hydra.callbacks.mine._target_={target}")
+    assert Path("seed2").exists()

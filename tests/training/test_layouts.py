@@ -80,14 +80,15 @@ def test_layouts_replace_a_studys_shapes_and_keep_its_seeds():
     ]
 
 
+@pytest.mark.slow
 def test_a_sweep_of_own_kinds_is_compared_and_sampled(small, tmp_path):
     train("-m", *small, "layout=mha,recurrent,alternate-window4", "train.steps=3", "out=sweep")
     compare = "-m", "headlab", "compare", "sweep", "--json"
     groups = json.loads(python(*compare, cwd=tmp_path, env=PLUGINS).stdout)["groups"]
     assert {group["name"]: group["kv_bytes_per_token"] for group in groups} == {
         "mha": 256,
-        "alternate-window4": 2 * 16 * (4 + 16) / 16,
-        "recurrent-decay0.9": 2 * 2 * 8 * 4 * 4 / 16,
+        "alternate-kv2-window4": 2 * 16 * (4 + 16) / 16,
+        "recurrent-kv2-decay0.9": 2 * 2 * 8 * 4 * 4 / 16,
     }
     assert all(group["decode_tokens_per_second"] and group["recall"] for group in groups)
     sample = ROOT / "sample.py", "--ckpt", "sweep/recurrent-h8-kv2-seed0", "--json", "--ignore-eot"
@@ -105,7 +106,7 @@ def test_two_ranks_train_every_layout_as_one_does(small, tmp_path, monkeypatch, 
     ranks = "trainer.devices=2", f"trainer.strategy={strategy}"
     train(*sweep, *ranks, "train.activation_checkpointing=true", "out=two")
     one, two = (
-        {run.name: summary(run)["val_loss"] for run in (tmp_path / name).iterdir()}
+        {run.name: summary(run)["val_loss"] for run in (tmp_path / name).glob("*-seed0")}
         for name in ("one", "two")
     )
     assert len(one) == 4 and two == pytest.approx(one, abs=2e-3)

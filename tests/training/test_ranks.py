@@ -40,7 +40,7 @@ def only_run(parent):
     return folder
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp", marks=slow)])
 def test_two_ranks_match_one(small, reference, tmp_path, strategy):
     train(*small, "trainer.devices=2", f"trainer.strategy={strategy}", "wandb.mode=offline")
     assert_matches(only_run(tmp_path), reference)

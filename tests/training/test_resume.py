@@ -9,12 +9,13 @@ import pytest
 import torch
 
 from benchmarks.kill import process_tree
-from headlab import checkpoint
+from headlab import api, checkpoint
 from headlab.errors import UserError
 from headlab.run_folder import RunFolder
 from headlab.training.module import LanguageModel
 from headlab.training.resume import require_same_data
 from headlab.training.settings import from_flat
+from headlab.training.start import Start
 from tests.helpers import ROOT
 from tests.training.support import (
     assert_same_weights,
@@ -94,7 +95,9 @@ def test_an_out_that_cannot_be_written_is_an_error(small, tmp_path):
     assert "file/run" in refusal(train, *small, "out=file/run")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
 def test_a_signal_saves_and_says_how_to_go_on(small, tmp_path, number):
     settings = [*small, "train.steps=100000", "train.save_every=100000", "train.eval_every=2"]
     with background(ROOT / "train.py", *settings, "out=run", cwd=tmp_path) as process:
@@ -176,7 +179,10 @@ def test_a_run_cannot_be_called_finished_without_its_validation(small, monkeypat
     ("number", "devices"),
     [(signal.SIGTERM, 1), pytest.param(signal.SIGUSR2, 2, marks=pytest.mark.slow)],
 )
-def test_a_signal_to_every_process_saves_though_wandb_dies(small, tmp_path, number, devices):
+def test_a_signal_to_every_process_saves_though_wandb_dies(
+    small, tmp_path, monkeypatch, number, devices
+):
+    monkeypatch.delenv("WANDB_SERVICE", raising=False)  # so that it starts W&B's process itself
     settings = [*small, "train.steps=100000", "train.save_every=100000", "train.eval_every=2"]
     settings += ["wandb.mode=offline", f"trainer.devices={devices}", "out=run"]
     with background(ROOT / "train.py", *settings, cwd=tmp_path) as process:
@@ -224,6 +230,7 @@ def test_a_requeued_job_resumes_with_its_own_command(small, reference, tmp_path,
         train(*command)
         assert_same_weights(tmp_path / "run", reference)
     assert "heads=8, not 4" in refusal(train, *command, "heads=4")
+    assert "train.steps=20, not 600" in refusal(train, *small[:4], small[-1], *command[-2:])
     assert "needs out=" in refusal(train, *small, "on_existing=resume")
 
 
@@ -231,6 +238,21 @@ def test_a_requeued_job_that_began_with_init_resumes_too(small, reference, tmp_p
     command = small[-1], f"init={reference}", "train.steps=4", "out=run", "on_existing=resume"
     interrupt(monkeypatch, 2, *command, "wandb.mode=disabled")
     train(*command)
+    assert summary(tmp_path / "run")["status"] == "finished"
+
+
+def test_a_save_by_another_process_during_the_start_is_not_overwritten(
+    small, tmp_path, monkeypatch
+):
+    train(*small, "train.stop_after=2", "out=run")
+    check = Start.check
+
+    def overtaken(start, corpus):
+        monkeypatch.setattr(Start, "check", check)
+        api.train(["resume=run"])
+
+    monkeypatch.setattr(Start, "check", overtaken)
+    assert "has just saved" in refusal(train, "resume=run", "train.stop_after=3")
     assert summary(tmp_path / "run")["status"] == "finished"
 
 
