@@ -18,6 +18,7 @@ from .window import Ring, attend_window, window_mask
 
 ATTENTION: dict[str, type["Attention"]] = {}
 PRESETS = ("mha", "gqa", "mqa", "mla")  # what `attn=` calls the two classes that come built in
+BLOCK = 32
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Cost:
     flops_per_token: int = 0  # other work; products with its weights are counted for it
     borrowed: int = 0  # elements for each token that it reads from an earlier layer's cache
     fixed_fp32: int = 0  # how many of `fixed` stay fp32 in a 16-bit model
+    vector: int = 0  # elements in each key, value or latent; 0 where none can be quantised
+    bits: int | None = None  # for each of those, if quantised
 
     def kept(self, context: int) -> int:
         return min(context, self.window or context)
@@ -38,12 +41,21 @@ class Cost:
     def elements(self, context: int) -> int:
         return self.per_token * self.kept(context) + self.fixed
 
+    def packed(self, elements: int, itemsize: int) -> int:
+        """The bytes of one token's elements. Quantised, each BLOCK has a 16-bit scale."""
+        if not (self.bits and self.vector):
+            return elements * itemsize
+        each = -(-self.vector * self.bits // 8) + 2 * -(-self.vector // BLOCK)
+        return elements // self.vector * each
+
     def nbytes(self, context: int, itemsize: int) -> int:
-        return self.elements(context) * itemsize + self.fixed_fp32 * (4 - itemsize)
+        state = self.fixed * itemsize + self.fixed_fp32 * (4 - itemsize)
+        return self.packed(self.per_token, itemsize) * self.kept(context) + state
 
     def bytes_read(self, context: int, itemsize: int) -> int:
         """By one decoding step. Sharing K and V saves memory, and no reading."""
-        return self.nbytes(context, itemsize) + self.borrowed * self.kept(context) * itemsize
+        borrowed = self.packed(self.borrowed, itemsize) * self.kept(context)
+        return self.nbytes(context, itemsize) + borrowed
 
     def flops(self, context: int) -> int:
         """For a token that attends to a full context."""
@@ -123,7 +135,8 @@ class Attention(nn.Module):
 
     def cost(self) -> Cost:
         pair = 2 * self.heads * (self.key_dim + self.head_dim)
-        return Cost(per_token=math.prod(self.cache_shape()), flops_per_pair=pair)
+        shape = self.cache_shape()
+        return Cost(per_token=math.prod(shape), flops_per_pair=pair, vector=shape[2])
 
     def zeros(self, *shape: int) -> Tensor:
         """On this layer's device, in its precision."""
