@@ -67,4 +67,4 @@ def train(job: "Job", callbacks: Sequence[Any] = (), loggers: Sequence[Any] = ()
 if __name__ == "__main__":
     from headlab.commands import compare
 
-    launch(train, after_study=compare.main)
+    launch(train, compare.open_runs, after_study=compare.main)

@@ -166,7 +166,8 @@ def bare_loop(folder: str) -> Figures:
     from headlab.data import prepare, train_batch
     from headlab.evaluation import mean_loss
     from headlab.run_folder import RunFolder
-    from headlab.training.optimizer import MuonAdamW, learning_rate
+    from headlab.schedule import learning_rate
+    from headlab.training.optimizer import MuonAdamW
     from headlab.training.settings import from_flat
     from headlab.training.shape import model_config
 

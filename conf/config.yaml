@@ -43,6 +43,13 @@ resume: null  # a run's folder
 on_existing: refuse  # or resume, when `out` holds a run
 init: null  # a model to start from
 
+# For a study or a sweep as a whole.
+max_seeds: null  # add seeds up to this many, at planned looks; a seed= list replaces it
+margin: 0.02  # a gap in nats per token that is too small to matter
+workers: auto  # runs at a time; auto is one per GPU or core in a study, and 1 in a sweep
+target:  # the model that it stands in for; `plan --cache-budget` fills these in
+  {layers: null, width: null, heads: null, head_dim: null, context: null, cache_budget: null}
+
 wandb:
   mode: auto  # online when logged in, else offline; or online, offline, disabled
   project: null  # $WANDB_PROJECT, else headlab

@@ -1,6 +1,8 @@
 """Sizes and commands as a person reads and types them."""
 
+import re
 import shlex
+from decimal import Decimal
 from pathlib import Path
 
 IN_CHECKOUT = not (Path(__file__).parent / "model").is_dir()
@@ -35,3 +37,10 @@ def size(count: float) -> str:
             return f"{count:.4g} {unit}"
         count /= 1024
     return f"{count:.4g} TiB"
+
+
+def parse_size(text: str) -> int:
+    """The bytes of 24GB or 24GiB. 0 if it is no size."""
+    match = re.fullmatch(r"([0-9]{0,30}\.?[0-9]{1,30}) *(?:([KMGT])(I?))?B", text.strip().upper())
+    power = " KMGT".index(match[2] or " ") if match else 0
+    return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power) if match else 0

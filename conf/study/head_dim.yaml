@@ -3,8 +3,9 @@
 defaults:
   - override /attn: mha
 study: head_dim
+max_seeds: 8
 train: {steps: 300, eval_every: 50, eval_tokens: 16384, save_every: 100}
 hydra:
   mode: MULTIRUN
   sweeper:
-    params: {seed: "0,1,2", heads: "2,8", head_dim: "8,32"}
+    params: {heads: "2,8", head_dim: "8,32"}

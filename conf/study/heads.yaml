@@ -3,8 +3,9 @@
 defaults:
   - override /attn: mha
 study: heads
+max_seeds: 8
 train: {steps: 300, eval_every: 50, eval_tokens: 16384, save_every: 100}
 hydra:
   mode: MULTIRUN
   sweeper:
-    params: {seed: "0,1,2", heads: "1,2,4,8,16,32"}
+    params: {heads: "1,2,4,8,16,32"}

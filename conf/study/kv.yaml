@@ -1,9 +1,10 @@
 # @package _global_
 # How few KV heads will do? The four kinds of attention at equal parameters.
 study: kv
+max_seeds: 12
 match: params
 train: {steps: 300, eval_every: 50, eval_tokens: 16384, save_every: 100}
 hydra:
   mode: MULTIRUN
   sweeper:
-    params: {seed: "0,1,2", attn: "mha,gqa,mqa,mla"}
+    params: {attn: "mha,gqa,mqa,mla"}

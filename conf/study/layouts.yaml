@@ -1,6 +1,7 @@
 # @package _global_
 # Ways to a smaller cache, at equal parameters and a context of eight windows.
 study: layouts
+max_seeds: 8
 match: params
 model: {context: 512}
 train: {steps: 300, batch_size: 4, eval_every: 50, eval_tokens: 16384, save_every: 100}
@@ -8,5 +9,4 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      seed: "0,1,2"
       layout: "gqa,gqa-window64-full_every4,gqa-share2,mqa,delta-full_every4"

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from headlab.commands.common import make_parser, print_json
 from headlab.errors import terminal
+from headlab.study_plan import MARGIN
 from headlab.wording import short_path
-
-MARGIN = 0.02
 
 
 def nats(text: str) -> float:
@@ -33,8 +32,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add(
         "--margin",
         type=nats,
-        default=MARGIN,
-        help=f"a gap in nats per token that is too small to matter (default: {MARGIN})",
+        help=f"a gap in nats per token that is too small to matter "
+        f"(default: the study's, or {MARGIN})",
     )
     add("--out", help="the report's folder (default: DIR/report; for several, runs/<time>-compare)")
     add("--wandb", action="store_true", help="log the table and charts into the runs' W&B group")
@@ -44,6 +43,20 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         help="skip recall and decoding speed, which load the checkpoints",
     )
     return parser.parse_args(argv)
+
+
+def open_runs(folder: Path, seeds: int) -> set[Path]:
+    """For a study that has trained so many seeds: the runs of the groups that need more."""
+    from headlab.studies import comparison, runs
+
+    seen = [run for run in runs.find_runs([folder]) if run.config and run.seed < seeds]
+    result = comparison.compare(seen, None, None)
+    rows = {row for pair in result.open_pairs for row in pair}
+    for row in result.rows:
+        if row.gap and row.against:
+            print(f"  {row.name}: {row.verdict} against {row.against.name}", flush=True)
+    by_lr = (by_seed for row in rows for by_seed in row.group.by_lr.values())
+    return {run.folder for by_seed in by_lr for run in by_seed.values()}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -66,7 +79,7 @@ def main(argv: list[str] | None = None) -> None:
 
         measure(result)
     flags = ["--baseline", args.baseline] if args.baseline else []
-    flags += ["--margin", str(args.margin)] if args.margin != MARGIN else []
+    flags += ["--margin", str(args.margin)] if args.margin is not None else []
     commands = reruns.commands(result, folders, flags)
     pictures = charts.draw_charts(result)
     title = ", ".join(folder.resolve().name for folder in folders[:3]) + ", …" * (len(folders) > 3)

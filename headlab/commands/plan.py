@@ -1,19 +1,19 @@
 """Parameters, FLOPs and KV cache size of a model, beside what MHA, GQA, MQA and MLA would need."""
 
 import argparse
-import re
-from decimal import Decimal
 
 from headlab.commands.common import make_parser, positive_int, print_json
 from headlab.errors import UserError, terminal
 from headlab.plan.limits import check_limit
+from headlab.wording import parse_size
 
 CONTEXT = 4096  # where the model gives none
 FLAGS = {
     "layers": "how many layers",
+    "width": "of the residual stream",
     "heads": "query heads in each",
     "kv_heads": "KV heads in each (default: --heads)",
-    "head_dim": "the size of a head",
+    "head_dim": "the size of a head (default: --width / --heads)",
     "latent_dim": "for MLA: the size of the latent",
     "rope_dim": "for MLA: the size of the rotary key",
     "window": "each layer keeps only the last N tokens",
@@ -21,11 +21,18 @@ FLAGS = {
 
 
 def memory_size(text: str) -> int:
-    match = re.fullmatch(r"([0-9]*\.?[0-9]+) *(?:([KMGT])(I?))?B", text.strip().upper())
-    power = " KMGT".index(match[2] or " ") if match else 0
-    if match and (found := int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)):
+    if found := parse_size(text):
         return found
     raise argparse.ArgumentTypeError(f"must be a size such as 24GB, 24GiB or 512MB, not {text!r}")
+
+
+def budget_size(text: str) -> str:
+    memory_size(text)
+    return text.replace(" ", "")
+
+
+def bit_counts(text: str) -> list[int]:
+    return [positive_int(word) for word in text.split(",")]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -49,31 +56,59 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--memory", type=memory_size, help="find the largest batch and context for 24GB, 24GiB, ..."
     )
-    described = parser.add_argument_group("in place of a MODEL")
+    parser.add_argument(
+        "--cache-budget",
+        type=budget_size,
+        metavar="SIZE",
+        help="list the layouts whose cache fits 200MB, 2GiB, ..., and a study to choose among them",
+    )
+    parser.add_argument(
+        "--cache-bits",
+        type=bit_counts,
+        action="extend",
+        metavar="N",
+        help="of a quantised cache; with --cache-budget, a list such as 16,8,4",
+    )
+    described = parser.add_argument_group("in place of a MODEL, or to change it")
     for name, meaning in FLAGS.items():
         flag = f"--{name.replace('_', '-')}"
         described.add_argument(flag, type=positive_int, metavar="N", help=meaning)
     args = parser.parse_args(argv)
 
     flags = {name: getattr(args, name) for name in FLAGS}
-    if args.model and (given := [name for name in FLAGS if flags[name]]):
-        raise UserError(f"give a MODEL or --{given[0].replace('_', '-')}, not both")
-    if not (args.model or (args.layers and args.heads and args.head_dim)):
-        raise UserError("give a MODEL or a config.json, or all of --layers, --heads and --head-dim")
+    if not (args.model or (args.layers and args.heads and (args.head_dim or args.width))):
+        raise UserError(
+            "give a MODEL or a config.json, or --layers, --heads and one of --width and --head-dim"
+        )
+    bits = list(dict.fromkeys(args.cache_bits or [None]))
+    if bits[1:] and not args.cache_budget:
+        raise UserError("a list of --cache-bits needs --cache-budget. Give that, or one count")
 
     for name in (*FLAGS, "context", "batch", "memory"):
         flag = f"--{name.replace('_', '-')}"
         check_limit(flag, getattr(args, name) or 0, name.rpartition("_")[2])
 
-    from headlab.plan import planner, sources
+    from headlab.plan import budget, planner, sources
+    from headlab.target import CACHE_BITS, Target
 
-    shape = sources.read_shape(args.model) if args.model else sources.from_flags(**flags)
+    if not set(bits) <= {None, *CACHE_BITS}:
+        raise UserError(f"--cache-bits must be among {', '.join(map(str, CACHE_BITS))}")
+    model = sources.read_shape(args.model) if args.model else None
+    shape = sources.changed(model, flags) if model else sources.from_flags(**flags)
     context = args.context or shape.context or CONTEXT
-    found = planner.plan(shape, planner.Load(context, args.batch, args.dtype, args.memory))
+    load = planner.Load(context, args.batch, args.dtype, args.memory)
+    found = planner.plan(shape.with_bits(bits[0]) if bits[0] else shape, load)
+    text = planner.as_text(found)
+    found |= {"layouts": [], "command": None}
+    if args.cache_budget:
+        room = parse_size(args.cache_budget)
+        target = Target(sources.size_of(shape, context), room, args.batch, args.dtype)
+        found |= budget.fit(target, bits, args.window, args.cache_budget)
+        text += f"\n\n{budget.as_text(found, args.cache_budget)}"
     if args.json:
         print_json(found)
     else:
-        print(planner.as_text(found))
+        print(text)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 sources.py makes a Shape (shape.py), and planner.py sizes it. configs.py reads the layers of a
 config.json through fields.py, families.py counts its other parameters, and verification.py says
-how far the result can be trusted.
+how far the result can be trusted. budget.py lists the layouts that fit, and the study for them.
 """
 
 __all__: list[str] = []

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from headlab.tables import Table, count, format_table
+from headlab.target import ITEM_BYTES
 from headlab.wording import size
 
 from .shape import KINDS, Shape
 
-DTYPES = {"fp32": 4, "fp16": 2, "bf16": 2}
 ENDLESS = 2**40  # tokens
 
 
@@ -23,7 +23,7 @@ class Load:
 
 
 def needs(shape: Shape, load: Load) -> dict[str, Any]:
-    element = DTYPES[load.dtype]
+    element = ITEM_BYTES[load.dtype]
     weights = shape.params and shape.params * element
     row = shape.cache_bytes(load.context, element)
     found = {
@@ -35,7 +35,7 @@ def needs(shape: Shape, load: Load) -> dict[str, Any]:
         and shape.params - shape.non_attention.idle,
         "flops_per_token": shape.flops_per_token(load.context),
         "weight_bytes": weights,
-        "kv_bytes_per_token": sum(layer.cost.per_token for layer in shape.layers) * element,
+        "kv_bytes_per_token": sum(a.cost.packed(a.cost.per_token, element) for a in shape.layers),
         "state_bytes_per_row": shape.cache_bytes(0, element),
         "kv_bytes": row * load.batch,
     }

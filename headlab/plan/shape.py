@@ -1,5 +1,6 @@
 """All that `plan` needs to know of a model, and what follows from it."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -44,7 +45,7 @@ def grouped(
     kind = grouped_kind(heads, kv_heads)
     cached, mixing = kv_heads * (head_dim + value_dim), heads * (head_dim + value_dim)
     biases = bias * (heads * head_dim + cached)
-    cost = Cost(per_token=cached, flops_per_pair=2 * mixing)
+    cost = Cost(per_token=cached, flops_per_pair=2 * mixing, vector=math.gcd(head_dim, value_dim))
     return Layer(kind, heads, kv_heads, head_dim, cost, width * (mixing + cached), biases)
 
 
@@ -63,7 +64,7 @@ def latent(
     weights = query_rank * (width + queries) if query_rank else width * queries
     weights += width * cached + latent_dim * heads * (head_dim + value_dim)
     weights += heads * value_dim * width
-    cost = Cost(per_token=cached, flops_per_pair=2 * (queries + heads * value_dim))
+    cost = Cost(per_token=cached, flops_per_pair=2 * (queries + heads * value_dim), vector=cached)
     vectors = latent_dim + query_rank + bias * (queries + cached)
     return Layer("mla", heads, None, head_dim, cost, weights, vectors)
 
@@ -120,6 +121,13 @@ class Shape:
         """Of one row, with windows applied and fixed states included."""
         return sum(layer.cost.nbytes(context, itemsize) for layer in self.layers)
 
+    def with_bits(self, bits: int) -> "Shape":
+        """16 is the cache as it is."""
+        packed = None if bits == 16 else bits
+        layers = (replace(layer, cost=replace(layer.cost, bits=packed)) for layer in self.layers)
+        note = f"The cache is at {bits} bits, with a 16-bit scale for each 32 elements."
+        return replace(self, layers=tuple(layers), notes=self.notes + (note,) * bool(packed))
+
     def as_kind(self, kind: str) -> "Shape | None":
         """The same query heads and MLP under another kind of attention. None if there is none."""
         layers = []
@@ -137,6 +145,7 @@ class Shape:
                 shared = own if layer.kind == "gqa" or 1 < own < heads else default_kv_heads(heads)
                 kv_heads = {"mha": heads, "gqa": shared, "mqa": 1}[kind]
                 new = grouped(self.width, heads, kv_heads, d, self.bias)
+            new = replace(new, cost=replace(new.cost, bits=layer.cost.bits))
             # A window is part of a user's own kind, and goes with it.
             layers.append(new.with_window(layer.cost.window) if layer.kind in KINDS else new)
         found = replace(self, layers=tuple(layers))

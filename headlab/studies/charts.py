@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import BytesIO
 from statistics import fmean
 
@@ -11,10 +11,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullLocator
 
-from headlab.tables import printable
+from headlab.tables import count, printable
 from headlab.wording import size
 
-from .comparison import Comparison, Row
+from .decision import decide
+from .rows import Comparison, Row
 from .tables import LEVEL
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Markers go on from there.
@@ -34,7 +35,7 @@ class Chart:
 
 def draw_charts(result: Comparison) -> list[Chart]:
     """Those that there are figures for."""
-    charts = []
+    charts, peers = [], replace(result, rows=result.peers)  # of a ladder, the largest size
     with matplotlib.rc_context(
         {
             "text.parse_math": False,  # a name may hold a $
@@ -50,7 +51,7 @@ def draw_charts(result: Comparison) -> list[Chart]:
     ):
         for name, (title, draw) in CHARTS.items():
             figure = Figure(figsize=(8, 4), layout="constrained")
-            if caption := draw(result, figure):
+            if caption := draw(peers, figure):
                 figure.suptitle(title, x=0.01, ha="left", fontweight="bold")
                 png = BytesIO()
                 figure.savefig(png, format="png", dpi=150, bbox_inches="tight", pad_inches=0.15)
@@ -121,26 +122,59 @@ def differences(result: Comparison, figure: Figure) -> str | None:
 
 def loss_against_cache(result: Comparison, figure: Figure) -> str | None:
     axes = figure.subplots()
-    sizes = {row.cache_bytes for row in result.rows}
+    target, chosen = result.plan.read_target(), decide(result).row
+    sizes: set[float] = {row.cache for row in result.rows}
+    sizes |= {target.cache_budget} if target else set()
     octaves = max(1, math.log2(max(sizes) / min(sizes)))
     places = {}
     for row in result.rows:
-        tied = [other for other in result.rows if other.cache_bytes == row.cache_bytes]
+        tied = [other for other in result.rows if other.cache == row.cache]
         shift = 0.04 * octaves * (tied.index(row) - (len(tied) - 1) / 2)
-        places[row] = place = row.cache_bytes * 2**shift
+        places[row] = place = row.cache * 2**shift
         colour, marker = look(result, row)
         seeds = list(row.group.values(result.metric).values())
         axes.plot([place] * len(seeds), seeds, ".", color=colour, alpha=0.45)
-        axes.plot(place, row.loss.mean, marker, color=colour, ms=8, label=printable(row.name))
+        name = printable(row.at_target.layout if row.at_target else row.name)
+        name += " (take this)" * (row is chosen)
+        axes.plot(place, row.loss.mean, marker, color=colour, ms=8, label=name)
     x, y = zip(*((places[row], row.loss.mean) for row in result.frontier), strict=True)
     axes.plot(x, y, "--o", color="#888888", lw=1, ms=16, mfc="none", zorder=1, label="frontier")
     doubling_axis(axes, sizes, size)
     axes.margins(0.1)
     axes.set(xlabel="KV cache per token, at 16 bits", ylabel=f"validation loss, {result.unit}")
+    if target:
+        axes.axvline(target.cache_budget, color="#B00020", lw=1.2, label="budget")
+        limits = axes.get_xlim()
+        axes.axvspan(target.cache_budget, limits[1], color="#B00020", alpha=0.05, linewidth=0)
+        axes.set(xlim=limits, xlabel=f"KV cache of {target.size}")
     add_legend(figure, axes)
     return (
         "Lower left is better. Dots are single seeds, and equal caches stand side by side. The "
         "frontier goes by mean loss alone: the verdicts say which of these gaps are real."
+    )
+
+
+def gap_against_size(result: Comparison, figure: Figure) -> str | None:
+    if not (trends := result.trends):
+        return None
+    axes = figure.subplots()
+    axes.axhline(0, color=INK, linewidth=1)
+    for index, trend in enumerate(trends):
+        colour, marker = COLOURS[index % len(COLOURS)], MARKERS[(index + 1) % len(MARKERS)]
+        shift = 2 ** (0.06 * (index - (len(trends) - 1) / 2))  # or bars would hide each other
+        means, halves = zip(
+            *((g.mean, g.half_width or 0) for g in trend.gaps.values()), strict=True
+        )
+        x, name = [params * shift for params in trend.gaps], printable(trend.name)
+        axes.errorbar(x, means, halves, color=colour, marker=marker, capsize=3, label=name)
+        if trend.predicted:
+            axes.vlines(trend.larger * shift, *trend.predicted, color=colour, lw=7, alpha=0.3)
+    doubling_axis(axes, {n for trend in trends for n in (*trend.gaps, trend.larger)}, count)
+    axes.set(xlabel="parameters", ylabel=f"loss minus that of {printable(trends[0].baseline)}")
+    add_legend(figure, axes)
+    return (
+        f"Bars are {LEVEL} intervals over seeds. The pale ones are for a size that was not trained, "
+        "and hold only if the gap goes on in a line. The other charts show the largest size."
     )
 
 
@@ -196,13 +230,14 @@ def decode_speed(result: Comparison, figure: Figure) -> str | None:
     for row in result.rows:
         band(axes, result, row, {x: {0: speed} for x, speed in row.decode_speed.items()})
     doubling_axis(axes, contexts)
-    axes.set(xlabel="tokens in the cache, for each row", ylabel="tokens a second, all rows")
+    axes.set(xlabel="tokens in the cache, for each row", ylabel="tokens per second, all rows")
     axes.set_ylim(bottom=0)
     add_legend(figure, axes)
     return "Each step reads the whole cache, so a smaller one counts for more as the context grows."
 
 
 CHARTS: dict[str, tuple[str, Callable[[Comparison, Figure], str | None]]] = {
+    "gap_vs_size": ("Does the gap change with size?", gap_against_size),
     "differences": ("Is the gap real?", differences),
     "loss_vs_cache": ("Loss against cache size", loss_against_cache),
     "loss_curves": ("Loss during training", loss_curves),

@@ -1,111 +1,118 @@
-"""From run folders to verdicts, with everything that a reader should know before trusting them."""
+"""From run folders to verdicts."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations
 from statistics import median
+from typing import TYPE_CHECKING
 
-from headlab.errors import UserError
+from headlab.errors import UserError, is_user_error
+from headlab.study_plan import StudyPlan, read_plan
 
+from . import fairness
 from .groups import Group, choose_baseline, differing, group_runs, name_and_sort, split_by_lr
+from .rows import AtTarget, Comparison, Row
 from .runs import Run
-from .statistics import Difference, Estimate, difference, estimate, seeds_needed, verdict
+from .statistics import difference, estimate, seeds_needed, verdict
+from .trends import find_trends
 
-CACHE_BYTES = 2  # for an element, as models are served
-TABLE_CONTEXT = 2048  # the table shows decoding at this context, the chart at all of them
-SPEED_KEYS = (
-    *("compile", "trainer.devices", "trainer.num_nodes"),
-    *("train.micro_batch_size", "train.activation_checkpointing"),
-)
+if TYPE_CHECKING:  # it loads torch
+    from headlab.target import Target
 
 
-@dataclass(eq=False)
-class Row:
-    group: Group
-    loss: Estimate
-    gap: Difference | None = None  # from the baseline
-    verdict: str = "baseline"
-    seeds_needed: int | None = None
-    # measure.py fills these in from the checkpoints.
-    recall_by_distance: dict[int, dict[int, float]] = field(default_factory=dict)  # then by seed
-    recall: Estimate | None = None
-    decode_speed: dict[int, float] = field(default_factory=dict)  # by context
-
-    @property
-    def name(self) -> str:
-        return self.group.name
-
-    @property
-    def cache_bytes(self) -> float:
-        """Per token of the run's context, since a window or a fixed state stops growing."""
-        run = self.group.first
-        if isinstance(total := run.summary.get("kv_cache_bytes"), int):
-            per_token: float = total / run.config["model.context"]
-            return int(per_token) if per_token.is_integer() else per_token
-        return int(run.summary["kv_elements_per_token"]) * CACHE_BYTES
-
-    def typical(self, key: str) -> float | None:
-        """The median over the seeds, so that one disturbed run does not move a speed."""
-        values = self.group.values(key).values()
-        return median(values) if values else None
-
-
-@dataclass
-class Comparison:
-    rows: list[Row]
-    baseline: Row
-    metric: str  # val_loss or val_bpb
-    margin: float  # in the metric's unit
-    left_out: list[Run]
-    warnings: list[str]
-    notes: list[str] = field(default_factory=list)  # how the checkpoints were measured
-
-    @property
-    def unit(self) -> str:
-        return "nats per token" if self.metric == "val_loss" else "bits per byte"
-
-    @property
-    def decode_context(self) -> int | None:
-        contexts = [context for row in self.rows for context in row.decode_speed]
-        return max((context for context in contexts if context <= TABLE_CONTEXT), default=None)
-
-    @property
-    def frontier(self) -> list[Row]:
-        """The rows that no other beats on both mean loss and cache size, smallest cache first."""
-        found: list[Row] = []
-        for row in sorted(self.rows, key=lambda row: (row.cache_bytes, row.loss.mean)):
-            if not found or row.loss.mean < found[-1].loss.mean:
-                found.append(row)
-        return found
-
-
-def compare(runs: Sequence[Run], baseline: str | None, margin: float) -> Comparison:
-    """`margin` is in nats per token."""
+def compare(
+    runs: Sequence[Run], baseline: str | None, margin: float | None, plan: StudyPlan | None = None
+) -> Comparison:
+    """`margin` is in nats per token. It and `plan` default to those of the runs' study."""
     finished = [run for run in runs if not run.problem]
     if not finished:
         listed = "".join(f"\n  {run}: {run.problem}" for run in runs)
         raise UserError(f"no run has finished, so there is nothing to compare:{listed}")
     require_one_validation_text(finished)
+    plan = plan or plan_of(finished)
+    margin = plan.margin if margin is None else margin
     swept, left_out = group_runs(runs)
     groups = name_and_sort(split_by_lr(swept[0]) if len(swept) == 1 else swept)
-    base = choose_baseline(groups, baseline)
+    bases = baselines(groups, baseline)
 
     metric = "val_loss"
     if tokenizers_differ(groups):
         metric = "val_bpb"
-        margin *= bits_a_byte_per_nat(base.first)
-    rows = [Row(group, estimate(group.values(metric).values())) for group in groups]
-    for row in rows:
-        if row.group is not base:
-            # Any pair of learning rates might have been picked as best, so each pair counts.
-            comparisons = (len(groups) - 1) * len(row.group.by_lr) * len(base.by_lr)
-            row.gap = difference(row.group.values(metric), base.values(metric), comparisons)
-            row.verdict = verdict(row.gap, margin)
-            if row.verdict == "inconclusive":
-                row.seeds_needed = seeds_needed(row.gap, margin)
-    result = Comparison(rows, rows[groups.index(base)], metric, margin, left_out, [])
-    result.warnings += [*unequal_terms(result), *uneven_seeds(result), *sweep_edges(swept)]
+        margin *= bits_a_byte_per_nat(bases[groups[-1]].first)
+    rows = {group: Row(group, estimate(group.values(metric).values())) for group in groups}
+    result = Comparison([*rows.values()], rows[bases[groups[-1]]], metric, margin, left_out, plan)
+    target = plan.read_target()
+    for group, row in rows.items():
+        row.against = None if bases[group] is group else rows[bases[group]]
+        row.train_speed = speed_alone(group)
+        row.at_target = target and at_target(group, target)
+    judge(result)
+    result.trends = find_trends(result)
+    result.warnings += fairness.warnings(result, swept)
     return result
+
+
+def judge(result: Comparison) -> None:
+    """Each row against its baseline. Under a budget, those that fit against each other too."""
+    pairs = [(row, row.against) for row in result.rows if row.against]
+    if result.plan.target:
+        pairs += combinations([row for row in result.candidates if row.against], 2)
+    for row, other in pairs:
+        own, theirs = row.group.values(result.metric), other.group.values(result.metric)
+        # Any pair of learning rates might have been picked as best, so each pair counts.
+        comparisons = len(pairs) * len(row.group.by_lr) * len(other.group.by_lr)
+        share = result.plan.share(min(len(own), len(theirs)))
+        result.gaps[row, other] = gap = difference(own, theirs, comparisons / share)
+        if other is row.against:
+            row.gap, row.verdict = gap, verdict(gap, result.margin)
+            if row.verdict == "inconclusive":
+                row.seeds_needed = seeds_needed(gap, result.margin)
+
+
+def plan_of(runs: Sequence[Run]) -> StudyPlan:
+    """Of several studies: the most looks, and the margin and target only where they agree."""
+    plans = [plan for folder in {run.folder.parent for run in runs} if (plan := read_plan(folder))]
+    if not plans:
+        return StudyPlan()
+    seeds = max(plan.max_seeds or 0 for plan in plans) or None
+    agree = all(
+        replace(plan, max_seeds=seeds) == replace(plans[0], max_seeds=seeds) for plan in plans
+    )
+    return replace(plans[0], max_seeds=seeds) if agree else StudyPlan(seeds)
+
+
+def baselines(groups: Sequence[Group], wanted: str | None) -> dict[Group, Group]:
+    """Each group's. In a ladder it is of the group's own size."""
+    if not all(group.in_ladder for group in groups):
+        return dict.fromkeys(groups, choose_baseline(groups, wanted))
+    # A name such as "mqa width=32" stands for that layout at every size.
+    named = wanted.partition(" ")[0] if wanted in [group.name for group in groups] else wanted
+    return {g: choose_baseline([o for o in groups if o.size == g.size], named) for g in groups}
+
+
+def speed_alone(group: Group) -> float | None:
+    """The median over the runs that had the machine to themselves."""
+    shared = group.values("workers")
+    speeds = [
+        v for seed, v in group.values("tokens_per_second").items() if shared.get(seed, 1) == 1
+    ]
+    return median(speeds) if speeds else None
+
+
+def at_target(group: Group, target: "Target") -> AtTarget:
+    from headlab.target import Size
+
+    keys = "model.layers", "model.width", "heads", "head_dim", "model.context"
+    layout = {k: v for k, v in group.settings.items() if k == "kv_heads" or k.startswith("attn.")}
+    layout = Size(*(group.settings[key] for key in keys)).carry(layout, target.size)
+    try:
+        needed = target.cache_bytes(layout)
+    except ValueError as error:
+        if not is_user_error(error):
+            raise
+        raise UserError(f"{group.name} cannot be built at the study's target: {error}") from None
+    return AtTarget(target.size.name(layout), needed, needed <= target.cache_budget)
 
 
 def require_one_validation_text(runs: Sequence[Run]) -> None:
@@ -136,69 +143,3 @@ def tokenizers_differ(groups: Sequence[Group]) -> bool:
     ratios = [bits_a_byte_per_nat(group.first) for group in groups]
     hashes = {group.first.summary.get("data_hash") for group in groups}
     return len(hashes) > 1 and not math.isclose(min(ratios), max(ratios), rel_tol=1e-6)
-
-
-def unequal_terms(result: Comparison) -> Iterator[str]:
-    groups = [row.group for row in result.rows]
-
-    def extremes(key: str, tolerance: float) -> str | None:
-        low, *_, high = sorted(2 * groups, key=lambda group: group.first.summary[key])
-        least, most = low.first.summary[key], high.first.summary[key]
-        unequal = most > least * (1 + tolerance)
-        return f"from {least:,} ({low.name}) to {most:,} ({high.name})" if unequal else None
-
-    if found := extremes("tokens", 0):
-        yield f"Unequal training budgets: {found} tokens. A gap may be due to that."
-    if found := extremes("params", 0.01):
-        by_heads = not any(key.startswith(("model.", "tokenizer.")) for key in differing(groups))
-        from_scratch = not any(group.settings.get("init") for group in groups)
-        cure = " match=params makes them equal." if by_heads and from_scratch else ""
-        yield f"Unequal parameter counts: {found}. A gap may be due to that.{cure}"
-    if result.metric == "val_bpb":
-        yield (
-            "The tokenizers differ, so losses are in bits per byte. Figures per token, recall "
-            "among them, do not compare, and equal token budgets cover unequal amounts of text."
-        )
-    if "model.context" in differing(groups):
-        yield "The contexts differ, and each run was validated in windows of its own context."
-    machines = {
-        tuple(map(str, (run.summary.get("device"), *map(run.config.get, SPEED_KEYS))))
-        for group in groups
-        for run in group.runs.values()
-    }
-    if len(machines) > 1:
-        yield "The runs differ in device or speed settings, so training speeds do not compare."
-
-
-def uneven_seeds(result: Comparison) -> Iterator[str]:
-    base = result.baseline
-    for row in result.rows:
-        if row.gap and row.group.runs.keys() != base.group.runs.keys():
-            seeds = ", ".join(map(str, row.gap.pairs))
-            how = f"uses only the seeds they share ({seeds})" if seeds else "is not paired"
-            yield f"{row.name} and {base.name} have different seeds: their difference {how}."
-        failed = {
-            run.seed
-            for run in row.group.unfinished
-            if run.lr == row.group.lr and run.summary.get("status") == "failed"
-        }
-        if lost := sorted(failed - row.group.runs.keys()):
-            yield (
-                f"{row.name} failed with seed {', '.join(map(str, lost))}. "
-                "If it diverged there, the seeds that are left flatter it."
-            )
-
-
-def sweep_edges(groups: Sequence[Group]) -> Iterator[str]:
-    for group in groups:
-        # A rate that diverged is a worse neighbour too.
-        failed = {run.lr for run in group.unfinished if run.summary.get("status") == "failed"}
-        tried = sorted({*group.by_lr, *failed})
-        if len(tried) > 1 and group.lr in (tried[0], tried[-1]):
-            side, beyond = ("lowest", "lower") if group.lr == tried[0] else ("highest", "higher")
-            yield (
-                f"{group.name or 'This sweep'} is best at the edge of its learning rates: "
-                f"{group.lr:g} is the {side} tried. Try a {beyond} train.lr."
-            )
-    if len({len(group.by_lr) for group in groups}) > 1:
-        yield "Some groups tried more learning rates than others, which favours them."

@@ -46,6 +46,14 @@ class Group:
     def kind(self) -> str:
         return str(self.settings.get("attn.kind"))
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.settings.get("model.width") or 0, self.settings.get("model.layers") or 0
+
+    @property
+    def in_ladder(self) -> bool:
+        return self.first.config.get("study") == "ladder"
+
     def values(self, key: str) -> dict[int, float]:
         """A figure of summary.json, for each seed that has it."""
         found = {seed: run.summary.get(key) for seed, run in self.runs.items()}
@@ -121,6 +129,8 @@ def differing(groups: Sequence[Group]) -> list[str]:
 def name_and_sort(groups: Sequence[Group]) -> list[Group]:
     keys = differing(groups)
     others = [key for key in keys if not is_layout_key(key) and not follows(key, keys, groups)]
+    ladder = all(group.in_ladder for group in groups)
+    others = [key for key in others if not (ladder and key == "train.steps")]  # it follows the size
     with_heads = not others or len({head_name(group, groups) for group in groups}) > 1
     for shorten in (True, False):  # two paths can end alike
         for group in groups:
@@ -134,10 +144,11 @@ def name_and_sort(groups: Sequence[Group]) -> list[Group]:
             group.name = " ".join(word(key, group.settings.get(key), keys, False) for key in keys)
     kinds = {"mha": 0, "gqa": 1, "mqa": 2, "mla": 3}
     ordered = ["attn.kind", *LETTERS, *filter(is_layout_key, keys), *others]
-    return sorted(
+    found = sorted(
         groups,
         key=lambda g: (kinds.get(g.kind, 4), [natural(g.settings.get(key)) for key in ordered]),
     )
+    return sorted(found, key=lambda group: group.size) if ladder else found
 
 
 def follows(key: str, keys: Sequence[str], groups: Sequence[Group]) -> bool:

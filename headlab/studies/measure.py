@@ -1,5 +1,6 @@
 """What training did not record: recall and decoding speed, measured from the checkpoints."""
 
+from collections.abc import Iterator
 from statistics import fmean
 
 import torch
@@ -13,9 +14,9 @@ from headlab.evaluation import Tokens
 from headlab.model import GPT
 
 from . import recall, throughput
-from .comparison import Comparison, Row
+from .rows import Comparison, Row
 from .runs import Run
-from .statistics import estimate
+from .statistics import difference, estimate, verdict
 
 SHORTEST_CONTEXT = 8
 
@@ -59,8 +60,42 @@ def measure(result: Comparison) -> None:
             f"Recall: nats saved on each token of a span that was seen {near} to {far} "
             "tokens earlier. 0 is no copying."
         )
+    result.warnings += recall_against_loss(result)
     if models:
         measure_decoding(result, models, device)
+    if models and not all(row.train_speed for row in result.rows):
+        measure_training(result, models)
+
+
+def recall_against_loss(result: Comparison) -> Iterator[str]:
+    """Few tokens depend on looking far back, so the loss can favour a layout that cannot."""
+
+    def scores(row: Row) -> dict[str, dict[int, float]]:
+        by_distance, far = row.recall_by_distance, max(row.recall_by_distance)
+        means = {seed: fmean(at[seed] for at in by_distance.values()) for seed in by_distance[far]}
+        return {"on average": means, f"at {far:,} tokens back": by_distance[far]}
+
+    rows = [(row, row.against) for row in result.rows if row.against]
+    for row, base in (pair for pair in rows if all(r.recall_by_distance for r in pair)):
+        for (where, own), theirs in zip(scores(row).items(), scores(base).values(), strict=True):
+            found = verdict(difference(theirs, own, len(rows)), 0.0)  # less recall is worse
+            if found == ("better" if row.verdict == "worse" else "worse"):
+                yield (
+                    f"Recall disagrees with the loss: {row.name} is {row.verdict} by loss, yet "
+                    f"recalls {'less' if found == 'worse' else 'more'} than {base.name} {where} "
+                    f"({fmean(own.values()):.3f} against {fmean(theirs.values()):.3f})."
+                )
+                break
+
+
+def measure_training(result: Comparison, models: dict[Row, GPT]) -> None:
+    """For runs that trained side by side, whose own speeds say how they competed."""
+    speeds = throughput.train_speeds(list(models.values()))
+    for row in result.rows:
+        row.train_speed = dict(zip(models, speeds, strict=True)).get(row)
+    result.notes.append(
+        "Training: forward and backward passes in fp32, timed now, since the runs competed."
+    )
 
 
 def measure_decoding(result: Comparison, models: dict[Row, GPT], device: torch.device) -> None:

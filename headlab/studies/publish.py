@@ -10,7 +10,8 @@ from headlab.tracking import start_run
 from headlab.wording import short_path
 
 from .charts import Chart
-from .comparison import Comparison
+from .decision import decide
+from .rows import Comparison
 from .tables import record
 
 
@@ -40,6 +41,7 @@ def log_to_wandb(result: Comparison, charts: Sequence[Chart], page: Path, title:
         }
         logged.log({"comparison": table, **images})
         logged.summary["verdicts"] = {row.name: row.verdict for row in result.rows}
+        logged.summary["decision"] = decide(result).text
         logged.summary["warnings"] = result.warnings
         where = f"offline, in {short_path(page.parent / 'wandb')}" if logged.offline else "online"
         return f"Logged the comparison to the W&B group {logged.group} ({where})"

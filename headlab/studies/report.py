@@ -15,9 +15,10 @@ from headlab.files import atomic_write, write_text
 from headlab.tables import printable
 
 from .charts import CHARTS, Chart
-from .comparison import Comparison
+from .decision import decide
 from .groups import differing
-from .tables import WORDS, cost_table, findings, legend, lr_table, quality_table, record
+from .rows import Comparison
+from .tables import WORDS, all_tables, findings, legend, record
 
 PAGE = "report.html"
 # How the template begins, as the reports of every release do.
@@ -58,7 +59,7 @@ def write_report(
 
 
 def run_records(result: Comparison) -> list[dict[str, Any]]:
-    figures = ("val_loss", "val_bpb", "tokens", "tokens_per_second")
+    figures = ("val_loss", "val_bpb", "tokens", "tokens_per_second", "workers")
     return [
         {"group": row.name, "lr": lr, "seed": seed}
         | {key: run.summary.get(key) for key in figures}
@@ -111,9 +112,10 @@ def page(result: Comparison, charts: Sequence[Chart], commands: Sequence[str], t
     return environment.from_string(TEMPLATE.read_text(encoding="utf-8")).render(
         title=title,
         baseline=result.baseline.name,
+        decision=decide(result).text,
         findings=findings(result),
         warnings=result.warnings,
-        tables=[quality_table(result), cost_table(result), lr_table(result)],
+        tables=all_tables(result),
         words=list(WORDS),
         legend=legend(result),
         commands=commands,

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from itertools import count, islice
+from math import prod
 from pathlib import Path
 
 from headlab.wording import command_line, short_path
 
-from .comparison import Comparison
+from .rows import Comparison, Row
 from .runs import Run
 
 MULTIRUN = ("-m", "--multirun")
+REPLACED = ("seed", "max_seeds", "out", "resume", "train.stop_after")
+IN_EVERY_NAME = ("attn", "layout", "heads", "kv_heads")  # of a run's folder, swept or not
 
 
 def commands(result: Comparison, folders: Sequence[Path], flags: Sequence[str]) -> list[str]:
@@ -17,15 +20,38 @@ def commands(result: Comparison, folders: Sequence[Path], flags: Sequence[str]) 
     rows = [row for row in result.rows if row.seeds_needed]
     if not rows:
         return []
-    groups = [row.group for row in (result.baseline, *rows)]
-    # Seeds that some group has come first, the baseline's before all: those runs exist already.
-    known = dict.fromkeys(seed for group in groups for seed in group.runs)
-    fresh = (seed for seed in count() if seed not in known)
     needed = max(row.seeds_needed or 0 for row in rows)
+    rows = [*dict.fromkeys(row.against or row for row in rows), *rows]
+    jobs = more_looks(result, rows, needed) if result.plan.looks else more_seeds(rows, needed)
+    if not jobs:
+        return []
+    given = [folder.absolute() for folder in folders]
+    outs = dict.fromkeys(out for _, out in jobs)
+    given += [out for out in outs if not any(out.is_relative_to(folder) for folder in given)]
+    lines = [command_line("train", *words, f"out={short_path(out)}") for words, out in jobs]
+    return [*dict.fromkeys(lines), command_line("compare", *map(short_path, given), *flags)]
+
+
+def more_looks(
+    result: Comparison, rows: Sequence[Row], needed: int
+) -> list[tuple[list[str], Path]]:
+    """The study's own command, which finds the open groups itself."""
+    most = result.plan.looks[-1]
+    if min(len(row.group.runs) for row in rows) >= most:  # otherwise it has yet to finish
+        most = needed
+    runs = [row.group.first for row in rows if row.group.first.summary.get("command")]
+    return [([*kept(run), f"max_seeds={most}"], run.folder.parent) for run in runs]
+
+
+def more_seeds(rows: Sequence[Row], needed: int) -> list[tuple[list[str], Path]]:
+    """For each command that trained these groups, that command narrowed to them."""
+    # Seeds that some group has come first, the baseline's before all: those runs exist already.
+    known = dict.fromkeys(seed for row in rows for seed in row.group.runs)
+    fresh = (seed for seed in count() if seed not in known)
     target = [*known, *islice(fresh, max(0, needed - len(known)))][:needed]
 
-    jobs: dict[Path, tuple[Run, set[int]]] = {}  # by `out`
-    for group in groups:
+    jobs: dict[tuple[Path, tuple[str, ...]], tuple[list[Run], set[int]]] = {}
+    for group in (row.group for row in rows):
         runs = [run for run in group.runs.values() if run.summary.get("command")]
         missing = set(target) - group.runs.keys()
         if missing and not runs:
@@ -33,24 +59,47 @@ def commands(result: Comparison, folders: Sequence[Path], flags: Sequence[str]) 
         if missing:
             run = next(filter(in_sweep, runs), runs[0])
             out = run.folder.parent if in_sweep(run) else Path(f"{run.folder}-seeds")
-            done = {seed for seed, other in group.runs.items() if other.folder.parent == out}
-            jobs.setdefault(out, (run, set()))[1].update(missing, done)
+            members, seeds = jobs.setdefault((out, tuple(kept(run))), ([], set()))
+            members.append(run)
+            seeds |= missing | {s for s, other in group.runs.items() if other.folder.parent == out}
+    return [
+        ([*words, f"seed={listed(seeds)}"], out)
+        for (out, _), (members, seeds) in jobs.items()
+        for words in narrowed(members)
+    ]
 
-    lines = [train_command(run, seeds, out) for out, (run, seeds) in jobs.items()]
-    given = [folder.absolute() for folder in folders]
-    given += [out for out in jobs if not any(out.is_relative_to(folder) for folder in given)]
-    return [*lines, command_line("compare", *map(short_path, given), *flags)]
+
+def narrowed(runs: Sequence[Run]) -> list[list[str]]:
+    """One command if its lists can hold exactly these runs' groups, and else one for each."""
+    own = [run.summary.get("swept") or {} for run in runs]
+    if runs[0].config.get("study") == "ladder":  # its steps go by the smallest size in the command
+        own = [{key: v for key, v in swept.items() if key in IN_EVERY_NAME} for swept in own]
+    values = {
+        key: list(dict.fromkeys(swept[key] for swept in own if key in swept))
+        for key in own[0]
+        if key != "seed"
+    }
+    if len(runs) > 1 and prod(map(len, values.values())) > len(runs):
+        return [words for run in runs for words in narrowed([run])]
+    # choice() keeps one value a list, and so a part of the folders' names.
+    lists = [
+        f"{key}={','.join(some)}"
+        if some[1:] or key in IN_EVERY_NAME
+        else f"{key}=choice({some[0]})"
+        for key, some in values.items()
+    ]
+    return [[*(word for word in kept(runs[0]) if word.split("=")[0] not in values), *lists]]
 
 
 def in_sweep(run: Run) -> bool:
     return any(word in MULTIRUN or word.startswith("study=") for word in run.summary["command"])
 
 
-def train_command(run: Run, seeds: set[int], out: Path) -> str:
-    replaced = ("seed", "out", "resume", "train.stop_after")
-    typed = [arg for arg in run.summary["command"] if arg.lstrip("+").split("=")[0] not in replaced]
-    listed = ",".join(map(str, sorted(seeds)))
-    if len(seeds) > 12 and seeds == set(range(len(seeds))):
-        listed = f"range({len(seeds)})"
-    flag = [] if in_sweep(run) else ["-m"]
-    return command_line("train", *flag, *typed, f"seed={listed}", f"out={short_path(out)}")
+def kept(run: Run) -> list[str]:
+    typed = [arg for arg in run.summary["command"] if arg.lstrip("+").split("=")[0] not in REPLACED]
+    return typed if in_sweep(run) else ["-m", *typed]
+
+
+def listed(seeds: set[int]) -> str:
+    whole = len(seeds) > 12 and seeds == set(range(len(seeds)))
+    return f"range({len(seeds)})" if whole else ",".join(map(str, sorted(seeds)))

@@ -5,16 +5,20 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from headlab.errors import UserError
 from headlab.run_folder import INCIDENTAL, RunFolder, find_run_folders
+from headlab.schedule import learning_rate
 from headlab.wording import short_path
 
 NOT_SETTINGS = (*INCIDENTAL, "seed", "train.eval_tokens")
 NUMBERS = ("train.lr", "heads", "kv_heads", "head_dim", "model.width", "model.context")
 LR_KEYS = ("train.lr", "optimizer.base_lr")  # the second acts only through the first
 RESULTS = ("val_loss", "val_bpb", "params", "tokens", "kv_elements_per_token")
+OVERFIT_RISE = 0.05  # nats above its best, for a run that has read its text more than once
+MANY_PASSES, OVERFIT_GAP = 4, 0.5  # or so many passes, and so many nats above the training loss
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +56,35 @@ class Run:
         pairs = (key.partition(".") for key in self.config)
         return {key: self.config[f"{name}.{key}"] for head, _, key in pairs if head == name and key}
 
-    def curve(self, column: str) -> dict[int, float]:
+    @property
+    def validates_whole(self) -> bool:
+        """Whether every validation read the text that the last one did."""
+        return bool(self.summary.get("val_tokens", 0) <= self.config.get("train.eval_tokens", 0))
+
+    @property
+    def overfits(self) -> bool:
+        passes, last = self.summary.get("passes") or 0, self.summary["val_loss"]
+        if passes <= 1:
+            return False
+        curve = list(self.curve("val/loss").values())[: None if self.validates_whole else -1]
+        trained = list(self.curve("train/loss").values())[-3:] or [last]
+        rose = bool(curve) and curve[-1] > min(curve) + OVERFIT_RISE
+        return rose or (passes > MANY_PASSES and last > max(trained) + OVERFIT_GAP)
+
+    @property
+    def left_schedule(self) -> bool:
+        """Whether its logged rates are not its settings', as after resuming with more steps."""
+        train = SimpleNamespace(**self.section("train"))
+        return bool(self.config.get("resume")) and any(
+            not math.isclose(rate, learning_rate(train, step), rel_tol=1e-4)
+            for step, rate in self.curve("train/lr", by="step").items()
+        )
+
+    def curve(self, column: str, by: str = "tokens") -> dict[int, float]:
         """A column of metrics.csv by tokens trained on. Empty if it cannot be read."""
         try:
             rows = [row for row in RunFolder(self.folder).read_metrics() if row.get(column)]
-            return {int(float(row["tokens"])): float(row[column]) for row in rows}
+            return {int(float(row[by])): float(row[column]) for row in rows}
         except (OSError, ValueError, KeyError):
             return {}
 

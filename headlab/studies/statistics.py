@@ -48,7 +48,7 @@ def critical(alpha: float, seeds: int) -> float:
 
 
 def difference(
-    group: Mapping[int, float], baseline: Mapping[int, float], comparisons: int
+    group: Mapping[int, float], baseline: Mapping[int, float], comparisons: float
 ) -> Difference:
     """Group minus baseline, each by seed. The level is shared among `comparisons` (Bonferroni).
 

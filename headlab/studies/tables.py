@@ -8,21 +8,28 @@ from typing import Any
 from headlab.tables import Table, count, format_table, printable
 from headlab.wording import size
 
-from .comparison import Comparison, Row
+from .decision import decide
 from .groups import differing
+from .rows import Comparison, Row, Trend
 from .statistics import ALPHA, SEED_COUNTS, Estimate
 
 LEVEL = f"{1 - ALPHA:.0%}"
-WORDS = ("Group", "Verdict")  # the columns that are not figures
+WORDS = (
+    "Group",
+    "Verdict",
+    "At the target",
+    "Fits",
+    "With size",
+)  # the columns that are not figures
+
+
+def bounds(name: str, value: Estimate | None) -> dict[str, float | None]:
+    low, high = (value and value.interval) or (None, None)
+    return {name: value.mean if value else None, f"{name}_low": low, f"{name}_high": high}
 
 
 def record(result: Comparison, row: Row) -> dict[str, Any]:
     """One row of the CSV file and of the W&B table."""
-
-    def bounds(name: str, value: Estimate | None) -> dict[str, float | None]:
-        low, high = (value and value.interval) or (None, None)
-        return {name: value.mean if value else None, f"{name}_low": low, f"{name}_high": high}
-
     summary = row.group.first.summary
     return {
         "name": row.name,
@@ -41,7 +48,7 @@ def record(result: Comparison, row: Row) -> dict[str, Any]:
         "flops_per_token": summary.get("flops_per_token"),
         "kv_bytes_per_token": row.cache_bytes,
         "on_frontier": row in result.frontier,
-        "train_tokens_per_second": row.typical("tokens_per_second"),
+        "train_tokens_per_second": row.train_speed,
         "decode_tokens_per_second": row.decode_speed.get(result.decode_context or 0),
     }
 
@@ -52,6 +59,8 @@ def as_json(result: Comparison) -> dict[str, Any]:
         record(result, row)
         | {
             "settings": {key: row.group.settings.get(key) for key in keys},
+            "against": row.against and row.against.name,
+            "at_target": row.at_target and vars(row.at_target),
             "runs": [str(run.folder) for run in row.group.runs.values()],
             "val_loss_by_lr": row.group.loss_by_lr(),
             "recall_by_distance": {d: fmean(s.values()) for d, s in row.recall_by_distance.items()},
@@ -59,7 +68,15 @@ def as_json(result: Comparison) -> dict[str, Any]:
         }
         for row in result.rows
     ]
+    decision = decide(result)
+    chosen = decision.row and decision.row.at_target
+    recommendation = {"name": decision.row and decision.row.name, "reason": decision.text}
+    recommendation |= {key: chosen and getattr(chosen, key) for key in ("layout", "cache_bytes")}
     return {
+        "decision": decision.text or None,
+        "recommendation": recommendation if result.plan.target else None,
+        "trends": [trend_record(trend) for trend in result.trends],
+        "looks": result.plan.looks,
         "baseline": result.baseline.name,
         "metric": result.metric,
         "margin": result.margin,
@@ -67,6 +84,19 @@ def as_json(result: Comparison) -> dict[str, Any]:
         "groups": groups,
         "warnings": result.warnings,
         "left_out": [{"run": str(run.folder), "reason": run.problem} for run in result.left_out],
+    }
+
+
+def trend_record(trend: Trend) -> dict[str, Any]:
+    return {
+        "name": trend.name,
+        "baseline": trend.baseline,
+        "trend": trend.direction,
+        "gaps": [{"params": n, **bounds("difference", gap)} for n, gap in trend.gaps.items()],
+        **bounds("slope", trend.slope),
+        "larger_params": trend.larger,
+        "larger_interval": trend.predicted,
+        "held_out_interval": trend.held_out,
     }
 
 
@@ -103,7 +133,9 @@ def cost_table(result: Comparison) -> Table:
         return "" if value is None else f"{float(f'{value:.3g}'):,.0f}"
 
     def cache(row: Row) -> str:
-        return f"{size(row.cache_bytes)} ({row.cache_bytes / result.baseline.cache_bytes:.3g}×)"
+        return (
+            f"{size(row.cache_bytes)} ({row.cache_bytes / (row.against or row).cache_bytes:.3g}×)"
+        )
 
     return table(
         result,
@@ -111,10 +143,39 @@ def cost_table(result: Comparison) -> Table:
             "Parameters": lambda row: f"{row.group.first.summary['params']:,}",
             "FLOPs/token": lambda row: count(row.typical("flops_per_token")),
             "Cache/token": cache,
-            "Train tokens/s": lambda row: speed(row.typical("tokens_per_second")),
+            "Train tokens/s": lambda row: speed(row.train_speed),
             "Decode tokens/s": lambda row: speed(row.decode_speed.get(result.decode_context or 0)),
         },
     )
+
+
+def target_table(result: Comparison) -> Table:
+    """Empty without a budget."""
+    if not (found := [(row.name, row.at_target) for row in result.peers if row.at_target]):
+        return {}
+    return {
+        "Group": [name for name, _ in found],
+        "At the target": [there.layout for _, there in found],
+        "Cache": [size(there.cache_bytes) for _, there in found],
+        "Fits": ["yes" if there.fits else "no" for _, there in found],
+    }
+
+
+def trend_table(result: Comparison) -> Table:
+    """Empty without a ladder."""
+    if not (trends := result.trends):
+        return {}
+    sizes = sorted({params for trend in trends for params in trend.gaps})
+    return {
+        f"Gap from {trends[0].baseline}": [trend.name for trend in trends],
+        **{count(n): [plus_minus(trend.gaps.get(n), "+.3f") for trend in trends] for n in sizes},
+        "With size": [trend.direction for trend in trends],
+    }
+
+
+def all_tables(result: Comparison) -> list[Table]:
+    makers = trend_table, quality_table, cost_table, target_table, lr_table
+    return [found for make in makers if (found := make(result))]
 
 
 def lr_table(result: Comparison) -> Table:
@@ -134,11 +195,12 @@ def lr_table(result: Comparison) -> Table:
 
 
 def findings(result: Comparison) -> list[str]:
-    """One sentence for each verdict."""
-    base, lines = result.baseline.name, []
-    for row in result.rows:
-        if row.gap is None:
+    """A sentence for each trend and each verdict. A ladder's verdicts are its largest size's."""
+    lines = [trend_sentence(trend) for trend in result.trends]
+    for row in result.peers:
+        if not (row.gap and row.against):
             continue
+        base = row.against.name
         low, high = row.gap.interval or (0, 0)
         between = f"{low:+.4f} to {high:+.4f}"
         if row.verdict == "equivalent":
@@ -153,16 +215,42 @@ def findings(result: Comparison) -> list[str]:
             seeds = f"About {row.seeds_needed}" if row.seeds_needed else f"Over {SEED_COUNTS[-1]:,}"
             line = f"against {base} is open: the gap may be {between}. "
             line += f"{seeds} seeds in all would settle it"
-        lines.append(f"{row.name} {line}.")
+        overfit = ", but the runs overfit" if row.overfit or row.against.overfit else ""
+        lines.append(f"{row.name} {line}{overfit}.")
+    for (row, other), gap in result.gaps.items():
+        if other is not row.against:
+            found = f"{plus_minus(gap, '+.4f')}, {result.between(row, other)}"
+            lines.append(f"{row.name} against {other.name}: {found}.")
     return lines or ["All runs have the same settings, so there is nothing to compare them with."]
+
+
+def trend_sentence(trend: Trend) -> str:
+    found = "shows no trend" if trend.direction == "no trend" else trend.direction
+    line = f"The gap of {trend.name} from {trend.baseline} {found} with size: "
+    line += f"{plus_minus(trend.slope, '+.4f')} for each doubling."
+    if trend.predicted:
+        low, high = trend.predicted
+        line += f" If that line holds, it is {low:+.3f} to {high:+.3f} at {count(trend.larger)}."
+    if trend.held_out:
+        (low, high), largest = trend.held_out, max(trend.gaps)
+        seen = trend.gaps[largest].mean
+        line += (
+            f" The smaller sizes alone gave {low:+.3f} to {high:+.3f} for {count(largest)}, and "
+        )
+        line += f"that {'held' if low <= seen <= high else 'did not hold'}: it was {seen:+.3f}."
+    return line
 
 
 def legend(result: Comparison) -> list[str]:
     lines = [f"Loss: {result.unit} on the validation text. ± is a {LEVEL} interval over seeds."]
     if len(result.rows) > 1:
         swept = ", allowing for the choice of best learning rates" if lr_table(result) else ""
+        if looks := result.plan.looks:
+            swept += f", over the looks planned at {', '.join(map(str, looks))} seeds"
+        whole = len(result.peers) == len(result.rows)
+        base = result.baseline.name if whole else "the baseline of its size"
         lines.append(
-            f"Difference: from {result.baseline.name}, seed by seed. These intervals hold all "
+            f"Difference: from {base}, seed by seed. These intervals hold all "
             f"together at {LEVEL}{swept}."
         )
     return [
@@ -179,10 +267,11 @@ def as_text(result: Comparison, commands: Sequence[str]) -> str:
         return title + "\n".join(mark + printable(line) for line in lines) if lines else ""
 
     parts = [
-        *(format_table(make(result), WORDS) for make in (quality_table, cost_table, lr_table)),
+        fill(printable(decide(result).text), 100, break_on_hyphens=False),
+        listed("Warnings:\n", result.warnings),
+        *(format_table(table, WORDS) for table in all_tables(result)),
         listed("", findings(result)),
         "\n".join(fill(printable(line), 100, subsequent_indent="  ") for line in legend(result)),
-        listed("Warnings:\n", result.warnings),
         listed("Left out:\n", [f"{run}: {run.problem}" for run in result.left_out]),
         listed("To add the seeds:\n\n", commands, "    "),
     ]

@@ -1,5 +1,6 @@
-"""Decoding speed against the length of the context, for several models side by side."""
+"""The speed of several models, in turns: decoding against the context, and training."""
 
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,7 @@ CACHE_READS = 16384  # tokens per row in one timing on a CPU, so long contexts t
 ROUNDS = 5
 LARGEST_CACHE = 2**30  # bytes, on a CPU; longer contexts are left out
 CARD_SHARE = 1 / 8  # of its memory, for the same purpose
+PASS_TOKENS = 2048  # in a timed forward and backward pass, or one row if that is longer
 HEADROOM = 128  # positions past the longest context: the steps, and a card's aligned cache
 
 
@@ -67,6 +69,23 @@ def decode_speeds(originals: Mapping[str, GPT], device: torch.device) -> Through
                     rates.setdefault((name, context), []).append(timing.decode_rate)
     found.speeds = {name: {n: median(rates[name, n]) for n in contexts} for name in models}
     return found
+
+
+def train_speeds(models: list[GPT]) -> list[float]:
+    """Tokens per second through the forward and backward passes."""
+
+    def one_pass(model: GPT) -> float:
+        context, device = model.config.context, model.head_weight.device
+        ids = torch.randint(model.config.vocab_size, (max(1, PASS_TOKENS // context), context))
+        ids, began = ids.to(device), time.perf_counter()
+        model.train()(ids, targets=ids)[0].backward()
+        next(model.parameters()).sum().item()  # waits for a card
+        seconds = time.perf_counter() - began
+        model.eval().zero_grad()
+        return ids.numel() / seconds
+
+    rounds = [[one_pass(model) for model in models] for _ in range(1 + ROUNDS)]
+    return [median(rates) for rates in zip(*rounds[1:], strict=True)]
 
 
 def sizes(models: list[GPT], device: torch.device) -> tuple[int, list[int]]:

@@ -21,9 +21,10 @@ from omegaconf.errors import OmegaConfBaseException
 from headlab.errors import UserError
 from headlab.layouts import is_layout_key
 from headlab.run_folder import flatten, read_mapping
+from headlab.study_plan import StudyPlan
 
 from .overrides import explain, literal, quote, register_schema, require_known
-from .settings import missing_keys
+from .settings import SWEEP_DEFAULTS, missing_keys
 
 if TYPE_CHECKING:  # it loads torch, which --cfg does not need
     from .job import Job
@@ -91,7 +92,7 @@ def hydra_errors() -> Iterator[None]:
 
 def plan_jobs(command: Command, in_process: bool = False) -> tuple[list["Job"], DictConfig]:
     """Every job that the command stands for, and the config that they share."""
-    from .job import Request, check_together, plan_job, sweep_folder
+    from .job import Request, check_together, climb, plan_job, sweep_folder
 
     with hydra_errors():
         parser = OverridesParser.create(GlobalHydra.instance().config_loader())
@@ -104,11 +105,22 @@ def plan_jobs(command: Command, in_process: bool = False) -> tuple[list["Job"], 
         if sweeping and in_process:
             raise UserError("this call trains one run. Loop over it, or use train.py for a study")
         preset = dict(shared.hydra.sweeper.get("params") or {}) if sweeping else {}
+        if listed := [o for o in parsed if o.key_or_group in SWEEP_DEFAULTS and o not in fixed]:
+            raise UserError(f"{listed[0].key_or_group} is for a whole sweep: give it one value")
+        if shared.max_seeds is not None and not sweeping:
+            raise UserError("max_seeds is for a study. Add study=kv, or -m and lists to sweep")
+        if "seed" in preset or any(override.key_or_group == "seed" for override in parsed):
+            typed = [o.key_or_group for o in parsed if o.key_or_group in ("seed", "max_seeds")]
+            shared.max_seeds = shared.max_seeds if typed == ["max_seeds"] else None
+        if most := study_plan(shared).max_seeds:
+            preset["seed"] = f"range({most})"
         if any(override.key_or_group == "layout" for override in parsed):
             preset = {k: v for k, v in preset.items() if not is_layout_key(k)}
         parsed = parser.parse_overrides([f"{k}={v}" for k, v in preset.items()]) + parsed
         last = {override.key_or_group: override for override in parsed}
-        tasks = expand(list(last.values()))
+        # A study goes seed by seed, so that one that is cut short has whole pairs.
+        axes = sorted(last.values(), key=lambda o: bool(shared.study) and o.key_or_group != "seed")
+        tasks = expand(axes)
         configs = [compose(command.config_name, task) for task in tasks] if sweeping else [shared]
         flats = [to_flat(config) for config in configs]
         # Only a run that starts from a model needs to know what was left at its default.
@@ -124,7 +136,13 @@ def plan_jobs(command: Command, in_process: bool = False) -> tuple[list["Job"], 
         Request(flat | {"out": out}, task, defaults, command.typed, sweep, swept, local, in_process)
         for flat, task in zip(flats, tasks, strict=True)
     ]
+    requests = climb(requests) if shared.study == "ladder" else requests
     return check_together([plan_job(request) for request in requests]), shared
+
+
+def study_plan(config: DictConfig) -> StudyPlan:
+    target = {str(key): value for key, value in config.target.items() if value is not None}
+    return StudyPlan(config.max_seeds, config.margin, target or None)
 
 
 def expand(overrides: list[Override]) -> list[list[str]]:
@@ -148,7 +166,7 @@ def to_flat(config: DictConfig) -> dict[str, Any]:
     nested: Any = OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)
     if missing := missing_keys(flat := flatten(nested)):
         raise UserError(f"this config lacks {missing[0]}. Begin its defaults list with `- config`")
-    return flat
+    return {key: value for key, value in flat.items() if key not in SWEEP_DEFAULTS}
 
 
 def output_folder(config: DictConfig, mode: str) -> str | None:

@@ -148,17 +148,22 @@ def busy_devices(settings: Settings, present: int) -> int:
 def rows_that_fit(
     settings: Settings, config: ModelConfig, device: torch.device, held: int, precision: str
 ) -> int:
-    """For train.micro_batch_size=auto: a power of two, from a generous count of the activations."""
+    """For train.micro_batch_size=auto: a power of two."""
     context = settings.model.context
     if device.type != "cuda":
         return max(1, CPU_TOKENS // context)
+    free = 0.8 * (cards.memory_bytes(device) or 0) - 1.5 * held
+    per_row = activation_bytes(settings, config, precision) * context
+    return 1 << (max(1, int(free / per_row)).bit_length() - 1)
+
+
+def activation_bytes(settings: Settings, config: ModelConfig, precision: str) -> int:
+    """A generous count, per token."""
     block = 14 * config.width + 4 * config.mlp_width  # elements that a token leaves in a layer
     layers = config.layers * block
     if settings.train.activation_checkpointing:
         layers = block + 2 * config.layers * config.width
-    per_token = (layers + 3 * config.vocab_size) * (4 if precision == "32-true" else 2)
-    free = 0.8 * (cards.memory_bytes(device) or 0) - 1.5 * held
-    return 1 << (max(1, int(free / (per_token * context))).bit_length() - 1)
+    return (layers + 3 * config.vocab_size) * (4 if precision == "32-true" else 2)
 
 
 def accumulation(batch_size: int, rows: int | None, ranks: int) -> int:

@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 
 from headlab import checkpoint
 from headlab.errors import UserError
 from headlab.layouts import is_layout_key
-from headlab.model import ModelConfig
+from headlab.model import ModelConfig, count_parameters
 from headlab.run_folder import RunFolder, flatten
+from headlab.wording import short_path
 
 from . import resume, shape
 from .hardware import Hardware, find_cluster, find_hardware, is_first_rank
@@ -59,6 +60,8 @@ class Job:
     overrides: list[str]  # this run's share of them
     sweep: Path | None  # the sweep's folder
     local: bool = True  # if not, `hardware` waits for the machine that runs the job
+    swept: dict[str, str] = field(default_factory=dict)  # this run's value of each key that varies
+    workers: int = 1  # runs that train at the same time
 
     @property
     def folder(self) -> RunFolder:
@@ -68,6 +71,14 @@ class Job:
     @property
     def may_resume(self) -> bool:
         return bool(self.settings.resume or self.sweep) or self.settings.on_existing == "resume"
+
+    @property
+    def sweep_again(self) -> list[str]:
+        """The arguments that resume this job's sweep."""
+        assert self.sweep
+        replaced = ("out=", "hydra.sweep.dir=", "train.stop_after=")
+        kept = [word for word in self.command if not word.startswith(replaced)]
+        return [*kept, f"out={short_path(self.sweep)}"]
 
     @property
     def last_step(self) -> int:
@@ -102,7 +113,27 @@ def plan_job(request: Request) -> Job:
     if request.local:
         hardware = find_hardware(settings, config, request.in_process)
     settings = place(settings, request)
-    return Job(settings, hardware, request.command, request.overrides, request.sweep, request.local)
+    pairs = (word.partition("=") for word in request.overrides)
+    swept = {key: value for key, _, value in pairs if key.lstrip("+") in request.swept}
+    words = request.command, request.overrides
+    return Job(settings, hardware, *words, request.sweep, request.local, swept)
+
+
+def climb(requests: list[Request]) -> list[Request]:
+    """A ladder: train.steps is for its smallest size, and the others' tokens follow their size."""
+
+    def size(flat: Flat) -> float:
+        """MHA's parameters, which all layouts of a size go by, over the tokens of a step."""
+        keys = ("context", "layers", "width", "block", "tie_embeddings")
+        vocab_size = VOCAB_SIZES.get(flat["tokenizer.kind"], flat["tokenizer.vocab_size"])
+        config = ModelConfig(vocab_size, heads=1, **{key: flat[f"model.{key}"] for key in keys})
+        return count_parameters(config) / max(1, int(flat["train.batch_size"]) * config.context)
+
+    sizes = [size(request.flat) for request in requests]
+    return [
+        replace(r, flat=r.flat | {"train.steps": round(r.flat["train.steps"] * n / min(sizes))})
+        for r, n in zip(requests, sizes, strict=True)
+    ]
 
 
 def absolute_paths(flat: Flat, local: bool) -> Flat:

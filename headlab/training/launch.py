@@ -6,7 +6,8 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,18 +19,21 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
 from headlab.errors import UserError, is_user_error, lasting_output, terminal
+from headlab.study_plan import read_plan
 from headlab.wording import command_line, offline_hint, short_path
 
-from .compose import Command, hydra_errors, hydra_session, plan_jobs
+from .compose import Command, hydra_errors, hydra_session, plan_jobs, study_plan
 from .overrides import register_schema
 
 if TYPE_CHECKING:  # it loads torch, which --help must not
     from .job import Job
+    from .study import OpenRuns
 
 Train = Callable[["Job"], object]
+MOST_WORKERS = 1024
 
 
-def launch(train: Train, after_study: Callable[[list[str]], None]) -> None:
+def launch(train: Train, open_runs: "OpenRuns", after_study: Callable[[list[str]], None]) -> None:
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--multirun", "-m", action="store_true")
@@ -58,7 +62,8 @@ def launch(train: Train, after_study: Callable[[list[str]], None]) -> None:
             if args.cfg:
                 return print(*(" ".join(job.overrides) for job in jobs), sep="\n")
             if jobs[0].sweep:
-                close_sweep(jobs, run_sweep(train, jobs, config), after_study)
+                ok = run_sweep(train, jobs, config, open_runs)
+                close_sweep(jobs, ok, after_study if is_study(config) else None)
             elif needs_hydra(config):
                 running_hydra().run(
                     command.config_name, lambda _: run(train, jobs[0]), command.overrides
@@ -89,14 +94,58 @@ def quick_imports() -> Iterator[None]:
             gc.enable()
 
 
-def run_sweep(train: Train, jobs: list["Job"], config: DictConfig) -> bool:
-    """Whether all jobs succeeded. Hydra runs them when it was given a launcher or callbacks."""
-    folder, hydras = jobs[0].folder.path.parent, config.hydra
+def is_study(config: DictConfig) -> bool:
+    return bool(config.study or config.max_seeds or study_plan(config).target)
+
+
+def run_sweep(train: Train, jobs: list["Job"], config: DictConfig, open_runs: "OpenRuns") -> bool:
+    """Whether all jobs succeeded."""
+    from . import study, workers
+
+    plan, folder = study_plan(config), jobs[0].folder.path.parent
+    first_look = sum(job.settings.seed < (plan.looks or [2**63])[0] for job in jobs)
+    jobs = workers.with_workers(jobs, count_workers(config), first_look)
     folder.mkdir(parents=True, exist_ok=True)
-    hydras.sweep.dir = str(folder).replace("${", "\\${")
+    config.hydra.sweep.dir = str(folder).replace("${", "\\${")
     OmegaConf.save(config, folder / "multirun.yaml")
+    with ExitStack() as stack:
+        task = partial(run, train)
+        if crew := jobs[0].workers > 1 and stack.enter_context(workers.crew_for(jobs[0])):
+            config.hydra.launcher, task = crew.launcher, partial(workers.work, crew, task)
+
+        def run_all(some: list["Job"]) -> bool:
+            ok = run_jobs(task, some, config)
+            if crew and crew.stop.exists():
+                print(f"Saved. To resume:\n  {command_line('train', *jobs[0].sweep_again)}")
+                crew.exit_if_stopped()
+            return ok
+
+        if not is_study(config):
+            with study.Progress().shown(jobs if crew else [], []):
+                return run_all(jobs)
+        # Seeds that were added at planned looks stay so, whatever is typed later.
+        earlier = None if plan.max_seeds else read_plan(folder)
+        (replace(plan, max_seeds=earlier.max_seeds) if earlier else plan).write(folder)
+        return study.run_study(jobs, plan, run_all, open_runs)
+
+
+def count_workers(config: DictConfig) -> int | None:
+    """None: as many as suit the machine."""
+    asked, plain = config.workers, "BasicLauncher" in config.hydra.launcher._target_
+    if asked == "auto":
+        return None if plain and is_study(config) else 1
+    if not (type(asked) is int and 1 <= asked <= MOST_WORKERS):
+        raise UserError(f"workers={asked} must be auto, or a count from 1 to {MOST_WORKERS:,}")
+    if asked > 1 and not plain:
+        raise UserError("hydra/launcher decides how many runs go at once: leave out workers")
+    return asked
+
+
+def run_jobs(task: Callable[["Job"], bool], jobs: list["Job"], config: DictConfig) -> bool:
+    """Hydra runs them when it has a launcher or callbacks."""
+    hydras = config.hydra
     if not needs_hydra(config):
-        return all([run(train, job) for job in jobs])  # noqa: C419  # a failure stops no other
+        return all([task(job) for job in jobs])  # noqa: C419  # a failure stops no other
     from hydra._internal.callbacks import Callbacks
 
     from .ranks import python_path
@@ -105,7 +154,7 @@ def run_sweep(train: Train, jobs: list["Job"], config: DictConfig) -> bool:
     hooks = Callbacks(config)
     launcher = Plugins.instance().instantiate_launcher(
         hydra_context=HydraContext(running_hydra().config_loader, hooks),
-        task_function=partial(run_numbered, train, jobs),
+        task_function=partial(run_numbered, task, jobs),
         config=config,
     )
     # The launcher adds the hydra.* overrides itself.
@@ -128,8 +177,8 @@ def needs_hydra(config: DictConfig) -> bool:
     return bool(extras) or "BasicLauncher" not in own.launcher._target_
 
 
-def run_numbered(train: Train, jobs: list["Job"], config: DictConfig) -> bool:
-    return run(train, jobs[HydraConfig.get().job.num])
+def run_numbered(task: Callable[["Job"], bool], jobs: list["Job"], config: DictConfig) -> bool:
+    return task(jobs[HydraConfig.get().job.num])
 
 
 def run(train: Train, job: "Job") -> bool:
@@ -147,12 +196,14 @@ def run(train: Train, job: "Job") -> bool:
     return True
 
 
-def close_sweep(jobs: list["Job"], ok: bool, after_study: Callable[[list[str]], None]) -> None:
+def close_sweep(
+    jobs: list["Job"], ok: bool, after_study: Callable[[list[str]], None] | None
+) -> None:
     summaries = [job.folder.read_summary() for job in jobs]
     first, finished = jobs[0], sum(summary.get("status") == "finished" for summary in summaries)
     assert first.sweep
     folder = short_path(first.sweep)
-    if first.settings.study and finished:
+    if after_study and finished:
         after_study([folder, *(["--wandb"] if first.settings.wandb.mode != "disabled" else [])])
     else:
         for job, summary in zip(jobs, summaries, strict=True):
@@ -161,7 +212,9 @@ def close_sweep(jobs: list["Job"], ok: bool, after_study: Callable[[list[str]], 
             print(f"{result:>12}  {job.folder.path.name}")
     if any(first.sweep.glob("*/wandb/offline-run-*")):
         print(offline_hint(first.sweep, "*/wandb"))
-    if finished and not first.settings.study:
+    if finished and not after_study:
         print(f"Next: {command_line('compare', folder)}")
     if not ok:
-        raise UserError(f"{len(jobs) - finished} of {len(jobs)} runs did not finish; see above")
+        begun = sum(map(bool, summaries)) if after_study else len(jobs)
+        failed = f"{begun - finished} of {begun}" if begun > finished else "some"
+        raise UserError(f"{failed} runs did not finish; see above")

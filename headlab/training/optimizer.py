@@ -1,9 +1,8 @@
-"""Muon and AdamW as one optimizer, and the learning-rate schedule.
+"""Muon and AdamW as one optimizer.
 
 Lightning would count two optimizers' steps twice, and switch off clipping and accumulation.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -18,21 +17,7 @@ from headlab.model import BUILT_IN, GPT
 
 from . import settings
 
-DECAY_SHARE = 0.6  # of the steps after the warm-up; before that the linear schedule holds its peak
 STACK_ELEMENTS = 1 << 24  # matrices of one shape are orthogonalised together: this much per rank
-
-
-def learning_rate(train: settings.Train, step: int) -> float:
-    """For step 1 to `train.steps`."""
-    assert train.lr is not None and train.warmup_steps is not None
-    if step <= train.warmup_steps:
-        return train.lr * step / train.warmup_steps
-    if train.schedule == "inverse_sqrt":
-        return train.lr * math.sqrt(max(1, train.warmup_steps) / step)
-    left = (train.steps - step + 1) / (train.steps - train.warmup_steps)
-    if train.schedule == "cosine":
-        return train.lr * math.sin(left * math.pi / 2) ** 2
-    return train.lr * min(1, left / DECAY_SHARE)
 
 
 def orthogonalise(x: Tensor) -> Tensor:

@@ -8,12 +8,12 @@ from pathlib import Path
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import MissingConfigException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from headlab.errors import UserError
 from headlab.plugins import load_plugins
 
-from .settings import KEYS, SECTIONS, Settings
+from .settings import KEYS, SECTIONS, SWEEP_DEFAULTS, Settings
 
 PATH_KEYS = ("data.path", "data.val_path", "init")
 TEXT_KEYS = (
@@ -34,6 +34,9 @@ def register_schema() -> None:
         OmegaConf.set_readonly(schema[name], False)
     schema.attn = dict.fromkeys(["kind", "latent_dim", "rope_dim"])
     OmegaConf.set_struct(schema.attn, False)  # shape.py checks these against the kind's Options
+    with open_dict(schema):
+        for key, value in SWEEP_DEFAULTS.items():
+            OmegaConf.update(schema, key, value)
     ConfigStore.instance().store(name="schema", node=schema)
     load_plugins()
     if attention := sys.modules.get("headlab.model.attention"):  # or no kind can have been added
@@ -52,7 +55,7 @@ def literal(override: str, sweeping: bool) -> str:
     quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
     if key == "wandb.tags" and not value.startswith("["):
         return f"{key}=[{','.join(map(quote, filter(None, value.split(','))))}]"
-    if key.lstrip("+") not in TEXT_KEYS or value == "null" or quoted:
+    if key.lstrip("+") not in TEXT_KEYS or value == "null" or quoted or value.startswith("choice("):
         return override
     values = value.split(",")
     if not (sweeping and key in PATH_KEYS and all(Path(v).expanduser().exists() for v in values)):
@@ -61,13 +64,14 @@ def literal(override: str, sweeping: bool) -> str:
 
 
 def require_known(key: str) -> None:
-    if key in (*KEYS, *SECTIONS, "attn", "experiment") or key.startswith(("attn.", "hydra")):
+    keys = [*KEYS, *SWEEP_DEFAULTS]
+    if key in (*keys, *SECTIONS, "attn", "experiment") or key.startswith(("attn.", "hydra")):
         return
     last = key.rpartition(".")[2]
     near = [
         known for known in KEYS if last == known.rpartition(".")[2] or ALIASES.get(last) == known
     ]
-    near = near or difflib.get_close_matches(key, KEYS, n=3, cutoff=0.5)
+    near = near or difflib.get_close_matches(key, keys, n=3, cutoff=0.5)
     hint = f"Did you mean {' or '.join(near)}? " if near else ""
     raise UserError(f"there is no setting {key}. {hint}--help lists them all")
 

@@ -31,7 +31,6 @@ from .ranks import exit_by
 from .shape import head_config
 from .start import Start
 
-REPLACED = ("out=", "hydra.sweep.dir=", "train.stop_after=")  # in the command that resumes a sweep
 IN_WANDB_CONFIG = ("head_config", "params", "kv_elements_per_token", "data_hash")
 IN_WANDB_SUMMARY = (
     *("status", "val_loss", "val_bpb", "params", "flops_per_token", "train_flops"),
@@ -56,7 +55,10 @@ class RunRecord:
         self.wandb = WandbRun(job.settings.wandb, job.folder.path, checkpoints.wandb_id)
         self.loggers = [*loggers, *([MetricsFile(job.folder), self.wandb] * is_first_rank())]
         self.summary = facts(job, module) | {"wandb_id": checkpoints.wandb_id}
-        self.summary["command"] = job.folder.read_summary().get("command", job.command)
+        before = job.folder.read_summary()
+        self.summary["command"] = before.get("command", job.command)
+        self.summary["swept"] = before.get("swept") if before else job.swept
+        self.summary["workers"] = max(job.workers, before.get("workers", 1))
 
     def __enter__(self) -> None:
         self.lock = ExitStack()
@@ -199,8 +201,7 @@ def closing(job: Job, summary: dict[str, Any], stopped: bool) -> str:
     if stopped:
         arguments = [f"resume={folder}"]
         if job.sweep:
-            kept = [word for word in job.command if not word.startswith(REPLACED)]
-            arguments = [*kept, f"out={short_path(job.sweep)}"]
+            arguments = job.sweep_again
         return (
             f"Saved at step {summary['steps']:,}. To resume:\n  {command_line('train', *arguments)}"
         )

@@ -97,6 +97,11 @@ def init_settings(flat: Flat, chosen: set[str]) -> Flat:
     return flat | fixed | gentle | {"init": init, "model.name": "init", "model.context": context}
 
 
+def corpus_of(settings: Settings) -> Corpus:
+    recipe = inspect_model(settings.init)[1] if settings.init else settings.tokenizer
+    return prepare(settings.data, recipe)
+
+
 def require_same_run(folder: RunFolder, settings: Settings, local: bool) -> None:
     """For a command that is repeated. A finished run is skipped, so its text is checked here."""
     before, now, cure = saved_settings(folder), flatten(asdict(settings)), "Give a new out="
@@ -105,8 +110,7 @@ def require_same_run(folder: RunFolder, settings: Settings, local: bool) -> None
     trained_on, last = folder.read_summary().get("data_hash"), folder.path / "last.ckpt"
     if not (local and trained_on):
         return
-    recipe = inspect_model(settings.init)[1] if settings.init else settings.tokenizer
-    corpus = prepare(settings.data, recipe)
+    corpus = corpus_of(settings)
     if corpus.data_hash != trained_on and last.exists():  # a library may learn another tokenizer
         corpus = prepare(settings.data, inspect_model(str(last))[1])
     require_same_data(settings, corpus, trained_on, folder.path, "give a new out=")

@@ -6,6 +6,7 @@ from typing import Any
 
 from headlab.data import DataConfig, TokenizerConfig
 from headlab.errors import UserError
+from headlab.study_plan import MARGIN, TARGET_KEYS
 
 Flat = dict[str, Any]  # settings with dotted keys, as they are typed
 
@@ -165,6 +166,9 @@ KEYS = [
     *(f"{name}.{f.name}" for name, section in SECTIONS.items() for f in fields(section)),
     *("attn.kind", "attn.latent_dim", "attn.rope_dim"),
 ]
+# These belong to a whole sweep, and no run carries them.
+SWEEP_DEFAULTS: Flat = {"max_seeds": None, "margin": MARGIN, "workers": "auto"}
+SWEEP_DEFAULTS |= {f"target.{key}": None for key in TARGET_KEYS}
 ADDED_KEYS = ("layout", "on_existing", "wandb.name", "wandb.tags")  # older runs lack these
 
 

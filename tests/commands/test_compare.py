@@ -123,7 +123,7 @@ def test_names_stay_text(tmp_path, capsys, monkeypatch):
     assert not page.tags & {"script", "b", "i"} and "init=<script>$\\x{|\\x1b" in page.text
     assert read_csv(tmp_path / "report/runs.csv")[0]["folder"].startswith("'=1+1")
     printed = capsys.readouterr().out
-    table = printed.split("\n\n")[0].splitlines()
+    table = next(part for part in printed.split("\n\n") if part[0] == "|").splitlines()
     assert "\x1b" not in printed and len({len(line) for line in table}) == 1
     assert len({line.replace("\\|", "").count("|") for line in table}) == 1
 

@@ -18,6 +18,7 @@ def fake_run(attn, seed, loss, *, settings=None, folder="run", **summary):
         "kv_heads": KV_HEADS.get(attn, config["heads"]),
         "head_dim": config["model.width"] // config["heads"],
         "model.name": "tiny",
+        "model.layers": 4,
         "model.context": 32,
         "tokenizer.kind": "bytes",
         "train.lr": 0.01,
@@ -65,5 +66,5 @@ def write_group(parent, attn, losses, **changes):
     return [write_run(parent, attn, seed, loss, **changes) for seed, loss in by_seed.items()]
 
 
-def compared(*folders, baseline=None, margin=0.02):
+def compared(*folders, baseline=None, margin=None):
     return compare(find_runs(folders), baseline, margin)

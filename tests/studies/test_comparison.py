@@ -192,6 +192,38 @@ def test_a_sweep_gets_its_own_command_with_more_seeds(tmp_path):
     assert {5, 6, 7} < set(listed) and len(set(listed)) == compared(sweep).rows[1].seeds_needed
 
 
+def test_the_commands_are_for_exactly_the_open_groups(tmp_path):
+    def sweep(typed, groups):
+        for kind, losses in groups.items():
+            swept = {"attn": kind, "seed": "0"}
+            write_group(tmp_path, kind, losses, command=["-m", typed, "seed=0,1,2"], swept=swept)
+
+    sweep("attn=mha,mqa", {"mha": BASE, "mqa": WORSE})
+    sweep("attn=gqa,mla", {"gqa": NOISY, "mla": NOISY})
+    assert [words[:2] for words in arguments(tmp_path)[0]] == [
+        ["-m", "attn=mha"],
+        ["-m", "attn=gqa,mla"],
+    ]
+
+
+def test_groups_that_no_lists_can_hold_get_a_command_each(tmp_path):
+    typed = ["-m", "attn=mha,mqa", "model.layers=2,4"]
+    for kind, layers, losses in ("mha", 2, BASE), ("mha", 4, WORSE), ("mqa", 4, NOISY):
+        swept, settings = {"attn": kind, "model.layers": str(layers)}, {"model.layers": layers}
+        write_group(tmp_path, kind, losses, command=typed, swept=swept, settings=settings)
+    assert [words[1:3] for words in arguments(tmp_path)[0]] == [
+        ["attn=mha", "model.layers=choice(2)"],
+        ["attn=mqa", "model.layers=choice(4)"],
+    ]
+
+
+def test_speeds_are_not_taken_from_runs_that_competed(tmp_path):
+    write_group(tmp_path, "mha", BASE, workers=2)
+    write_group(tmp_path, "mqa", WORSE[:2], workers=2, tokens_per_second=1.0)
+    write_run(tmp_path, "mqa", 2, WORSE[2], workers=1)
+    assert [row.train_speed for row in compared(tmp_path).rows] == [None, 9000.0]
+
+
 def test_single_runs_get_a_sweep_of_only_the_missing_seeds(tmp_path):
     a = write_run(tmp_path, "mha", 0, 3.0, command=["attn=mha"])
     b = write_run(tmp_path, "mqa", 1, 3.0, command=["attn=mqa", "seed=1", "train.stop_after=5"])

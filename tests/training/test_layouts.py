@@ -76,7 +76,7 @@ def test_layouts_replace_a_studys_shapes_and_keep_its_seeds():
     jobs = planned("study=heads", "layout=gqa-kv4,mla,recurrent")
     names = ["gqa-h8-kv4", "mla-h8", "recurrent-h8-kv2"]
     assert [(job.seed, head_config(job)) for job in jobs] == [
-        (seed, name) for seed in range(3) for name in names
+        (seed, name) for seed in range(8) for name in names
     ]
 
 
