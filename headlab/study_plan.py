@@ -19,6 +19,7 @@ FILE = "study.json"
 MARGIN = 0.02
 LOOKS = (3, 5, 8, 12, 18, 27, 40, 60, 90, 135, 200, 300, 450)
 MOST_SEEDS = 1000
+SPENT = 0.5  # of the 5%. With all of it, skewed noise gave false verdicts in 7% of studies
 TARGET_SIZES = ("layers", "width", "heads", "head_dim", "context")
 TARGET_KEYS = (*TARGET_SIZES, "cache_budget", "batch", "dtype", "cache_bits")
 
@@ -44,21 +45,22 @@ class StudyPlan:
         return [*(n for n in LOOKS if n <= 0.75 * most), most] if most else []
 
     def share(self, seeds: int) -> float:
-        """Of the chance of a false verdict, for the look at so many seeds. The shares sum to 1."""
-        looks = self.looks
-        return next((n for n in looks if n >= seeds), looks[-1]) / sum(looks) if looks else 1.0
+        """Of the chance of a false verdict, for the look at so many seeds."""
+        if not (looks := self.looks):
+            return 1.0
+        look = next((n for n in looks if n >= seeds), looks[-1])
+        return SPENT * look**3 / sum(n**3 for n in looks)  # most goes where it settles the most
 
     def read_target(self) -> "Target | None":
         if not self.target:
             return None
-        from headlab.model.config import LIMITS
         from headlab.target import CACHE_BITS, ITEM_BYTES, Size, Target
 
-        given = {"batch": 1} | dict(self.target)
+        given: dict[str, Any] = {"batch": 1, **self.target}
         if type(given.get("width")) is type(given.get("heads")) is int:
             given.setdefault("head_dim", given["width"] // max(1, given["heads"]))
         for key in (*TARGET_SIZES, "batch"):
-            most = LIMITS.get(key, 2**20)
+            most = {"layers": 2**12, "heads": 2**12}.get(key, 2**26)
             if not (type(given.get(key)) is int and 1 <= given[key] <= most):
                 raise UserError(
                     f"target.{key} must be a count from 1 to {most:,}. "

@@ -161,7 +161,7 @@ def gap_against_size(result: Comparison, figure: Figure) -> str | None:
     axes.axhline(0, color=INK, linewidth=1)
     for index, trend in enumerate(trends):
         colour, marker = COLOURS[index % len(COLOURS)], MARKERS[(index + 1) % len(MARKERS)]
-        shift = 2 ** (0.06 * (index - (len(trends) - 1) / 2))  # or bars would hide each other
+        shift = 2 ** (0.06 * (index - (len(trends) - 1) / 2))  # side by side
         means, halves = zip(
             *((g.mean, g.half_width or 0) for g in trend.gaps.values()), strict=True
         )
@@ -173,8 +173,8 @@ def gap_against_size(result: Comparison, figure: Figure) -> str | None:
     axes.set(xlabel="parameters", ylabel=f"loss minus that of {printable(trends[0].baseline)}")
     add_legend(figure, axes)
     return (
-        f"Bars are {LEVEL} intervals over seeds. The pale ones are for a size that was not trained, "
-        "and hold only if the gap goes on in a line. The other charts show the largest size."
+        f"Bars are {LEVEL} intervals over seeds. The pale ones are for a size that was not trained,"
+        " and hold only if the gap keeps to a line. The other charts show the largest size."
     )
 
 

@@ -46,7 +46,7 @@ def compare(
     for group, row in rows.items():
         row.against = None if bases[group] is group else rows[bases[group]]
         row.train_speed = speed_alone(group)
-        row.at_target = target and at_target(group, target)
+        row.at_target = at_target(group, target) if target else None
     judge(result)
     result.trends = find_trends(result)
     result.warnings += fairness.warnings(result, swept)

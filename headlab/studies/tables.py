@@ -69,9 +69,13 @@ def as_json(result: Comparison) -> dict[str, Any]:
         for row in result.rows
     ]
     decision = decide(result)
-    chosen = decision.row and decision.row.at_target
-    recommendation = {"name": decision.row and decision.row.name, "reason": decision.text}
-    recommendation |= {key: chosen and getattr(chosen, key) for key in ("layout", "cache_bytes")}
+    chosen = decision.row.at_target if decision.row else None
+    recommendation = {
+        "name": decision.row and decision.row.name,
+        "reason": decision.text,
+        "layout": chosen and chosen.layout,
+        "cache_bytes": chosen and chosen.cache_bytes,
+    }
     return {
         "decision": decision.text or None,
         "recommendation": recommendation if result.plan.target else None,

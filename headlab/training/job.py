@@ -125,7 +125,7 @@ def climb(requests: list[Request]) -> list[Request]:
     def size(flat: Flat) -> float:
         """MHA's parameters, which all layouts of a size go by, over the tokens of a step."""
         keys = ("context", "layers", "width", "block", "tie_embeddings")
-        vocab_size = VOCAB_SIZES.get(flat["tokenizer.kind"], flat["tokenizer.vocab_size"])
+        vocab_size = VOCAB_SIZES.get(flat["tokenizer.kind"]) or flat["tokenizer.vocab_size"]
         config = ModelConfig(vocab_size, heads=1, **{key: flat[f"model.{key}"] for key in keys})
         return count_parameters(config) / max(1, int(flat["train.batch_size"]) * config.context)
 

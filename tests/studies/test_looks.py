@@ -67,10 +67,10 @@ def test_gaps_of_the_usual_size_are_settled(studies):
 
 
 @pytest.mark.parametrize("most", [1, 2, 3, 4, 6, 12, 13, 1000])
-def test_the_looks_end_at_max_seeds_and_share_the_whole_level(most):
+def test_the_looks_end_at_max_seeds_and_share_out_half_the_level(most):
     plan = StudyPlan(most)
     assert plan.looks == sorted(set(plan.looks)) and plan.looks[-1] == most
-    assert sum(map(plan.share, plan.looks)) == pytest.approx(1)
+    assert sum(map(plan.share, plan.looks)) == pytest.approx(0.5)
 
 
 def test_compare_follows_the_plan_in_the_folder(tmp_path):
