@@ -24,14 +24,13 @@ from headlab.evaluation import mean_loss
 from headlab.tables import Table, format_table
 
 COMMON = "match=params wandb.mode=disabled train.eval_every=9999 train.save_every=9999"
-SMALL = "model.layers=2 model.width=64 train.steps=300"
+MICRO = "model=micro train.steps=300"
 RECIPES = {
-    "small": SMALL,
-    "lower rate": f"{SMALL} train.lr=0.005",
-    "longer warm-up": f"{SMALL} train.warmup_steps=100",
-    "larger batch": f"{SMALL} train.batch_size=32 train.steps=150",
-    "trained longer": f"{SMALL} train.steps=600",
-    "default model": "train.steps=300",
+    "micro": MICRO,
+    "lower rate": f"{MICRO} train.lr=0.005",
+    "longer warm-up": f"{MICRO} train.warmup_steps=100",
+    "larger batch": f"{MICRO} train.batch_size=32 train.steps=150",
+    "tiny": "train.steps=300",
 }
 FIRST_SEED = 100  # apart from those of any study
 AVERAGED_SHARE = 0.1  # of the steps, at the end

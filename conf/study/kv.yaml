@@ -1,5 +1,7 @@
 # @package _global_
 # How few KV heads will do? The four kinds of attention at equal parameters.
+defaults:
+  - override /model: micro
 study: kv
 max_seeds: 12
 match: params

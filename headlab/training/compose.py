@@ -101,6 +101,8 @@ def plan_jobs(command: Command, in_process: bool = False) -> tuple[list["Job"], 
             require_known(override.key_or_group)
         fixed = [o for o in parsed if not (command.sweeping and o.is_sweep_override())]
         shared = compose(command.config_name, [o.input_line or "" for o in fixed], True)
+        if earlier := earlier_model(shared, command.overrides):
+            return plan_jobs(replace(command, overrides=[earlier, *command.overrides]), in_process)
         sweeping = command.sweeping or shared.hydra.mode == RunMode.MULTIRUN
         if sweeping and in_process:
             raise UserError("this call trains one run. Loop over it, or use train.py for a study")
@@ -138,6 +140,15 @@ def plan_jobs(command: Command, in_process: bool = False) -> tuple[list["Job"], 
     ]
     requests = climb(requests) if shared.study == "ladder" else requests
     return check_together([plan_job(request) for request in requests]), shared
+
+
+def earlier_model(config: DictConfig, overrides: list[str]) -> str | None:
+    """A folder of study=kv that began on model=tiny stays on it, so that it resumes."""
+    typed = any(word.startswith("model=") for word in overrides)
+    if typed or config.study != "kv" or not config.out:
+        return None
+    file = min(Path(config.out).expanduser().glob("*/config.yaml"), default=None)
+    return "model=tiny" if file and read_mapping(file).get("model.name") == "tiny" else None
 
 
 def study_plan(config: DictConfig) -> StudyPlan:

@@ -62,6 +62,15 @@ def test_a_list_of_seeds_is_one_look(small, tmp_path, unmeasured):
     assert list(result.rows[1].gap.pairs) == [5, 7] and result.rows[1].gap.alpha == 0.05
 
 
+def test_a_study_resumes_on_the_model_that_it_began_with(small, unmeasured):
+    words = "study=kv", *small, "layout=mha", "train.steps=1", "seed=0"
+    train(*words, "model=tiny", "out=old")
+    assert [planned(*words, f"out={out}")[0].model.name for out in ("old", "new")] == [
+        "tiny",
+        "micro",
+    ]
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
