@@ -10,15 +10,15 @@ from torch import Tensor, nn
 
 from . import kernels
 from .cache import KVBuffer, LayerState, Span
-from .config import BUILT_IN, LayerSpec, ModelConfig, ModelError
+from .config import BUILT_IN, Bits, LayerSpec, ModelConfig, ModelError
 from .layers import Linear, RMSNorm
 from .layout import Layout
+from .quantise import Packed, Quantiser, row_bytes
 from .rope import Rotation, rotate
 from .window import Ring, attend_window, window_mask
 
 ATTENTION: dict[str, type["Attention"]] = {}
 PRESETS = ("mha", "gqa", "mqa", "mla")  # what `attn=` calls the two classes that come built in
-BLOCK = 32
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Cost:
     borrowed: int = 0  # elements for each token that it reads from an earlier layer's cache
     fixed_fp32: int = 0  # how many of `fixed` stay fp32 in a 16-bit model
     vector: int = 0  # elements in each key, value or latent; 0 where none can be quantised
-    bits: int | None = None  # for each of those, if quantised
+    bits: Bits | None = None  # for each of those, if quantised
 
     def kept(self, context: int) -> int:
         return min(context, self.window or context)
@@ -42,11 +42,11 @@ class Cost:
         return self.per_token * self.kept(context) + self.fixed
 
     def packed(self, elements: int, itemsize: int) -> int:
-        """The bytes of one token's elements. Quantised, each BLOCK has a 16-bit scale."""
+        """The bytes of one token's elements. Quantised, they include the scales."""
         if not (self.bits and self.vector):
             return elements * itemsize
-        each = -(-self.vector * self.bits // 8) + 2 * -(-self.vector // BLOCK)
-        return elements // self.vector * each
+        bits = self.bits if isinstance(self.bits, tuple) else (self.bits,)
+        return elements // self.vector * sum(row_bytes(self.vector, b) for b in bits) // len(bits)
 
     def nbytes(self, context: int, itemsize: int) -> int:
         state = self.fixed * itemsize + self.fixed_fp32 * (4 - itemsize)
@@ -94,6 +94,8 @@ class Attention(nn.Module):
         self.head_dim = config.head_dim
         self.key_dim = config.head_dim + (config.rope_dim or 0)
         self.scale: float = self.key_dim**-0.5
+        self.bits = config.bits(layer)
+        self.quantiser: Quantiser | None = None
 
     @classmethod
     def make_options(cls, **values: Any) -> Any:
@@ -111,7 +113,8 @@ class Attention(nn.Module):
         """Each head's output (B, H, T, d) for x (B, T, D). It updates `state`, if given one."""
         raise NotImplementedError
 
-    def forward(self, x: Tensor, span: Span, state: LayerState | None) -> Tensor:
+    def forward(self, x: Tensor, span: Span, state: LayerState | Quantiser | None) -> Tensor:
+        state = self.quantiser if state is None else state  # the same rounding, with no cache
         # Pruning can leave a layer no heads.
         y = self.mix(x, span, state).transpose(1, 2).flatten(2) if self.heads else x[..., :0]
         out: Tensor = self.out(y)
@@ -129,14 +132,19 @@ class Attention(nn.Module):
 
     def new_state(self, batch: int, capacity: int) -> LayerState:
         """What `mix` remembers of up to `capacity` tokens in each of `batch` rows."""
+        return self.new_buffer(KVBuffer, batch, capacity)
+
+    def new_buffer(self, kind: type[KVBuffer], batch: int, slots: int) -> LayerState:
+        if self.quantiser:
+            return Packed(self.quantiser, kind, batch, slots)
         parts, heads, features = self.cache_shape()
         # Zeros, because a masked slot still meets a weight of 0, and 0 × NaN is NaN.
-        return KVBuffer(self.zeros(parts, batch, heads, capacity, features))
+        return kind(self.zeros(parts, batch, heads, slots, features))
 
     def cost(self) -> Cost:
         pair = 2 * self.heads * (self.key_dim + self.head_dim)
         shape = self.cache_shape()
-        return Cost(per_token=math.prod(shape), flops_per_pair=pair, vector=shape[2])
+        return Cost(math.prod(shape), flops_per_pair=pair, vector=shape[2], bits=self.bits)
 
     def zeros(self, *shape: int) -> Tensor:
         """On this layer's device, in its precision."""
@@ -150,6 +158,23 @@ def attention_class(kind: str) -> type[Attention]:
             "Name the file that defines it: HEADLAB_PLUGINS=my_attention.py"
         )
     return ATTENTION[kind]
+
+
+def make_quantiser(attention: Attention) -> Quantiser | None:
+    """None for a layer that keeps nothing for each token."""
+    if not (attention.bits and attention.cost().per_token):
+        return None
+    ours = Attention.new_state, GroupedAttention.new_state
+    if attention.kind not in BUILT_IN and type(attention).new_state not in ours:
+        raise ModelError(
+            f"attn={attention.kind} makes its own state, which cannot be quantised. Leave out "
+            "--cache-bits, or have the kind define cache_shape and use state.extend"
+        )
+    parts, heads, features = attention.cache_shape()
+    bits = attention.bits if isinstance(attention.bits, tuple) else (attention.bits,) * parts
+    if len(bits) != parts:
+        raise ModelError(f"attn={attention.kind} does not cache K and V apart: give one number")
+    return Quantiser(heads, features, bits)
 
 
 def with_attention(config: ModelConfig, kind: str, /, **options: Any) -> ModelConfig:
@@ -191,6 +216,7 @@ class GroupedAttention(Attention, kind="grouped"):
         layout = self.options if isinstance(self.options, Layout) else Layout()
         self.layout, self.shares_kv = layout.for_layer(layer), layout.shares
         self.borrows_kv = layout.owner(config, layer) != layer
+        self.bits = config.bits(layout.owner(config, layer))
         self.reads_mask = self.layout.window is None
         self.kv_heads = len(self.groups)
         self.own_kv_heads = 0 if self.borrows_kv else self.kv_heads
@@ -252,7 +278,7 @@ class GroupedAttention(Attention, kind="grouped"):
 
     def new_state(self, batch: int, capacity: int) -> LayerState:
         if self.layout.window:
-            return Ring(*super().new_state(batch, min(capacity, self.layout.window)).tensors)
+            return self.new_buffer(Ring, batch, min(capacity, self.layout.window))
         return super().new_state(batch, capacity)
 
     def cost(self) -> Cost:

@@ -10,8 +10,12 @@ DERIVED: Any = None  # the default of a size that follows from the others
 LIMITS = {"vocab_size": 2**24, "context": 2**26, "layers": 2**12, "width": 2**17}
 LIMITS |= {"mlp_width": 2**21, "heads": 2**12, "kv_heads": 2**12, "head_dim": 2**17}
 LIMITS |= {"latent_dim": 2**18, "rope_dim": 2**17, "rope_features": 2**17}
-BUILT_IN = ("grouped", "latent", "delta")
-EXTRAS = ("pattern", "rope_scaling", "rope_features", "qkv_bias")  # saved only when they are set
+BUILT_IN = ("grouped", "latent", "delta", "lowrank")
+# These are saved only when they are set.
+EXTRAS = ("pattern", "rope_scaling", "rope_features", "qkv_bias", "cache_bits")
+CACHE_BITS = (2, 3, 4, 5, 6, 8)
+UNQUANTISED = 16
+Bits = int | tuple[int, int]  # for all that a layer caches, or for its K and its V
 
 
 class ModelError(ValueError):
@@ -92,6 +96,7 @@ class ModelConfig:
     rope_scaling: RopeScaling | None = None
     rope_features: int | None = None  # RoPE turns only the first so many of each head
     qkv_bias: bool = False  # biases on Q, K and V, in a block that has no others
+    cache_bits: tuple[Bits, ...] = ()  # repeated over the layers; see quantise.py
 
     def __post_init__(self) -> None:
         self._check_sizes()
@@ -127,6 +132,8 @@ class ModelConfig:
             values["rope_scaling"] = RopeScaling(**self.rope_scaling)
         if self.rope_features == head_dim:
             values["rope_features"] = None
+        bits = tuple(tuple(b) if isinstance(b, list) else b for b in self.cache_bits)
+        values["cache_bits"] = () if set(bits) == {UNQUANTISED} else bits
         for name, value in values.items():
             object.__setattr__(self, name, value)
 
@@ -159,6 +166,13 @@ class ModelConfig:
                 f"RoPE turns pairs of features, so {name}={self.rotary_dim} must be even: "
                 f"use {name}={self.rotary_dim + 1}"
             )
+        for bits in set(self.cache_bits) - {UNQUANTISED}:
+            pair = bits if isinstance(bits, tuple) and len(bits) == 2 else (bits,)
+            if not all(type(each) is int and each in CACHE_BITS for each in pair):
+                raise ModelError(
+                    f"cache_bits takes one of {CACHE_BITS}, a pair of those for K and V, "
+                    f"or {UNQUANTISED} for a layer that is not quantised, not {bits!r}"
+                )
         groups = self.groups
         if groups is not None and (len(groups) != self.layers or any(0 in g for g in groups)):
             raise ModelError("groups needs one entry per layer, and no empty group")
@@ -202,6 +216,10 @@ class ModelConfig:
     def spec(self, layer: int) -> LayerSpec:
         pattern = self.pattern or (LayerSpec(self.attention),)
         return pattern[layer % len(pattern)]
+
+    def bits(self, layer: int) -> Bits | None:
+        bits = self.cache_bits[layer % len(self.cache_bits)] if self.cache_bits else UNQUANTISED
+        return None if bits == UNQUANTISED else bits
 
     def group_sizes(self, layer: int) -> tuple[int, ...]:
         """Query heads for each KV head of a layer. All of MLA's heads form one group."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from . import kernels
 from .attention import ATTENTION as ATTENTION
-from .attention import Attention, attention_class
+from .attention import Attention, attention_class, make_quantiser
 from .cache import KVCache, LayerState, Span
 from .config import ModelConfig, ModelError
 from .layers import MLP, Embedding, Linear, make_norm
@@ -27,6 +27,7 @@ def make_attention(config: ModelConfig, layer: int, seed: int | None) -> Attenti
     """Whatever torch modules a kind is made of, they follow the seed and are saved whole."""
     torch.default_generator.manual_seed(zlib.crc32(f"{seed}/blocks.{layer}.attn".encode()))
     attention = attention_class(config.spec(layer).kind)(config, layer)
+    attention.quantiser = make_quantiser(attention)
     for module in attention.modules():
         for name, buffer in list(module.named_buffers(recurse=False)):
             module.register_buffer(name, buffer, persistent=True)

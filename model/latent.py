@@ -62,6 +62,8 @@ class LatentAttention(Attention, kind="latent"):
             (seen,) = state.extend(span, torch.cat([latent, k_rope], -1))  # (B, 1, S, c + r)
             if span.start != 0:
                 return self.absorbed(q, q_rope, seen, span.mask)
+            if self.quantiser:
+                latent, k_rope = seen.split([self.latent_dim, self.rope_dim], -1)
         q, k, v = self.decompress(q, q_rope, latent, k_rope)
         # The fused kernel wants values as wide as keys.
         y = attend(q, k, F.pad(v, (0, self.rope_dim)), None, self.scale, self.training)
