@@ -3,12 +3,14 @@
 import argparse
 
 from headlab.commands.common import (
+    add_cache_bits_argument,
     add_device_arguments,
     add_model_argument,
     chosen_model,
     make_parser,
     note,
     print_json,
+    ready_model,
 )
 from headlab.errors import terminal
 from headlab.wording import size
@@ -29,6 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--no-cache", action="store_true", help="recompute the whole context for each token")
     add("--ignore-eot", action="store_true", help="continue past the end of a document or turn")
     add("--compile", action="store_true", help="fuse the decoding step with torch.compile")
+    add_cache_bits_argument(parser)
     add_device_arguments(parser)
     args = parser.parse_args()
     if args.chat and not args.prompt:
@@ -40,12 +43,11 @@ def main() -> None:
     args = parse_arguments()
     from headlab import checkpoint  # these load torch, which --help does not need
     from headlab.completion import Completions
-    from headlab.devices import to_device
     from headlab.model import Sampling
 
     sampling = Sampling(args.temperature, args.top_k, args.top_p, args.seed)
     model, tokenizer = checkpoint.load(chosen_model(args.ckpt))
-    model = to_device(model, args.device, args.dtype)
+    model = ready_model(model, args)
     completions = Completions(
         model,
         tokenizer,

@@ -111,6 +111,7 @@ def cache_bytes(model: GPT, context: int) -> int:
 def step_bytes(model: GPT, context: int, batch: int) -> int:
     """What one decoding step must read: the blocks, the output head and the cache."""
     weights = sum(p.nbytes for p in model.blocks.parameters()) + model.head_weight.nbytes
+    weights += sum(b.nbytes for b in model.blocks.buffers())
     itemsize = model.head_weight.element_size()
     return weights + batch * sum(a.cost().bytes_read(context, itemsize) for a in model.attentions)
 

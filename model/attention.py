@@ -122,7 +122,9 @@ class Attention(nn.Module):
 
     def query_key_mask(self, x: Tensor, span: Span) -> tuple[Tensor, Tensor, Tensor]:
         """What the softmax weights come from, for the arguments of an uncached `forward`."""
-        q, k, _ = self.project(x, span.rotation)
+        q, k, v = self.project(x, span.rotation)
+        if self.quantiser and len(self.quantiser.codecs) == 2:  # a latent's `project` has rounded
+            k, _ = self.quantiser.extend(span, k, v)
         mask = window_mask(span.positions, 0, self.cost().kept(x.size(1)))
         return q, span.shared[0] if span.shared else k, mask
 
@@ -165,10 +167,10 @@ def make_quantiser(attention: Attention) -> Quantiser | None:
     if not (attention.bits and attention.cost().per_token):
         return None
     ours = Attention.new_state, GroupedAttention.new_state
-    if attention.kind not in BUILT_IN and type(attention).new_state not in ours:
+    if type(attention).new_state not in ours or not attention.cost().bits:
         raise ModelError(
-            f"attn={attention.kind} makes its own state, which cannot be quantised. Leave out "
-            "--cache-bits, or have the kind define cache_shape and use state.extend"
+            f"attn={attention.kind} has its own new_state or cost, so it cannot be quantised. Leave "
+            "out --cache-bits, or have the kind define cache_shape and use state.extend"
         )
     parts, heads, features = attention.cache_shape()
     bits = attention.bits if isinstance(attention.bits, tuple) else (attention.bits,) * parts
@@ -198,6 +200,16 @@ def attend(
     if mask is None:
         return kernels.causal_attention(q, k, v, scale, training)
     return kernels.fused_attention(q, k, v, mask, scale)
+
+
+def attend_latent(q: Tensor, latent: Tensor, span: Span, state: Any, scale: float) -> Tensor:
+    """Cache a latent (B, 1, T, c), and attend with q (B, H, T, c) over all as keys and values."""
+    if not isinstance(state, Packed):
+        (seen,) = state.extend(span, latent)
+        return attend(q, seen, seen, span.mask, scale)
+    # Turning the query and the sum spares a c × c product for each cached token.
+    (codec,), (seen,) = state.codecs, state.store(span, latent)
+    return codec.restore(attend(q @ codec.inverse.mT, seen, seen, span.mask, scale))
 
 
 class GroupedAttention(Attention, kind="grouped"):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .attention import Attention, attend
+from .attention import Attention, attend, attend_latent
 from .cache import Span
 from .config import ModelConfig
 from .layers import Linear, RMSNorm
@@ -54,14 +54,19 @@ class LatentAttention(Attention, kind="latent"):
         return torch.cat([q, q_rope], -1), torch.cat([k, k_rope.expand_as(q_rope)], -1), v
 
     def project(self, x: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
-        return self.decompress(*self.compress(x, rotation))
+        q, q_rope, *cached = self.compress(x, rotation)
+        if self.quantiser:
+            (codec,) = self.quantiser.codecs
+            cached = codec(torch.cat(cached, -1)).split([self.latent_dim, self.rope_dim], -1)
+        return self.decompress(q, q_rope, *cached)
 
     def mix(self, x: Tensor, span: Span, state: Any) -> Tensor:
         q, q_rope, latent, k_rope = self.compress(x, span.rotation)
         if state is not None:
-            (seen,) = state.extend(span, torch.cat([latent, k_rope], -1))  # (B, 1, S, c + r)
+            entry = torch.cat([latent, k_rope], -1)  # (B, 1, T, c + r)
             if span.start != 0:
-                return self.absorbed(q, q_rope, seen, span.mask)
+                return self.absorbed(q, q_rope, entry, span, state)
+            (seen,) = state.extend(span, entry)
             if self.quantiser:
                 latent, k_rope = seen.split([self.latent_dim, self.rope_dim], -1)
         q, k, v = self.decompress(q, q_rope, latent, k_rope)
@@ -69,9 +74,9 @@ class LatentAttention(Attention, kind="latent"):
         y = attend(q, k, F.pad(v, (0, self.rope_dim)), None, self.scale, self.training)
         return y[..., : self.head_dim]
 
-    def absorbed(self, q: Tensor, q_rope: Tensor, seen: Tensor, mask: Tensor | None) -> Tensor:
+    def absorbed(self, q: Tensor, q_rope: Tensor, entry: Tensor, span: Span, state: Any) -> Tensor:
         """MQA on the cache itself: the expansion moves to the query and past the weighted sum."""
         to_key, to_value = self.expand.weight.view(2, self.heads, self.head_dim, -1)  # (H, d, c)
         q = torch.cat([torch.einsum("bhtd,hdc->bhtc", q, to_key), q_rope], -1)
-        mixed = attend(q, seen, seen, mask, self.scale)[..., : self.latent_dim]
+        mixed = attend_latent(q, entry, span, state, self.scale)[..., : self.latent_dim]
         return torch.einsum("bhtc,hdc->bhtd", mixed, to_value)

@@ -64,18 +64,22 @@ def mixing(n: int) -> Tensor:
 def regroup(x: Tensor, old: int, new: int, count: int) -> Tensor:
     """Read numbers of `old` bits (…, m) as one stream, and cut `count` of `new` bits from it."""
     word = math.lcm(old, new)
-    x = F.pad(x, (0, -x.size(-1) % (word // old))).unflatten(-1, (-1, word // old))
-    kind = torch.int32 if word < 32 else torch.int64
-    joined = x.to(kind) << torch.arange(0, word, old, dtype=kind, device=x.device)
-    words = joined.sum(-1, keepdim=True, dtype=kind)
-    cut = words >> torch.arange(0, word, new, dtype=kind, device=x.device) & (1 << new) - 1
-    return cut.flatten(-2)[..., :count]
+    words, *others = blocks(x.int() if word < 32 else x.long(), word // old).unbind(-1)
+    for index, other in enumerate(others, 1):
+        words = words | (other << index * old)
+    cut = [(words >> shift) & (2**new - 1) for shift in range(0, word, new)]
+    return torch.stack(cut, -1).flatten(-2)[..., :count]
 
 
-def blocks(x: Tensor) -> Tensor:
-    """(…, n) to (…, blocks, 32), filled up with zeros."""
-    spare = -x.size(-1) % BLOCK
-    return torch.unflatten(F.pad(x, (0, spare)) if spare else x, -1, (-1, BLOCK))
+def blocks(x: Tensor, size: int = BLOCK) -> Tensor:
+    """(…, n) to (…, blocks, size), filled up with zeros."""
+    spare = -x.size(-1) % size
+    return torch.unflatten(F.pad(x, (0, spare)) if spare else x, -1, (-1, size))
+
+
+def look_up(table: Tensor, index: Tensor) -> Tensor:
+    """`table[index]`, in a fraction of its time on a CPU."""
+    return table.index_select(0, index.flatten()).view(index.shape)
 
 
 class Codec(nn.Module):
@@ -111,8 +115,8 @@ class Codec(nn.Module):
         peak = y.gather(-1, y.abs().argmax(-1, keepdim=True))
         unit = (y / peak.where(peak != 0, 1.0)).nan_to_num()[..., None, :]
         steps = (unit * (2 * self.tries[:, None])).floor().clamp(-256, 255).int() + 256
-        codes = self.nearest[steps].int()  # (B, G, T, blocks, tries, 32)
-        c = self.levels.float()[codes]
+        codes = look_up(self.nearest.int(), steps)  # (B, G, T, blocks, tries, 32)
+        c = look_up(self.levels.float(), codes)
         if spare := -self.features % BLOCK:
             c[..., -1, :, -spare:] = 0
         dot = (unit * c).sum(-1, keepdim=True)
@@ -125,7 +129,7 @@ class Codec(nn.Module):
 
     def decode(self, codes: Tensor, scales: Tensor) -> Tensor:
         """The stored y (B, G, S, n), in the model's precision."""
-        y = blocks(self.levels.float()[codes]) * scales[..., None]
+        y = blocks(look_up(self.levels.float(), codes)) * scales[..., None]
         return y.flatten(-2)[..., : self.features].type_as(self.inverse)
 
     def restore(self, y: Tensor) -> Tensor:

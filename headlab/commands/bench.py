@@ -1,6 +1,7 @@
 """Time a model's prefill and decoding, and set them against what this machine can do."""
 
 from headlab.commands.common import (
+    add_cache_bits_argument,
     add_device_arguments,
     add_model_argument,
     chosen_model,
@@ -8,6 +9,7 @@ from headlab.commands.common import (
     make_parser,
     positive_int,
     print_json,
+    ready_model,
 )
 from headlab.errors import UserError, terminal
 from headlab.tables import format_table
@@ -24,14 +26,14 @@ def main() -> None:
     add("--batch", type=int_up_to(MOST_ROWS), default=1, help="default: 1")
     add("--new-tokens", type=positive_int, default=32, help="decoding steps timed (default: 32)")
     add("--repeats", type=int_up_to(MOST_REPEATS), default=3, help="for the median (default: 3)")
+    add_cache_bits_argument(parser)
     add_device_arguments(parser)
     add("--compile", action="store_true", help="fuse the decoding step with torch.compile")
     args = parser.parse_args()
 
     from headlab import checkpoint, native, speed
-    from headlab.devices import to_device
 
-    model = to_device(checkpoint.load(chosen_model(args.ckpt))[0], args.device, args.dtype)
+    model = ready_model(checkpoint.load(chosen_model(args.ckpt))[0], args)
     limit = model.config.context
     context = args.context or max(1, min(512, limit // 2))
     if context > limit:

@@ -2,14 +2,19 @@
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headlab.errors import UserError
 from headlab.files import write_text
+
+if TYPE_CHECKING:
+    from headlab.model import GPT
+    from headlab.model.config import Bits
 
 UNFINISHED = ".command.partial"  # in --out while a command works there; it holds the arguments
 
@@ -41,6 +46,37 @@ def add_device_arguments(parser: argparse.ArgumentParser, dtype: str | None = "a
             default=dtype,
             help=f"of weights and cache; auto is bf16 on cards that have it (default: {dtype})",
         )
+
+
+def add_cache_bits_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cache-bits",
+        type=cache_bits,
+        metavar="B",
+        help="quantise the cache to 2, 3, 4, 5, 6 or 8 bits; K,V sets the two apart, as in 4,3; "
+        "16 is off (default: the model's own format)",
+    )
+
+
+def cache_bits(text: str) -> "Bits":
+    if not re.fullmatch(r"16|[2-68](,[2-68])?", text):
+        raise argparse.ArgumentTypeError(
+            f"must be 2, 3, 4, 5, 6 or 8, two of those as in 4,3, or 16 for off, not {text!r}"
+        )
+    keys, _, values = text.partition(",")
+    return (int(keys), int(values)) if values not in ("", keys) else int(keys)
+
+
+def ready_model(model: "GPT", args: argparse.Namespace) -> "GPT":
+    """As --cache-bits, --device and --dtype say."""
+    from headlab.compress.bits import with_cache_bits
+    from headlab.devices import to_device
+
+    if args.cache_bits:
+        model = with_cache_bits(model, args.cache_bits)
+        if model.config.cache_bits and not any(layer.quantiser for layer in model.attentions):
+            note("--cache-bits changes nothing: this model caches no keys or values.")
+    return to_device(model, args.device, args.dtype)
 
 
 def chosen_model(ckpt: str | None) -> str:

@@ -5,6 +5,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING
 
 from headlab.commands.common import (
+    add_cache_bits_argument,
     add_device_arguments,
     add_model_argument,
     chosen_model,
@@ -12,6 +13,7 @@ from headlab.commands.common import (
     note,
     positive_int,
     print_json,
+    ready_model,
 )
 from headlab.errors import UserError, terminal
 from headlab.tables import format_table
@@ -35,12 +37,12 @@ def main() -> None:
     parser.add_argument(
         "--max-tokens", type=positive_int, help="predict tokens 1 to this one (default: all)"
     )
+    add_cache_bits_argument(parser)
     add_device_arguments(parser, dtype="fp32")
     args = parser.parse_args()
     source = chosen_model(args.ckpt)
 
     from headlab.checkpoint import load
-    from headlab.devices import to_device
 
     model, tokenizer = load(source)
     context = args.context or min(model.config.context, LONGEST_CONTEXT)
@@ -50,7 +52,7 @@ def main() -> None:
         )
     if not args.context and context < model.config.context:
         note(f"Windows of {context:,} tokens. --context takes up to {model.config.context:,}.")
-    model = to_device(model, args.device, args.dtype)
+    model = ready_model(model, args)
     nats, tokens, size = totals(model, tokenizer, args.text, context, args.max_tokens)
     if not size:
         raise UserError(f"{args.text} is too short: it needs 2 tokens or more")
@@ -69,7 +71,8 @@ def main() -> None:
         "bits per byte": [f"{bits_per_byte:.4f}"],
     }
     print(format_table(table))
-    print(f"On {tokens:,} tokens ({size:,} bytes), in windows of {context:,}.")
+    cache = ", through a quantised cache" if model.config.cache_bits else ""
+    print(f"On {tokens:,} tokens ({size:,} bytes), in windows of {context:,}{cache}.")
 
 
 def totals(

@@ -21,6 +21,7 @@ def main() -> None:
     args = parser.parse_args()
     from headlab.checkpoint import load  # these load torch, which --help does not need
     from headlab.pretrained import export_gguf, export_huggingface
+    from headlab.pretrained.gguf_export import cache_flags
     from headlab.pretrained.hf_export import require_unused
 
     out = Path(args.out).expanduser()
@@ -36,13 +37,21 @@ def main() -> None:
     (export_gguf if form == "gguf" else export_huggingface)(model, tokenizer, out, args.dtype)
     if tokenizer.kind == "char":
         note("Other tools drop characters that this tokenizer lacks, where headlab refuses them.")
+    flags = cache_flags(model)
+    if model.config.cache_bits:
+        nearest = f"llama.cpp's nearest is {' '.join(flags)}, with a loss of its own"
+        note(
+            "The quantised cache and its calibration cannot be exported, so other tools will keep "
+            f"a full cache. {nearest if flags else 'llama.cpp quantises only heads of 32, 64, …'}."
+        )
     written = sum(file.stat().st_size for file in ([out] if form == "gguf" else out.iterdir()))
     if args.json:
-        print_json({"out": str(out), "format": form, "dtype": args.dtype, "bytes": written})
+        result = {"out": str(out), "format": form, "dtype": args.dtype, "bytes": written}
+        print_json(result | ({"llama_cpp_flags": flags} if model.config.cache_bits else {}))
         return
     print(f"Wrote {out} ({size(written)}, {args.dtype}). Try it:")
     if form == "gguf":
-        print(f'  llama-completion -m {shlex.quote(str(out))} -p "The" -n 50')
+        print(f'  llama-completion -m {shlex.join([str(out), *flags])} -p "The" -n 50')
     else:
         print(f"  transformers.pipeline('text-generation', {str(out)!r})('The', max_new_tokens=50)")
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ ARCHITECTURES = {
     "deepseek2": Abilities(("mla",)),
 }
 INTERLEAVED = ("llama", "deepseek2")
+CACHE_TYPES = {"q4_0": 4, "q5_0": 5, "q8_0": 8, "f16": 16}  # bits, besides a scale for each 32
 
 
 def export_gguf(model: GPT, tokenizer: Tokenizer, path: Path, dtype: str = "fp32") -> None:
@@ -77,6 +79,20 @@ def export_gguf(model: GPT, tokenizer: Tokenizer, path: Path, dtype: str = "fp32
             writer.add_tensor(theirs, stored.numpy())
     writer.add_file_type(gguf.LlamaFileType[FILE_TYPES[dtype]])
     write(writer, path)
+
+
+def cache_flags(model: GPT) -> list[str]:
+    """llama.cpp's nearest to a quantised cache, if any. It has one type for K and one for V."""
+    config = model.config
+    costs = [cost for layer in model.attentions if (cost := layer.cost()).per_token]
+    if not any(cost.bits for cost in costs) or config.head_dim % 32 or costs[0].vector % 32:
+        return []
+    pairs = [c.bits if isinstance(c.bits, tuple) else (c.bits or 16,) * 2 for c in costs]
+    keys, values = (
+        min(CACHE_TYPES, key=lambda name: abs(CACHE_TYPES[name] - fmean(bits)))
+        for bits in zip(*pairs, strict=True)
+    )
+    return ["--cache-type-k", keys, "--cache-type-v", values, "--flash-attn", "on"]
 
 
 def add_shape(writer: Any, config: ModelConfig, family: str) -> None:

@@ -45,6 +45,12 @@ def describe_layers(config: ModelConfig) -> Layers:
             f"this model's attention ({', '.join(own)}) cannot be exported: other tools would "
             "compute something else. Only the built-in kinds can"
         )
+    if "lowrank" in config.kinds:
+        raise UserError(
+            "a cache of linear latents cannot be exported: transformers and llama.cpp know only "
+            "DeepSeek's MLA, which normalises its latent. Export the model that it was converted "
+            "from, or use `convert --kv-heads`"
+        )
     types, layouts, sizes = [], [], []
     for layer in range(config.layers):
         if (spec := config.spec(layer)).kind == "delta":
