@@ -6,6 +6,7 @@ d head size, V vocabulary.
 
 from . import delta as delta  # registers Gated DeltaNet
 from . import latent as latent  # registers MLA
+from . import lowrank as lowrank  # registers the linear latent
 from .attention import Attention, Cost, GroupedAttention, attend, with_attention
 from .attention import attention_class as attention_class
 from .cache import KVCache, LayerState, Span

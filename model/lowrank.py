@@ -1,0 +1,109 @@
+"""Attention whose cache is one linear latent per layer. `convert --ratio` makes such layers.
+
+Unlike MLA it has no norm on the latent, and it keeps the model's own heads and RoPE, so at full
+rank it can compute exactly what MHA or GQA does. Further shapes: c the rank.
+"""
+
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .attention import Attention, attend
+from .cache import Span
+from .config import LIMITS, LayerSpec, ModelConfig, ModelError
+from .layers import Linear
+from .rope import Rotation, rotate
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int | None = None  # features cached per token; by default half of K and V
+    rotary: int | None = None  # how many of them RoPE turns; by default half, if there is RoPE
+
+    def __post_init__(self) -> None:
+        for name, least in ("rank", 1), ("rotary", 0):
+            value, most = getattr(self, name), LIMITS["latent_dim"]
+            if value is not None and not (type(value) is int and least <= value <= most):
+                raise ModelError(
+                    f"{name} must be a whole number from {least} to {most:,}, not {value!r}"
+                )
+
+
+class LowRankAttention(Attention, kind="lowrank"):
+    """Keys and values are linear in the latent.
+
+    With RoPE, the latent's first `rotary` features are pairs that turn, each at one of the model's
+    frequencies. A key then has two halves: one meets the turned query, and one the plain query.
+    """
+
+    Options: ClassVar[type[Any]] = Ranks
+    frequencies: Tensor
+
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        if len(set(self.groups)) != 1:
+            raise ModelError("attn=lowrank needs the same number of query heads for each KV head")
+        queries, keys = self.heads * self.head_dim, len(self.groups) * self.head_dim
+        self.rank: int = self.options.rank or keys
+        usual = self.rank // 4 * 2 if config.rotary_dim else 0
+        self.rotary: int = usual if self.options.rotary is None else self.options.rotary
+        if self.rotary and not config.rotary_dim:
+            raise ModelError("rotary needs block=llama, which has RoPE")
+        if self.rotary % 2 or self.rotary > self.rank:
+            raise ModelError(f"rotary must be even and at most rank={self.rank}, not {self.rotary}")
+        # Biases in either block, so that the cache holds no constant: the values' mean is in `out`.
+        self.qkv = Linear(config.width, True, q=queries, latent=self.rank)
+        self.out = Linear(queries, True, out=config.width)
+        turned = {"k_rope": keys} if self.rotary else {}
+        self.expand = Linear(self.rank, False, **turned, k=keys, v=keys)
+        if self.rotary:
+            self.key_dim = 2 * self.head_dim
+            pairs = torch.arange(self.rotary // 2)
+            self.register_buffer("frequencies", pairs % (config.rotary_dim // 2))
+            # Quantising wants features of one size. RoPE keeps that map from folding into `qkv`.
+            self.basis = Linear(self.rank, False, basis=self.rank)
+
+    @classmethod
+    def pattern(cls, options: Any) -> tuple[LayerSpec, ...]:
+        return (LayerSpec(cls.kind, {k: v for k, v in asdict(options).items() if v is not None}),)
+
+    def cache_shape(self) -> tuple[int, int, int]:
+        return 1, 1, self.rank
+
+    def compress(self, x: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor]:
+        """Queries (B, H, T, d), or with RoPE (B, H, T, 2d), and the latent (B, 1, T, c)."""
+        q, latent = self.qkv(x).split_with_sizes([self.heads * self.head_dim, self.rank], -1)
+        q, latent = q.unflatten(-1, (self.heads, -1)), latent[:, :, None]
+        if self.rotary:
+            q = torch.cat([rotate(q, rotation), q], -1)
+            latent = self.basis(rotate(latent, rotation and self.own_rotation(rotation)))
+        return q.transpose(1, 2), latent.transpose(1, 2)
+
+    def own_rotation(self, rotation: Rotation) -> Rotation:
+        """Feature i pairs with feature i + rotary / 2, and turns at `frequencies[i]`."""
+        cos, sin = (t.unflatten(-1, (2, -1))[..., self.frequencies].flatten(-2) for t in rotation)
+        return cos, sin
+
+    def mix(self, x: Tensor, span: Span, state: Any) -> Tensor:
+        q, latent = self.compress(x, span.rotation)
+        if state is not None:
+            (latent,) = state.extend(span, latent)  # (B, 1, S, c)
+            if span.start != 0:
+                return self.absorbed(q, latent, span.mask)
+        kv = self.expand(latent[:, 0]).unflatten(-1, (-1, len(self.groups), self.head_dim))
+        *halves, v = kv.transpose(1, 3).unbind(2)  # each (B, G, T, d)
+        # The fused kernel wants values as wide as keys.
+        k, v = torch.cat(halves, -1), F.pad(v, (0, self.key_dim - self.head_dim))
+        return attend(q, k, v, None, self.scale, self.training)[..., : self.head_dim]
+
+    def absorbed(self, q: Tensor, seen: Tensor, mask: Tensor | None) -> Tensor:
+        """MQA on the cache itself: the expansion moves to the query and past the weighted sum."""
+        G, d = len(self.groups), self.head_dim
+        *to_keys, to_value = self.expand.weight.view(-1, G, d, self.rank)  # each (G, d, c)
+        halves = zip(q.unflatten(1, (G, -1)).split(d, -1), to_keys, strict=True)
+        q = torch.stack([torch.einsum("bgntd,gdc->bgntc", *half) for half in halves]).sum(0)
+        mixed = attend(q.flatten(1, 2), seen, seen, mask, self.scale).unflatten(1, (G, -1))
+        return torch.einsum("bgntc,gdc->bgntd", mixed, to_value).flatten(1, 2)
