@@ -169,8 +169,8 @@ def make_quantiser(attention: Attention) -> Quantiser | None:
     ours = Attention.new_state, GroupedAttention.new_state
     if type(attention).new_state not in ours or not attention.cost().bits:
         raise ModelError(
-            f"attn={attention.kind} has its own new_state or cost, so it cannot be quantised. Leave "
-            "out --cache-bits, or have the kind define cache_shape and use state.extend"
+            f"attn={attention.kind} has its own new_state or cost, so it cannot be quantised. "
+            "Leave out --cache-bits, or have the kind define cache_shape and use state.extend"
         )
     parts, heads, features = attention.cache_shape()
     bits = attention.bits if isinstance(attention.bits, tuple) else (attention.bits,) * parts

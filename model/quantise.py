@@ -45,7 +45,7 @@ TRIES = {  # where a block's peak may land among the levels
     4: (-111, -122, -132, -143),
     5: (-114, -121, -128, -134),
     6: (-120, -124, -128, -131),
-    8: (-125, -126, -127, -128),
+    8: (-127,),  # fp32 could not tell which of several is best
 }
 
 
@@ -88,9 +88,9 @@ class Codec(nn.Module):
     centre: Tensor  # (G, 1, n)
     basis: Tensor  # (G, n, n)
     inverse: Tensor
-    levels: Tensor
-    nearest: Tensor  # the code for each half step from -128 to 128
-    tries: Tensor
+    levels: Tensor  # int8
+    nearest: Tensor  # uint8: the code for each half step from -128 to 128
+    tries: Tensor  # int16
 
     def __init__(self, heads: int, features: int, bits: int) -> None:
         super().__init__()
@@ -111,14 +111,15 @@ class Codec(nn.Module):
 
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Codes (B, G, T, n) and bfloat16 scales (B, G, T, blocks) for x (B, G, T, n)."""
-        y = blocks(((x.detach().float() - self.centre) @ self.basis.float()).float())
+        x = x.detach().to(torch.promote_types(x.dtype, torch.float32))
+        y = blocks(((x - self.centre) @ self.basis.type_as(x)).float())
         peak = y.gather(-1, y.abs().argmax(-1, keepdim=True))
         unit = (y / peak.where(peak != 0, 1.0)).nan_to_num()[..., None, :]
         steps = (unit * (2 * self.tries[:, None])).floor().clamp(-256, 255).int() + 256
         codes = look_up(self.nearest.int(), steps)  # (B, G, T, blocks, tries, 32)
         c = look_up(self.levels.float(), codes)
         if spare := -self.features % BLOCK:
-            c[..., -1, :, -spare:] = 0
+            c[..., -1, :, -spare:].zero_()
         dot = (unit * c).sum(-1, keepdim=True)
         best = (dot.square() / c.square().sum(-1, keepdim=True)).argmax(-2, keepdim=True)
         # Least squares would shrink every vector a little, and that error does not average out.

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from headlab import checkpoint
+from headlab.compress.bits import with_cache_bits
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.model import Generation, Sampling
@@ -101,6 +102,18 @@ def test_format_2_gives_its_recorded_tokens():
     folder = ROOT / "tests/fixtures/format2"
     steps = Generation(checkpoint.load(folder)[0], [[1, 2, 3]], 24, Sampling(temperature=0))
     assert [step[0] for step in steps] == json.loads((folder / "recorded.json").read_text())
+
+
+def test_a_quantised_model_gives_its_recorded_tokens_and_drops_back_to_format_1(tmp_path):
+    folder = ROOT / "tests/fixtures/quantised"
+    model, tokenizer = checkpoint.load(folder)
+    assert model.config.cache_bits == ((3, 2), 16, 5)
+    steps = Generation(model, [[1, 2, 3]], 24, Sampling(temperature=0))
+    assert [step[0] for step in steps] == json.loads((folder / "recorded.json").read_text())
+    for bits, version in (4, 2), (16, 1):
+        checkpoint.save(tmp_path / "last.ckpt", with_cache_bits(model, bits), tokenizer)
+        saved = torch.load(tmp_path / "last.ckpt", weights_only=True)
+        assert (saved["format_version"], "cache_bits" in saved["config"]) == (version, version == 2)
 
 
 def test_a_kind_that_is_not_loaded_names_the_variable():

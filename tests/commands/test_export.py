@@ -41,6 +41,13 @@ def test_nothing_is_overwritten(run, tmp_path, form, out):
     assert [path.read_bytes() for path in (tmp_path / "runs/a").iterdir()] == [before]
 
 
+@pytest.mark.parametrize("out", ["hf", "m.gguf"])
+def test_a_linear_latent_is_refused(run, out):
+    save("low/last.ckpt", random_model("lowrank"), Tokenizer.for_bytes())
+    with pytest.raises(UserError, match="linear latents cannot be exported"):
+        run("--ckpt", "low", "--out", out)
+
+
 def test_help_loads_no_torch():
     result = python("-X", "importtime", "-m", "headlab", "export", "--help")
     assert "--format" in result.stdout

@@ -14,6 +14,8 @@ import torch
 
 from .support import greedy
 
+FP32_CACHE = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")  # as ours is
+
 
 def program(name):
     if shutil.which(name) is None:
@@ -28,13 +30,13 @@ def tokenize(path, text):
     return json.loads(subprocess.check_output(command, input=text.encode(), timeout=120))
 
 
-def complete(path, request, route="/completion"):
+def complete(path, request, route="/completion", cache=FP32_CACHE):
     """Through the server, since llama-completion can exit before it has printed its last tokens."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [program("llama-server"), "-m", path, "--host", "127.0.0.1", "--port", str(port)]
     command += ["-t", "1", "-c", "256", "-np", "1", "--no-warmup", "--jinja"]
-    command += ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]  # an fp32 cache, as ours is
+    command += cache
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(command, stdout=log, stderr=log) as server,

@@ -2,8 +2,10 @@ import pytest
 from gguf import GGUFReader
 
 from headlab.checkpoint import load
+from headlab.compress.bits import with_cache_bits
 from headlab.model import LayerSpec, RopeScaling
 from headlab.pretrained import export_gguf
+from headlab.pretrained.gguf_export import cache_flags
 from tests.helpers import random_model
 
 from . import llama_cpp
@@ -128,3 +130,16 @@ def test_each_of_six_end_tokens_stops_llama_cpp(tmp_path, end):
     assert llama_cpp.tokenize(path, "Hi") == [START, *b"Hi"]
     request = {"prompt": "Hi", "n_predict": 9, "temperature": 0, "return_tokens": True}
     assert llama_cpp.complete(path, request)["tokens"] == [*b"OK", end]
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "bits"),
+    [("gqa", {}, (5, 3)), ("mla", {"latent_dim": 64, "rope_dim": 32}, 8)],
+)
+def test_it_takes_the_cache_flags_that_export_names(tmp_path, kind, sizes, bits):
+    tokenizer, path = make_tokenizer("bytes"), tmp_path / "m.gguf"
+    model = with_cache_bits(model_for(tokenizer, kind, head_dim=64, **sizes), bits)
+    export_gguf(model, tokenizer, path)
+    flags, request = cache_flags(model), {"prompt": "The", "n_predict": 4, "ignore_eos": True}
+    assert flags
+    assert llama_cpp.complete(path, request | {"top_k": 1}, cache=flags)["tokens_predicted"] == 4

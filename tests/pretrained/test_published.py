@@ -15,6 +15,7 @@ from headlab.data.bpe import BpeTokenizer
 from headlab.model import Sampling
 from headlab.pretrained import export_gguf, export_huggingface
 from tests.helpers import needs_gcc, random_model, run_main
+from tests.training.support import run_script
 
 from . import llama_cpp
 from .support import CORPUS, assert_same_logits, greedy
@@ -125,3 +126,13 @@ def test_a_chat_model_answers_and_stops_here_and_in_both_exports(tmp_path):
     path.unlink()
     assert reply["usage"]["prompt_tokens"] == len(ids)
     assert reply["choices"][0]["message"]["content"] == answer
+
+
+def test_a_chat_model_still_answers_through_a_4_bit_cache(capsys):
+    answers = {"Italy": "Rome", "France": "Paris", "Japan": "Tokyo"}
+    prompts = [f"--prompt=What is the capital of {country}?" for country in answers]
+    options = ["--chat", "--cache-bits=4", "--temperature=0", "--max-new-tokens=12", "--json"]
+    run_script("sample.py", "--ckpt=HuggingFaceTB/SmolLM2-135M-Instruct", *options, *prompts)
+    samples = json.loads(capsys.readouterr().out)["samples"]
+    for sample, capital in zip(samples, answers.values(), strict=True):
+        assert capital in sample["text"]
