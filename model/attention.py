@@ -94,7 +94,7 @@ class Attention(nn.Module):
         self.head_dim = config.head_dim
         self.key_dim = config.head_dim + (config.rope_dim or 0)
         self.scale: float = self.key_dim**-0.5
-        self.bits = config.bits(layer)
+        self.cache_bits = config.bits(layer)
         self.quantiser: Quantiser | None = None
 
     @classmethod
@@ -146,7 +146,7 @@ class Attention(nn.Module):
     def cost(self) -> Cost:
         pair = 2 * self.heads * (self.key_dim + self.head_dim)
         shape = self.cache_shape()
-        return Cost(math.prod(shape), flops_per_pair=pair, vector=shape[2], bits=self.bits)
+        return Cost(math.prod(shape), flops_per_pair=pair, vector=shape[2], bits=self.cache_bits)
 
     def zeros(self, *shape: int) -> Tensor:
         """On this layer's device, in its precision."""
@@ -164,7 +164,7 @@ def attention_class(kind: str) -> type[Attention]:
 
 def make_quantiser(attention: Attention) -> Quantiser | None:
     """None for a layer that keeps nothing for each token."""
-    if not (attention.bits and attention.cost().per_token):
+    if not ((bits := attention.cache_bits) and attention.cost().per_token):
         return None
     ours = Attention.new_state, GroupedAttention.new_state
     if type(attention).new_state not in ours or not attention.cost().bits:
@@ -173,7 +173,7 @@ def make_quantiser(attention: Attention) -> Quantiser | None:
             "Leave out --cache-bits, or have the kind define cache_shape and use state.extend"
         )
     parts, heads, features = attention.cache_shape()
-    bits = attention.bits if isinstance(attention.bits, tuple) else (attention.bits,) * parts
+    bits = bits if isinstance(bits, tuple) else (bits,) * parts
     if len(bits) != parts:
         raise ModelError(f"attn={attention.kind} does not cache K and V apart: give one number")
     return Quantiser(heads, features, bits)
@@ -228,7 +228,7 @@ class GroupedAttention(Attention, kind="grouped"):
         layout = self.options if isinstance(self.options, Layout) else Layout()
         self.layout, self.shares_kv = layout.for_layer(layer), layout.shares
         self.borrows_kv = layout.owner(config, layer) != layer
-        self.bits = config.bits(layout.owner(config, layer))
+        self.cache_bits = config.bits(layout.owner(config, layer))
         self.reads_mask = self.layout.window is None
         self.kv_heads = len(self.groups)
         self.own_kv_heads = 0 if self.borrows_kv else self.kv_heads
