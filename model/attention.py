@@ -173,10 +173,10 @@ def make_quantiser(attention: Attention) -> Quantiser | None:
             "Leave out --cache-bits, or have the kind define cache_shape and use state.extend"
         )
     parts, heads, features = attention.cache_shape()
-    bits = bits if isinstance(bits, tuple) else (bits,) * parts
-    if len(bits) != parts:
+    each = bits if isinstance(bits, tuple) else (bits,) * parts
+    if len(each) != parts:
         raise ModelError(f"attn={attention.kind} does not cache K and V apart: give one number")
-    return Quantiser(heads, features, bits)
+    return Quantiser(heads, features, each)
 
 
 def with_attention(config: ModelConfig, kind: str, /, **options: Any) -> ModelConfig:
