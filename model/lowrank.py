@@ -63,8 +63,6 @@ class LowRankAttention(Attention, kind="lowrank"):
             self.key_dim = 2 * self.head_dim
             pairs = torch.arange(self.rotary // 2)
             self.register_buffer("frequencies", pairs % (config.rotary_dim // 2))
-            # Quantising wants features of one size. RoPE keeps that map from folding into `qkv`.
-            self.basis = Linear(self.rank, False, basis=self.rank)
 
     @classmethod
     def pattern(cls, options: Any) -> tuple[LayerSpec, ...]:
@@ -79,7 +77,7 @@ class LowRankAttention(Attention, kind="lowrank"):
         q, latent = q.unflatten(-1, (self.heads, -1)), latent[:, :, None]
         if self.rotary:
             q = torch.cat([rotate(q, rotation), q], -1)
-            latent = self.basis(rotate(latent, rotation and self.own_rotation(rotation)))
+            latent = rotate(latent, rotation and self.own_rotation(rotation))
         return q.transpose(1, 2), latent.transpose(1, 2)
 
     def own_rotation(self, rotation: Rotation) -> Rotation:
