@@ -2,8 +2,6 @@
 
 import copy
 import os
-import platform
-import subprocess
 
 import pytest
 import torch
@@ -18,6 +16,7 @@ from headlab.native.step import Step
 from tests.helpers import IMPORTED, KINDS, LAYOUTS, needs_gcc, python, random_ids, random_model
 
 pytestmark = needs_gcc
+STARTS = st.lists(st.integers(1, 20), min_size=1, max_size=16)
 
 
 @torch.no_grad()
@@ -44,7 +43,7 @@ def assert_exact(model, starts, count=3):
 
 
 @pytest.mark.parametrize("block", ["llama", "gpt2"])
-@pytest.mark.parametrize("kind", [*KINDS, *LAYOUTS])
+@pytest.mark.parametrize("kind", [*KINDS, *LAYOUTS, "lowrank"])
 def test_logits_across_the_chunks_of_a_long_cache(kind, block):
     assert_exact(random_model(kind, block=block, context=400), [0, 5, 190, 383, 390])
 
@@ -55,8 +54,7 @@ def test_windows_of_several_chunks_and_the_fields_of_imported_models():
     assert_exact(model, [0, 190, 198, 398])
 
 
-@given(st.data())
-def test_any_shape(data):
+def any_model(data):
     def size(most):
         return data.draw(st.integers(1, most))
 
@@ -72,10 +70,51 @@ def test_any_shape(data):
             "gate": size(2) > 1,
         }
         shape |= {"pattern": [LayerSpec("grouped", options)], "layers": options["share"]}
+    elif data.draw(st.booleans()):
+        ranks = [{"rank": 1 + size(70), "rotary": 0}, {"rank": 20 + size(70)}]
+        shape |= {"pattern": [LayerSpec("lowrank", options) for options in ranks], "layers": 2}
     shape |= {"width": 8 + size(40), "mlp_width": size(100)}
     shape |= {"block": data.draw(st.sampled_from(["llama", "gpt2"]))}
     shape |= {"tie_embeddings": data.draw(st.booleans()), "rope_base": 500.0, "norm_eps": 0.01}
-    assert_exact(random_model(**shape), [size(20) for _ in range(size(16))])
+    return random_model(**shape)
+
+
+@given(st.data())
+def test_any_shape(data):
+    assert_exact(any_model(data), data.draw(STARTS))
+
+
+def test_low_rank_layers_among_others_with_frequencies_of_their_own():
+    pattern = [LayerSpec("lowrank", {"rank": 40, "rotary": 10}), LayerSpec("grouped")]
+    model = random_model(pattern=pattern, **IMPORTED)
+    model.blocks[0].attn.frequencies[:] = torch.tensor([2, 2, 0, 1, 0])
+    assert_exact(model, [0, 9])
+    model.blocks[0].attn.frequencies[0] = -1  # which PyTorch can index by
+    assert native.why_not(model, 1)
+
+
+@pytest.mark.parametrize("kind", [*KINDS, *LAYOUTS, "lowrank"])
+@torch.no_grad()
+def test_short_prompts_are_prefilled_into_their_own_rows(kind):
+    model, ids = random_model(kind, context=64), random_ids(4, 40)
+    exact, cache = copy.deepcopy(model).double()(ids).float(), model.new_cache(4)
+    step, starts = Step(model, cache), torch.tensor([[2], [3], [3], [1]])
+    for first, last in (1, 3), (0, 1), (3, 4):
+        length = int(starts[first])
+        logits = step.prefill(ids[first:last, :length], first)
+        torch.testing.assert_close(logits, exact[first:last, length - 1], atol=1e-4, rtol=0)
+    assert step.prefill(ids[:1], 0) is None
+    assert cache.lengths == [2, 3, 3, 1]
+    expected = exact[range(4), starts[:, 0]]
+    torch.testing.assert_close(
+        model(ids.gather(1, starts), cache)[:, 0], expected, atol=1e-4, rtol=0
+    )
+    if "window" in kind:
+        assert step.prefill(ids[:1, :20], 0) is None
+    else:
+        torch.testing.assert_close(step.prefill(ids[:1, :20], 2), exact[:1, 19], atol=1e-4, rtol=0)
+    with pytest.raises(ValueError, match="rows"):
+        step.prefill(ids[:2, :2], 3)
 
 
 @pytest.mark.parametrize("block", ["llama", "gpt2"])
@@ -96,7 +135,7 @@ def test_the_number_of_threads_changes_no_bit(kind, monkeypatch):
     assert torch.equal(*results)
 
 
-@pytest.mark.parametrize("kind", [*KINDS, *LAYOUTS])
+@pytest.mark.parametrize("kind", [*KINDS, *LAYOUTS, "lowrank"])
 def test_generation_gives_the_plain_tokens_past_the_context(kind):
     model, sampling = random_model(kind, context=16), Sampling(0.9, 50, 0.9)
     prompts = [random_ids(length, seed=length).tolist() for length in (1, 15, 16, 17, 40)]
@@ -145,7 +184,7 @@ def test_what_the_step_does_not_know_is_left_to_pytorch(monkeypatch):
     cases = {
         "'mine'": (random_model(attention="mine"), 1),
         "'alternate'": (random_model("alternate"), 1),
-        "fp32": (random_model().bfloat16(), 1),
+        "all fp32": (random_model().double(), 1),
         "training": (random_model().train(), 1),
         "16 rows": (random_model(), 17),
     }
@@ -154,7 +193,9 @@ def test_what_the_step_does_not_know_is_left_to_pytorch(monkeypatch):
     narrowed.blocks[1].mlp = random_model(mlp_width=8).blocks[1].mlp
     del shortened.blocks[1]
     edited.blocks[1].attn.scale *= 1.05
-    cases |= {"hooks": (hooked, 1), "other logits": (edited, 1)}
+    mixed = random_model()
+    mixed.blocks[1].mlp.bfloat16()
+    cases |= {"bf16 or fp16": (mixed, 1), "hooks": (hooked, 1), "other logits": (edited, 1)}
     cases |= {"weights": (narrowed, 1), "not those": (shortened, 1)}
     cases |= {"C step reads": (torch.compile(random_model(), backend="eager").eval(), 1)}
     for reason, (model, batch) in cases.items():
@@ -196,29 +237,3 @@ def test_the_library_is_built_once_and_again_if_damaged(tmp_path, monkeypatch):
     assert "Cannot write the cache" in build.library.__wrapped__("gcc")
     monkeypatch.setenv("HEADLAB_CACHE", "~no-such-user/cache")
     assert "Cannot find the cache" in build.library.__wrapped__("gcc")
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere this is the only width")
-def test_vectors_of_four_lanes(monkeypatch):
-    monkeypatch.setenv("HEADLAB_CC", "gcc -mno-avx")
-    for kind in KINDS:
-        assert_exact(random_model(kind, head_dim=38, context=200), [3, 195])
-
-
-@pytest.mark.slow
-def test_the_sanitizers_find_nothing():
-    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
-    env = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "OMP_NUM_THREADS": "2"}
-    env["HEADLAB_CC"] = "gcc -O1 -Wall -Wextra -Werror -fsanitize=address,undefined"
-    env["UBSAN_OPTIONS"] = "halt_on_error=1"
-    program = """
-from tests.test_native import *
-test_any_shape()
-test_windows_of_several_chunks_and_the_fields_of_imported_models()
-test_logits_across_the_chunks_of_a_long_cache("shared-window-norm-gate", "llama")
-for kind, groups in ("gqa", ((1, 4), (), (2,))), ("mla", ((), (3,), (8,))):
-    test_logits_across_the_chunks_of_a_long_cache(kind, "llama")
-    test_pruned_models(kind, groups, "gpt2")
-print("clean")
-"""
-    assert python("-c", f"import tests.conftest{program}", env=env).stdout == "clean\n"

@@ -10,9 +10,13 @@ from pathlib import Path
 
 from headlab.data import DataError, cache_entry
 
+from .structs import Inputs, Model, Pointer, Size
+
 SOURCE = Path(__file__).with_name("decode.c")
 # No -ffast-math: it would undo the rounding trick in `exponential`, and hide a NaN.
-FLAGS = "-O3 -march=native -fno-trapping-math -fno-math-errno -fopenmp -shared -fPIC"
+# No -O3, which clones the products and more than doubles the wait.
+FLAGS = "-O2 -ftree-vectorize -march=native -fno-trapping-math -fno-math-errno -fopenmp"
+FLAGS += " -shared -fPIC"
 
 
 @cache
@@ -32,6 +36,16 @@ def library(compiler: str) -> ctypes.CDLL | str:
         return ctypes.CDLL(str(cache_entry(f"native/{key}", build).absolute() / "decode.so"))
     except (OSError, ValueError, DataError) as error:
         return str(error)
+
+
+def built() -> ctypes.CDLL:
+    """The library, once `why_not` has found that there is one."""
+    loaded = library(compiler())
+    assert not isinstance(loaded, str)
+    loaded.decode.argtypes = ctypes.POINTER(Model), ctypes.POINTER(Inputs), ctypes.c_int
+    loaded.fingerprint.argtypes = Pointer, Size, ctypes.c_int
+    loaded.fingerprint.restype = ctypes.c_uint64
+    return loaded
 
 
 def run(*command: str) -> str:

@@ -6,13 +6,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from headlab.model import GPT, GroupedAttention, KVCache
+from headlab.model import GPT, KVCache, LayerState
+from headlab.model.quantise import Packed
 
 from .build import compiler, library
+from .shapes import has_stock_weights
 from .step import Step
+from .structs import KINDS
 
 MOST_ROWS = 16  # past this, arithmetic is the limit, and PyTorch's matrix products are as fast
-TOLERANCE = 2e-4  # of the largest logit; rounding gives about 1e-5
+# Of the largest logit. Rounding gives about 1e-5 in fp32; in 16 bits it is mostly PyTorch's.
+TOLERANCES = {torch.float32: 2e-4, torch.float16: 0.02, torch.bfloat16: 0.1}
 
 
 def make_step(model: GPT, cache: KVCache) -> Callable[[Tensor], Tensor] | None:
@@ -22,9 +26,12 @@ def make_step(model: GPT, cache: KVCache) -> Callable[[Tensor], Tensor] | None:
 
 def why_not(model: GPT, batch: int) -> str | None:
     """Why PyTorch has to decode this model, or None if the C step can."""
-    if not all(p.is_cpu and p.dtype == torch.float32 for p in model.parameters()):
-        return "the C step is for fp32 on a CPU"
-    if unknown := model.config.kinds - {"grouped", "latent"}:
+    dtype = model.head_weight.dtype
+    if dtype not in TOLERANCES or not all(
+        p.is_cpu and p.dtype == dtype for p in model.parameters()
+    ):
+        return "the C step is for a CPU, and for weights that are all fp32, bf16 or fp16"
+    if unknown := model.config.kinds - set(KINDS):
         return f"the C step does not know attention {min(unknown)!r}"
     if model.training:
         return "the model is in training mode"
@@ -43,53 +50,34 @@ def why_not(model: GPT, batch: int) -> str | None:
     return None if agrees(model) else "the C step gives other logits than this model's code"
 
 
-def has_stock_weights(model: GPT) -> bool:
-    """C checks no bounds, so the shapes are spelled out here, whatever model/ has become."""
-    config, gpt2 = model.config, model.config.block == "gpt2"
-    D, d, c, r = config.width, config.head_dim, config.latent_dim or 0, config.rope_dim or 0
-    biased: dict[str, tuple[int, ...]] = {"norm": (D,)}  # in GPT-2's block
-    plain: dict[str, tuple[int, ...]] = {"embed": (config.vocab_size, D)}
-    plain |= {} if config.tie_embeddings else {"head": (config.vocab_size, D)}
-    plain |= {"embed_positions": (config.context, D)} if gpt2 else {}
-    for layer in range(config.layers):
-        groups, block = config.group_sizes(layer), f"blocks.{layer}"
-        H, latent = sum(groups), config.attention == "latent"
-        layout = GroupedAttention.Options.of(config, layer)
-        owns = layout.owner(config, layer) == layer
-        qkv = H * (d + r) + r + c if latent else (H + 2 * len(groups) * owns) * d
-        biased |= {
-            f"{block}.attn_norm": (D,),
-            f"{block}.attn.qkv": (qkv, D),
-            f"{block}.attn.out": (D, H * d),
-            f"{block}.mlp_norm": (D,),
-            f"{block}.mlp.up": (config.mlp_width * (1 if gpt2 else 2), D),
-            f"{block}.mlp.down": (D, config.mlp_width),
-        }
-        if layout.gate:
-            biased |= {f"{block}.attn.gate": (H * d, D)}
-        if layout.qk_norm:
-            plain |= {f"{block}.attn.{part}_norm": (d,) for part in ("qk" if owns else "q")}
-        if latent:
-            plain |= {f"{block}.attn.latent_norm": (c,), f"{block}.attn.expand": (2 * H * d, c)}
-    stock = {f"{name}.weight": shape for name, shape in (biased | plain).items()}
-    for name, shape in biased.items():
-        if gpt2 or (config.qkv_bias and name.endswith(".qkv")):
-            stock[f"{name}.bias"] = shape[:1]
-    weights = model.state_dict()
-    same = stock == {name: tuple(weight.shape) for name, weight in weights.items()}
-    return same and all(weight.is_contiguous() for weight in weights.values())
-
-
 @torch.inference_mode()
 def agrees(model: GPT) -> bool:
     """Try a few tokens both ways, since people edit model/ and decode.c does not follow."""
     length = min(4, model.config.context)
-    ids = torch.arange(1, length + 1)[None] % model.config.vocab_size
     cache = model.new_cache(1, length)
+    if not any(isinstance(state, Packed) for state in cache.layers):
+        return same_logits(model, cache)
+    # Two ways may round an entry differently, by far more than the tolerance. So one trial has
+    # no rounding, and in the other the C step reads what PyTorch has packed.
+    plain = [unpacked(state, model.head_weight) for state in model.new_cache(1, length).layers]
+    return same_logits(model, KVCache(plain, [0], length)) and same_logits(model, cache, True)
+
+
+def unpacked(state: Tensor | LayerState, like: Tensor) -> Tensor | LayerState:
+    if not isinstance(state, Packed):
+        return state
+    shape = len(state.codecs), *state.tensors[0].shape[:3], state.codecs[0].features
+    return state.buffer(like.new_zeros(shape))
+
+
+def same_logits(model: GPT, cache: KVCache, frozen: bool = False) -> bool:
+    ids = torch.arange(1, cache.capacity + 1)[None] % model.config.vocab_size
     expected = model(ids, cache, last_only=True)[:, 0]
-    cache.lengths = [length - 1]
+    cache.lengths = [cache.capacity - 1]
     try:
-        error = (Step(model, cache)(ids[:, -1:]) - expected).abs().max()
+        step = Step(model, cache, bits=32)
+        step.struct.frozen = frozen
+        error = (step(ids[:, -1:]) - expected).abs().max()
     except ValueError:  # the cache or the rotation has another shape
         return False
-    return bool(error <= TOLERANCE * (1 + expected.abs().max()))
+    return bool(error <= TOLERANCES[model.head_weight.dtype] * (1 + expected.abs().max()))

@@ -1,84 +1,68 @@
-"""Hand a model's weights and cache to decode.c, which reads them where they lie."""
+"""Hand a model's weights and cache to decode.c."""
 
-import ctypes
 from itertools import accumulate
 from operator import is_not
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from headlab.model import GPT, GroupedAttention, KVCache
+from headlab.model import GPT, KVCache
+from headlab.model.quantise import Packed, row_bytes
 
-from .build import compiler, library
+from .build import built
+from .copies import smallest, weight_bits
+from .shapes import LayerShape, layer_shape
+from .structs import (
+    FORMATS,
+    KINDS,
+    LINEARS,
+    NORMS,
+    Inputs,
+    Layer,
+    Linear,
+    Matrix,
+    Model,
+    Norm,
+    Part,
+    Size,
+)
 
-Pointer, Size, Float = ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
-
-# The fields of decode.c's Layer, and the module of a block that each stands for.
-MODULES = {
-    "attn_norm": "attn_norm",
-    "qkv": "attn.qkv",
-    "q_norm": "attn.q_norm",
-    "k_norm": "attn.k_norm",
-    "latent_norm": "attn.latent_norm",
-    "expand": "attn.expand",
-    "gate": "attn.gate",
-    "out": "attn.out",
-    "mlp_norm": "mlp_norm",
-    "up": "mlp.up",
-    "down": "mlp.down",
-}
-
-
-def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
-    return [(name, kind) for name in names.split()]
-
-
-class Weights(ctypes.Structure):
-    _fields_ = fields(Pointer, "weight bias")
+MOST_PROMPT_TOKENS = 32  # past this, arithmetic is the limit, and a BLAS knows the CPU better
+EVEN_LEVELS = torch.arange(-128, 128, dtype=torch.int8, device="cpu")
+CODEC = {"centre": torch.float32, "basis": torch.float32, "inverse": torch.float32}
+CODEC |= {"nearest": torch.uint8, "tries": torch.int16}
 
 
-class Layer(ctypes.Structure):
-    _fields_ = (
-        *fields(Weights, " ".join(MODULES)),
-        ("cache", Pointer),
-        ("first_head", ctypes.POINTER(Size)),
-        *fields(Size, "kv_heads slots borrows"),
-    )
-
-
-class Model(ctypes.Structure):
-    _fields_ = (
-        ("layers", ctypes.POINTER(Layer)),
-        *fields(Weights, "norm head"),
-        *fields(Size, "layer_count batch width mlp_width vocab_size most_heads head_dim"),
-        *fields(Size, "rotary_dim latent_dim rope_dim gpt2"),
-        *fields(Float, "norm_eps latent_eps scale"),
-    )
+def matrix(rows: Tensor, bits: int = 8, features: int = 0, levels: int | None = None) -> Matrix:
+    """The arguments after `rows` are for packed ones."""
+    stride, scales = rows.size(-1) * rows.element_size(), -(-features * bits // 8)
+    return Matrix(rows.data_ptr(), stride, FORMATS.index(rows.dtype), bits, scales, levels)
 
 
 class Step:
     """For a model that `why_not` has passed."""
 
-    def __init__(self, model: GPT, cache: KVCache) -> None:
-        self.model, self.cache, config = model, cache, model.config
-        built = library(compiler())
-        assert not isinstance(built, str)
-        self.decode = built.decode
-        self.decode.argtypes = [ctypes.POINTER(Model), *[Pointer] * 5, ctypes.c_int]
-        # These keep the memory behind the pointers alive.
-        self.tensors, self.stored = model.state_dict(), cache.tensors
-        self.states = list(cache.layers)
+    def __init__(self, model: GPT, cache: KVCache, bits: int | None = None) -> None:
+        self.model, self.cache, self.bits = model, cache, bits or weight_bits(model)
+        self.decode, self.states, self.batch = (
+            built().decode,
+            list(cache.layers),
+            len(cache.lengths),
+        )
+        self.tensors = model.state_dict()
+        self.bind()
+
+    def bind(self) -> None:
+        model, config = self.model, self.model.config
+        self.kept: list[Tensor] = []  # keeps the memory behind the pointers alive
+        self.copied: list[tuple[Tensor, int]] = []  # originals, with their counts of changes
+        self.saved_bytes = 0  # that a step need not read, thanks to smaller copies
         self.struct = Model(
             layers=(Layer * config.layers)(*map(self.layer, range(config.layers))),
-            norm=self.weights("norm"),
-            head=Weights(model.head_weight.data_ptr()),
+            norm=self.norm("norm"),
+            head=self.linear("embed" if config.tie_embeddings else "head"),
             layer_count=config.layers,
-            batch=len(cache.lengths),
             width=config.width,
-            mlp_width=config.mlp_width,
-            vocab_size=config.vocab_size,
-            most_heads=max(sum(config.group_sizes(layer)) for layer in range(config.layers)),
             head_dim=config.head_dim,
             rotary_dim=config.rotary_dim,
             gpt2=config.block == "gpt2",
@@ -86,48 +70,118 @@ class Step:
             scale=model.attentions[0].scale,
         )
         if config.attention == "latent":
-            self.struct.latent_dim, self.struct.rope_dim = config.latent_dim, config.rope_dim
             self.struct.latent_eps = model.get_submodule("blocks.0.attn.latent_norm").eps
+        self.fewest_slots = min(layer.slots for layer in self.struct.layers[: config.layers])
 
-    def weights(self, module: str) -> Weights:
-        found = (self.tensors.get(f"{module}.{name}") for name in ("weight", "bias"))
-        return Weights(*(None if tensor is None else tensor.data_ptr() for tensor in found))
+    def keep(self, original: Tensor, used: Tensor) -> int:
+        if used is not original and not original.is_inference():
+            self.copied.append((original, original._version))
+        self.kept.append(used)
+        return used.data_ptr()
+
+    def pointer(self, name: str, dtype: torch.dtype = torch.float32) -> int | None:
+        tensor = self.tensors.get(name)
+        return None if tensor is None else self.keep(tensor, tensor.to(dtype))
+
+    def norm(self, module: str) -> Norm:
+        return Norm(self.pointer(f"{module}.weight"), self.pointer(f"{module}.bias"))
+
+    def linear(self, module: str) -> Linear:
+        if (weight := self.tensors.get(f"{module}.weight")) is None:
+            return Linear()
+        self.keep(weight, used := smallest(weight, self.bits))
+        self.saved_bytes += weight.nbytes - used.nbytes
+        rows = matrix(used, 8, weight.size(1), EVEN_LEVELS.data_ptr())
+        return Linear(rows, self.pointer(f"{module}.bias"), *weight.shape)
 
     def layer(self, index: int) -> Layer:
-        config, groups = self.model.config, self.model.config.group_sizes(index)
-        layout = GroupedAttention.Options.of(config, index)
-        stored = self.stored[owner := layout.owner(config, index)]
-        slots = min(self.cache.capacity, layout.window or self.cache.capacity)
-        # C checks no bounds, so a cache that was made for another model must end here.
-        parts, features = 2, config.head_dim
-        if config.attention == "latent":
-            parts, features = 1, (config.latent_dim or 0) + (config.rope_dim or 0)
-        shape = parts, len(self.cache.lengths), len(groups), slots, features
-        plain = stored.is_cpu and stored.dtype == torch.float32 and stored.is_contiguous()
-        if not plain or stored.shape != shape:
-            raise ValueError("the C step needs a whole cache from this model's new_cache")
+        config, block = self.model.config, f"blocks.{index}"
+        shape = layer_shape(config, index)
+        slots = min(self.cache.capacity, shape.layout.window or self.cache.capacity)
+        parts = self.parts(shape, slots)
+        turns = self.tensors.get(f"{block}.attn.frequencies", EVEN_LEVELS[:0]).tolist()
+        if not all(0 <= turn < config.rotary_dim // 2 for turn in turns):
+            raise ValueError("the C step needs frequencies that are among the model's")
         return Layer(
-            *(self.weights(f"blocks.{index}.{module}") for module in MODULES.values()),
-            cache=stored.data_ptr(),
-            first_head=(Size * (len(groups) + 1))(0, *accumulate(groups)),
-            kv_heads=len(groups),
+            *(self.norm(f"{block}.{module}") for module in NORMS),
+            *(self.linear(f"{block}.{module}") for module in LINEARS),
+            keys=parts[0],
+            values=parts[-1],
+            first_head=(Size * (len(shape.groups) + 1))(0, *accumulate(shape.groups)),
+            frequencies=(Size * len(turns))(*turns),
+            kind=KINDS.index(shape.kind),
+            kv_heads=len(shape.groups),
             slots=slots,
-            borrows=owner != index,
+            key_dim=shape.features,
+            # In its codec's basis, MLA's latent is mixed with its rotary key.
+            value_dim=shape.features if parts[0].basis else shape.latent_dim or shape.features,
+            rope_dim=shape.rope_dim,
+            group=sum(shape.groups) // (shape.expansions or 1),
+            borrows=shape.owner != index,
         )
 
+    def parts(self, shape: LayerShape, slots: int) -> list[Part]:
+        """C checks no bounds, so a cache that was made for another model must end here."""
+        state = self.cache.state(shape.owner) if shape.owner < len(self.states) else None
+        stored, rows = state.tensors if state else (), (self.batch, len(shape.groups), slots)
+        if isinstance(state, Packed):
+            expected = [(*rows, row_bytes(shape.features, bits)) for bits in shape.bits]
+            known = [c.bits for c in state.codecs] == list(shape.bits)
+            known &= all(tensor.dtype == torch.uint8 for tensor in stored)
+        else:
+            expected = [(shape.parts, *rows, shape.features)]
+            known = all(tensor.dtype in FORMATS[:-1] for tensor in stored)
+        whole = all(tensor.is_cpu and tensor.is_contiguous() for tensor in stored)
+        if not (known and whole and [tensor.shape for tensor in stored] == expected):
+            raise ValueError("the C step needs a whole cache from this model's new_cache")
+        self.kept += stored
+        if not isinstance(state, Packed):
+            return [Part(matrix(part)) for part in stored[0]]
+        return [self.packed(shape, part, tensor) for part, tensor in enumerate(stored)]
+
+    def packed(self, shape: LayerShape, part: int, rows: Tensor) -> Part:
+        codec, bits = f"blocks.{shape.owner}.attn.quantiser.{part}", shape.bits[part]
+        levels = self.tensors[f"{codec}.levels"]
+        table = self.keep(levels, levels.to(torch.int8).repeat(256 >> bits))
+        buffers = (self.pointer(f"{codec}.{name}", dtype) for name, dtype in CODEC.items())
+        tries = len(self.tensors[f"{codec}.tries"])
+        return Part(matrix(rows, bits, shape.features, table), *buffers, tries)
+
     def __call__(self, ids: Tensor) -> Tensor:
-        batch = self.struct.batch
-        if ids.shape != (batch, 1):
-            raise ValueError(f"the C step takes ids of shape {batch, 1}, not {tuple(ids.shape)}")
+        if ids.shape != (self.batch, 1) or len(self.cache.lengths) != self.batch:
+            raise ValueError(f"the C step takes ids of shape {self.batch, 1}, not {(*ids.shape,)}")
+        self.check()
+        return self.run(ids, self.cache.advance(1, ids.device).positions, 0)
+
+    def prefill(self, ids: Tensor, first: int) -> Tensor | None:
+        """The last logits of short prompts (B, T), which restart the cache's rows from `first`."""
+        count, length = ids.shape
+        if not 0 <= first <= self.batch - count:
+            raise ValueError(f"the cache has no {count} rows from row {first}")
+        # In a shorter ring, later tokens would overwrite what earlier ones read.
+        if not 0 < ids.numel() <= MOST_PROMPT_TOKENS or length > self.fewest_slots:
+            return None
+        self.check()
+        self.cache.lengths[first : first + count] = [length] * count
+        return self.run(ids, torch.arange(length, device=ids.device)[None], first)
+
+    def check(self) -> None:
         if any(map(is_not, self.cache.layers, self.states)):
             raise ValueError("the cache's tensors were replaced: make a new step")
-        positions = self.cache.advance(1, ids.device).positions.expand(batch, 1).contiguous()
+        if any(tensor._version != version for tensor, version in self.copied):
+            self.bind()
+
+    def run(self, ids: Tensor, positions: Tensor, first: int) -> Tensor:
+        positions = positions.expand_as(ids).contiguous()
         x, rotation = self.model.inputs(ids, positions)
-        if (rotation[0].numel() if rotation else 0) != batch * self.struct.rotary_dim:
+        if (rotation[0].numel() if rotation else 0) != ids.numel() * self.struct.rotary_dim:
             raise ValueError("the C step turns as many features as the config says")
-        cos, sin = (part.data_ptr() for part in rotation) if rotation else (None, None)
-        logits = x.new_empty(batch, self.struct.vocab_size)
-        arguments = x.data_ptr(), positions.data_ptr(), cos, sin, logits.data_ptr()
-        if self.decode(self.struct, *arguments, torch.get_num_threads()):
+        x = x.float()
+        logits = x.new_empty(len(ids), self.struct.head.outputs)
+        tensors = x, logits, positions, *(rotation or ())
+        inputs = Inputs(
+            *(t.data_ptr() for t in tensors), rows=ids.numel(), tokens=ids.size(1), first=first
+        )
+        if self.decode(self.struct, inputs, torch.get_num_threads()):
             raise MemoryError("no memory is left for a decoding step")
         return logits

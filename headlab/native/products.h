@@ -1,0 +1,114 @@
+// The two matrix products, of a few rows of floats with a matrix in any format.
+
+#pragma once
+
+#include "formats.h"
+
+#define AHEAD 2048  // bytes between a read and its prefetch
+
+// Run a statement in which m's format is a constant, so that each format gets loops of its own.
+#define BY_FORMAT(m, n, statement)                                                      \
+    int blocks = HAS_AVX2 && n % BLOCK == 0;                                            \
+    if (m.format == FP32) m.format = FP32, statement;                                   \
+    else if (m.format == BF16) m.format = BF16, statement;                              \
+    else if (m.format == FP16) m.format = FP16, statement;                              \
+    else if (blocks && m.bits <= 3) m.format = BLOCKS_OF_2_OR_3, statement;             \
+    else if (blocks && m.bits == 4) m.format = BLOCKS_OF_4, m.bits = 4, statement;      \
+    else if (blocks && m.bits == 8) m.format = BLOCKS_OF_8, m.bits = 8, statement;      \
+    else m.format = PACKED, statement
+
+// Ask for enough of m's bytes to hold `count` elements.
+INLINE void prefetch(Matrix m, Size offset, int count) {
+    int lines = 1 + (count * (m.format == FP32 ? 4 : m.format < PACKED ? 2 : 1) - 1) / LINE;
+    EACH(j, lines) __builtin_prefetch(m.start + offset + j * LINE + AHEAD);
+}
+
+// R rows of x against C rows of w, with every sum in a register.
+INLINE void dot_tile(Rows y, Rows x, Matrix w, Size n, int R, int C) {
+    Vector sums[4][3] = {0};
+    for (Size i = 0; i < n; i += span(w) * LANES) {
+        // The CPU does not foresee C rows read side by side, so ask for the rows after them.
+        prefetch(below(w, C), C * bytes(w, i), C * span(w) * LANES);
+        EACH(c, C) {
+            Matrix row = below(w, c);
+            if (R == 1 && span(w) > 1) {  // one product with the scale serves the block
+                Vector sum = {0};
+                EACH(k, span(w)) sum += load(at(x, 0, i + k * LANES)) * values(row, i, k);
+                sums[0][c] += sum * scales(row, i);
+            } else
+                EACH(k, span(w)) {
+                    Vector weights = values(row, i, k) * scales(row, i);
+                    EACH(r, R) sums[r][c] += load(at(x, r, i + k * LANES)) * weights;
+                }
+        }
+    }
+    EACH(r, R) EACH(c, C) *at(y, r, c) = total(sums[r][c]) * unit(w);
+}
+
+INLINE void dot_tiles(Rows y, Rows x, Size rows, Matrix w, Size count, Size n) {
+    Size c = 0;
+    for (; c + 3 <= count; c += 3, w = below(w, 3)) {
+        Size r = 0;
+        for (; r + 4 <= rows; r += 4) dot_tile(from(y, r, c), from(x, r, 0), w, n, 4, 3);
+        if (rows - r == 3) dot_tile(from(y, r, c), from(x, r, 0), w, n, 3, 3);
+        if (rows - r == 2) dot_tile(from(y, r, c), from(x, r, 0), w, n, 2, 3);
+        if (rows - r == 1) dot_tile(from(y, r, c), from(x, r, 0), w, n, 1, 3);
+    }
+    for (; c < count; c++, w = below(w, 1))
+        for (Size r = 0; r < rows; r++) dot_tile(from(y, r, c), from(x, r, 0), w, n, 1, 1);
+}
+
+// y (rows, count) = x (rows, n) · w (count, n)ᵀ, reading w once.
+static void dots(Rows y, Rows x, Size rows, Matrix w, Size count, Size n) {
+    Size whole = n - n % LANES;
+    BY_FORMAT(w, whole, dot_tiles(y, x, rows, w, count, whole));
+    for (Size i = whole; i < n; i++)
+        for (Size c = 0; c < count; c++) {
+            float weight = value(below(w, c), i) * scale(below(w, c), i);
+            for (Size r = 0; r < rows; r++) *at(y, r, c) += *at(x, r, i) * weight;
+        }
+}
+
+// R rows of y, and C vectors of each from column i.
+INLINE void blend_tile(Rows y, Rows p, Matrix v, Size count, Size i, int R, int C) {
+    Vector sums[3][8] = {0};
+    for (Size s = 0; s < count; s++, v = below(v, 1)) {
+        prefetch(v, bytes(v, i), C * LANES);
+        EACH(c, C) {
+            Size first = i + c / span(v) * span(v) * LANES;
+            Vector row = values(v, first, c % span(v));
+            // Tiles start at multiples of their width, so the vectors of a block share this scale.
+            Vector by = scales(v, i + c * LANES / BLOCK * BLOCK);
+            EACH(r, R) sums[r][c] += *at(p, r, s) * by * row;
+        }
+    }
+    EACH(r, R) EACH(c, C) *(Vector *)at(y, r, i + c * LANES) = sums[r][c] * unit(v);
+}
+
+INLINE void blend_rows(Rows y, Rows p, Matrix v, Size count, Size n, int R) {
+    Size i = 0;
+    for (; R == 1 && i + 8 * LANES <= n; i += 8 * LANES) blend_tile(y, p, v, count, i, R, 8);
+    for (; i + 4 * LANES <= n; i += 4 * LANES) blend_tile(y, p, v, count, i, R, 4);
+    if (span(v) > 1) return;
+    for (; i + 2 * LANES <= n; i += 2 * LANES) blend_tile(y, p, v, count, i, R, 2);
+    for (; i < n; i += LANES) blend_tile(y, p, v, count, i, R, 1);
+}
+
+INLINE void blend_tiles(Rows y, Rows p, Size rows, Matrix v, Size count, Size n) {
+    Size r = 0;
+    for (; r + 3 <= rows; r += 3) blend_rows(from(y, r, 0), from(p, r, 0), v, count, n, 3);
+    for (; r < rows; r++) blend_rows(from(y, r, 0), from(p, r, 0), v, count, n, 1);
+}
+
+// y (rows, n) = p (rows, count) · v (count, n).
+static void blend(Rows y, Rows p, Size rows, Matrix v, Size count, Size n) {
+    Size whole = n - n % LANES;
+    BY_FORMAT(v, whole, blend_tiles(y, p, rows, v, count, whole));
+    for (Size r = 0; r < rows; r++)
+        for (Size i = whole; i < n; i++) {
+            float sum = 0;
+            for (Size s = 0; s < count; s++)
+                sum += *at(p, r, s) * value(below(v, s), i) * scale(below(v, s), i);
+            *at(y, r, i) = sum;
+        }
+}
