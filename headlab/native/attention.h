@@ -44,8 +44,7 @@ static void change_basis(const Layer *l, const Step *s, float *y, float *x, int 
         if (rows <= 0) continue;
         Rows to = {y + (b * H + h) * n, n}, source = {x + (b * H + h) * n, n};
         (restore ? blend : dots)(to, source, rows, floats(part->inverse + g * n * n, n), n, n);
-        for (Size r = 0; restore && r < rows; r++)
-            for (Size i = 0; i < n; i++) *at(to, r, i) += part->centre[g * n + i];
+        for (Size r = 0; restore && r < rows; r++) add(at(to, r, 0), part->centre + g * n, n);
     }
 }
 

@@ -15,8 +15,7 @@ from .structs import Inputs, Model, Pointer, Size
 SOURCE = Path(__file__).with_name("decode.c")
 # No -ffast-math: it would undo the rounding trick in `exponential`, and hide a NaN.
 # No -O3, which clones the products and more than doubles the wait.
-FLAGS = "-O2 -ftree-vectorize -march=native -fno-trapping-math -fno-math-errno -fopenmp"
-FLAGS += " -shared -fPIC"
+FLAGS = "-O2 -march=native -fno-trapping-math -fno-math-errno -fopenmp -shared -fPIC"
 
 
 @cache

@@ -43,17 +43,22 @@ int decode(const Model *m, const Inputs *in, int threads) {
     return failed;
 }
 
-// A hash that keeps up with memory. Any change to one word changes it, since each step is 1 to 1.
+INLINE uint64_t scramble(uint64_t word, Size place) {
+    word = (word ^ word >> 32 ^ place * 0x9e3779b97f4a7c15) * 0xbf58476d1ce4e5b9;
+    return word ^ word >> 32;
+}
+
+// A hash that keeps up with memory. Any change to one word changes it: `scramble` is one-to-one.
 uint64_t fingerprint(const uint8_t *start, Size size, int threads) {
     uint64_t sum = 0;
+    Size whole = size - size % LINE;
 #pragma omp parallel for num_threads(threads) reduction(+ : sum) if (size > 1 << 18)
-    for (Size i = 0; i < size; i += 8) {
-        uint64_t word = 0;
-        if (i + 8 <= size) memcpy(&word, start + i, 8);
-        else memcpy(&word, start + i, size - i);
-        word += i * 0x9e3779b97f4a7c15;
-        word = (word ^ word >> 32) * 0xbf58476d1ce4e5b9;
-        sum += word ^ word >> 29;
+    for (Size i = 0; i < whole; i += LINE) {
+        uint64_t words[LINE / 8];
+        __builtin_prefetch(start + i + AHEAD);
+        EACH(j, LINE / 8) memcpy(words + j, start + i + 8 * j, 8);
+        EACH(j, LINE / 8) sum += scramble(words[j], i + 8 * j);
     }
+    for (Size i = whole; i < size; i++) sum += scramble(start[i], i);
     return sum;
 }

@@ -31,7 +31,7 @@ INLINE Matrix floats(const float *start, Size columns) {
 }
 
 INLINE Size bytes(Matrix m, size_t elements) {
-    return elements * (m.format == FP32 ? 32 : m.format < PACKED ? 16 : m.bits) / 8;
+    return m.format < PACKED ? elements * (m.format == FP32 ? 4 : 2) : elements * m.bits / 8;
 }
 
 // How many vectors are read together.
@@ -93,7 +93,7 @@ INLINE Vector values(Matrix m, Size i, int k) {
     if (m.format == BLOCKS_OF_4) {  // one look-up for the block: byte k of each lane is vector k's
         Words codes = pick(twice(first), lane / 2 * 0x01010101 + 0x0c080400) >> lane % 2 * 4;
         Words levels = pick(twice(m.levels), codes & 0x0f0f0f0f);
-        return as_floats(levels << (24 - 8 * k) & 0xff000000);
+        return as_floats(pick(levels, (lane % 4 * 4 + k) << 24 | 0x808080));
     }
     // A word may reach past the codes, but not past the scales that follow them.
     if (m.format == BLOCKS_OF_2_OR_3) {

@@ -78,8 +78,7 @@ static void project_low_rank(const Model *m, const Layer *l, const Step *s) {
         Rows turned = of_head(l, s->mixed, h, d), absorbed = of_head(l, s->spare, h, c);
         for (Size b = 0; b < N; b++) rotate(m, s, b, at(turned, b, 0), at(qkv, b, h * d), d);
         blend(absorbed, turned, N, expansion(m, l, h, 2), d, c);
-        for (Size b = 0; b < N; b++)
-            for (Size i = 0; i < c; i++) *at(queries, b, i) += *at(absorbed, b, i);
+        for (Size b = 0; b < N; b++) add(at(queries, b, 0), at(absorbed, b, 0), c);
     }
 #pragma omp for
     for (Size b = 0; b < N; b++)

@@ -69,8 +69,9 @@ static void normalise(float *y, const float *x, Norm w, Size n, float eps) {
 #pragma omp simd reduction(+ : square)
     for (Size i = 0; i < n; i++) square += (x[i] - mean) * (x[i] - mean);
     float factor = 1 / sqrtf(square / n + eps);
-    for (Size i = 0; i < n; i++)
-        y[i] = (x[i] - mean) * factor * w.weight[i] + (w.bias ? w.bias[i] : 0);
+#pragma omp simd
+    for (Size i = 0; i < n; i++) y[i] = (x[i] - mean) * factor * w.weight[i];
+    if (w.bias) add(y, w.bias, n);
 }
 
 // Fill `normed` from the last of every `stride` rows of the stream.
@@ -81,8 +82,8 @@ static void norm(const Model *m, const Step *s, Norm w, Size stride) {
         normalise(s->normed + b * n, s->in.x + ((b + 1) * stride - 1) * n, w, n, m->norm_eps);
 }
 
-// y (rows, outputs) becomes x (rows, inputs) · wᵀ + bias, or with `add` grows by it.
-static void linear(float *y, float *x, Size rows, Linear w, int add) {
+// y (rows, outputs) becomes x (rows, inputs) · wᵀ + bias, or grows by it.
+static void linear(float *y, float *x, Size rows, Linear w, int grows) {
 #pragma omp for schedule(guided)
     for (Size first = 0; first < w.outputs; first += SLAB)
         for (Size b = 0; b < rows; b += ROWS) {
@@ -92,8 +93,9 @@ static void linear(float *y, float *x, Size rows, Linear w, int add) {
             dots((Rows){products[0], SLAB}, inputs, taken, below(w.weight, first), count, w.inputs);
             for (Size r = 0; r < taken; r++) {
                 float *to = y + (b + r) * w.outputs + first;
-                for (Size c = 0; c < count; c++)
-                    to[c] = products[r][c] + (w.bias ? w.bias[first + c] : 0) + (add ? to[c] : 0);
+                if (w.bias) add(products[r], w.bias + first, count);
+                if (grows) add(to, products[r], count);
+                else memcpy(to, products[r], count * sizeof(float));
             }
         }
 }
@@ -111,10 +113,13 @@ static void mlp(const Model *m, const Layer *l, const Step *s) {
     for (Size b = 0; b < s->in.rows; b++) {
         const float *u = s->up + b * l->up.outputs;
         float *y = s->hidden + b * n;
-        if (m->gpt2)
+        if (m->gpt2) {
+#pragma omp simd
             for (Size i = 0; i < n; i++) y[i] = gelu(u[i]);
-        else
+        } else {
+#pragma omp simd
             for (Size i = 0; i < n; i++) y[i] = u[i] * sigmoid(u[i]) * u[n + i];
+        }
     }
     linear(s->in.x, s->hidden, s->in.rows, l->down, 1);
 }

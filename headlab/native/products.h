@@ -23,23 +23,30 @@ INLINE void prefetch(Matrix m, Size offset, int count) {
     EACH(j, lines) __builtin_prefetch(m.start + offset + j * LINE + AHEAD);
 }
 
+// R rows of x against a block of w's first row. One row's sum takes the scale just once.
+INLINE void dot_block(Vector sums[4][3], Rows x, Matrix w, Size i, int R, int c) {
+    Vector sum = {0};
+    EACH(k, span(w)) EACH(r, R) {
+        if (R == 1) sum += load(at(x, r, k * LANES)) * values(w, i, k);
+        else sums[r][c] += load(at(x, r, k * LANES)) * (values(w, i, k) * scales(w, i));
+    }
+    if (R == 1) sums[0][c] += sum * scales(w, i);
+}
+
 // R rows of x against C rows of w, with every sum in a register.
 INLINE void dot_tile(Rows y, Rows x, Matrix w, Size n, int R, int C) {
     Vector sums[4][3] = {0};
     for (Size i = 0; i < n; i += span(w) * LANES) {
         // The CPU does not foresee C rows read side by side, so ask for the rows after them.
         prefetch(below(w, C), C * bytes(w, i), C * span(w) * LANES);
-        EACH(c, C) {
-            Matrix row = below(w, c);
-            if (R == 1 && span(w) > 1) {  // one product with the scale serves the block
-                Vector sum = {0};
-                EACH(k, span(w)) sum += load(at(x, 0, i + k * LANES)) * values(row, i, k);
-                sums[0][c] += sum * scales(row, i);
-            } else
-                EACH(k, span(w)) {
-                    Vector weights = values(row, i, k) * scales(row, i);
-                    EACH(r, R) sums[r][c] += load(at(x, r, i + k * LANES)) * weights;
-                }
+        if (span(w) > 1) EACH(c, C) dot_block(sums, from(x, 0, i), below(w, c), i, R, c);
+        else {
+            Vector weights[3];
+            EACH(c, C) weights[c] = values(below(w, c), i, 0) * scales(below(w, c), i);
+            EACH(r, R) {
+                Vector inputs = in_register(load(at(x, r, i)));
+                EACH(c, C) sums[r][c] += inputs * weights[c];
+            }
         }
     }
     EACH(r, R) EACH(c, C) *at(y, r, c) = total(sums[r][c]) * unit(w);

@@ -24,6 +24,14 @@ typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
 
 INLINE Vector load(const float *x) { return *(const Vector *)x; }
 
+// GCC would load a vector again for each product that it takes part in.
+INLINE Vector in_register(Vector v) {
+#ifdef __AVX__
+    __asm__("" : "+x"(v));
+#endif
+    return v;
+}
+
 INLINE float total(Vector v) {
 #if LANES == 8
     typedef float Half __attribute__((vector_size(16)));
@@ -33,6 +41,11 @@ INLINE float total(Vector v) {
 #endif
     h += (__typeof__(h)){h[2], h[3], h[2], h[3]};
     return h[0] + h[1];
+}
+
+INLINE void add(float *y, const float *x, Size n) {
+#pragma omp simd
+    for (Size i = 0; i < n; i++) y[i] += x[i];
 }
 
 // e^x to a few roundings, held within e^±80. Unlike expf, a loop over it is vectorised.
