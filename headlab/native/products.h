@@ -5,6 +5,7 @@
 #include "formats.h"
 
 #define AHEAD 2048  // bytes between a read and its prefetch
+#define PIECE 64    // elements of a column that are unpacked at once
 
 // Run a statement in which m's format is a constant, so that each format gets loops of its own.
 #define BY_FORMAT(m, n, statement)                                                      \
@@ -33,12 +34,12 @@ INLINE void dot_block(Vector sums[4][3], Rows x, Matrix w, Size i, int R, int c)
     if (R == 1) sums[0][c] += sum * scales(w, i);
 }
 
-// R rows of x against C rows of w, with every sum in a register.
-INLINE void dot_tile(Rows y, Rows x, Matrix w, Size n, int R, int C) {
+// R rows of x against C rows of w, with every sum in a register. Each turn of the loop
+// prefetches, from `next` bytes after the tile and at `pace` bytes per turn.
+INLINE void dot_tile(Rows y, Rows x, Matrix w, Size n, int R, int C, Size next, Size pace) {
     Vector sums[4][3] = {0};
-    for (Size i = 0; i < n; i += span(w) * LANES) {
-        // The CPU does not foresee C rows read side by side, so ask for the rows after them.
-        prefetch(below(w, C), C * bytes(w, i), C * span(w) * LANES);
+    for (Size i = 0; i < n; i += span(w) * LANES, next += pace) {
+        prefetch(below(w, C), next, C * span(w) * LANES);
         if (span(w) > 1) EACH(c, C) dot_block(sums, from(x, 0, i), below(w, c), i, R, c);
         else {
             Vector weights[3];
@@ -53,16 +54,24 @@ INLINE void dot_tile(Rows y, Rows x, Matrix w, Size n, int R, int C) {
 }
 
 INLINE void dot_tiles(Rows y, Rows x, Size rows, Matrix w, Size count, Size n) {
-    Size c = 0;
+    // The CPU does not foresee rows read side by side, so each tile asks for its share of the next.
+    Size c = 0, tiles = (rows + 3) / 4, share = 3 * w.stride / tiles;
+    Size pace = (3 * bytes(w, span(w) * LANES) + tiles - 1) / tiles;
     for (; c + 3 <= count; c += 3, w = below(w, 3)) {
-        Size r = 0;
-        for (; r + 4 <= rows; r += 4) dot_tile(from(y, r, c), from(x, r, 0), w, n, 4, 3);
-        if (rows - r == 3) dot_tile(from(y, r, c), from(x, r, 0), w, n, 3, 3);
-        if (rows - r == 2) dot_tile(from(y, r, c), from(x, r, 0), w, n, 2, 3);
-        if (rows - r == 1) dot_tile(from(y, r, c), from(x, r, 0), w, n, 1, 3);
+        Size r = 0, next = 0;
+        for (; r + 4 <= rows; r += 4, next += share)
+            dot_tile(from(y, r, c), from(x, r, 0), w, n, 4, 3, next, pace);
+        if (rows - r == 3) dot_tile(from(y, r, c), from(x, r, 0), w, n, 3, 3, next, pace);
+        if (rows - r == 2) dot_tile(from(y, r, c), from(x, r, 0), w, n, 2, 3, next, pace);
+        if (rows - r == 1) dot_tile(from(y, r, c), from(x, r, 0), w, n, 1, 3, next, pace);
     }
     for (; c < count; c++, w = below(w, 1))
-        for (Size r = 0; r < rows; r++) dot_tile(from(y, r, c), from(x, r, 0), w, n, 1, 1);
+        for (Size r = 0; r < rows; r++) dot_tile(from(y, r, c), from(x, r, 0), w, n, 1, 1, 0, 0);
+}
+
+// Column i of m's first rows, for the columns that fill no vector.
+static void column(float *y, Matrix m, Size count, Size i) {
+    for (Size s = 0; s < count; s++, m = below(m, 1)) y[s] = value(m, i) * scale(m, i);
 }
 
 // y (rows, count) = x (rows, n) · w (count, n)ᵀ, reading w once.
@@ -70,9 +79,15 @@ static void dots(Rows y, Rows x, Size rows, Matrix w, Size count, Size n) {
     Size whole = n - n % LANES;
     BY_FORMAT(w, whole, dot_tiles(y, x, rows, w, count, whole));
     for (Size i = whole; i < n; i++)
-        for (Size c = 0; c < count; c++) {
-            float weight = value(below(w, c), i) * scale(below(w, c), i);
-            for (Size r = 0; r < rows; r++) *at(y, r, c) += *at(x, r, i) * weight;
+        for (Size first = 0; first < count; first += PIECE) {
+            float weights[PIECE];
+            Size taken = MIN(PIECE, count - first);
+            column(weights, below(w, first), taken, i);
+            for (Size r = 0; r < rows; r++) {
+                float *to = at(y, r, first), input = *at(x, r, i);
+#pragma omp simd
+                for (Size c = 0; c < taken; c++) to[c] += input * weights[c];
+            }
         }
 }
 
@@ -111,11 +126,16 @@ INLINE void blend_tiles(Rows y, Rows p, Size rows, Matrix v, Size count, Size n)
 static void blend(Rows y, Rows p, Size rows, Matrix v, Size count, Size n) {
     Size whole = n - n % LANES;
     BY_FORMAT(v, whole, blend_tiles(y, p, rows, v, count, whole));
-    for (Size r = 0; r < rows; r++)
-        for (Size i = whole; i < n; i++) {
-            float sum = 0;
-            for (Size s = 0; s < count; s++)
-                sum += *at(p, r, s) * value(below(v, s), i) * scale(below(v, s), i);
-            *at(y, r, i) = sum;
+    for (Size i = whole; i < n; i++)
+        for (Size first = 0; first < count; first += PIECE) {
+            float entries[PIECE];
+            Size taken = MIN(PIECE, count - first);
+            column(entries, below(v, first), taken, i);
+            for (Size r = 0; r < rows; r++) {
+                float sum = first ? *at(y, r, i) : 0, *weights = at(p, r, first);
+#pragma omp simd reduction(+ : sum)
+                for (Size s = 0; s < taken; s++) sum += weights[s] * entries[s];
+                *at(y, r, i) = sum;
+            }
         }
 }
