@@ -1,4 +1,4 @@
-"""headlab and its peers in turn on this machine, in fp32 on the CPU. Run nothing else meanwhile.
+"""headlab and its peers in turn on this machine, on the CPU. Run nothing else meanwhile.
 
 make bench ARGS="--nanogpt ~/nanoGPT --shakespeare tinyshakespeare.txt"
 """
@@ -11,18 +11,21 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 from statistics import median
 
 from .turns import in_slices, pass_by_pass, run, workload
-from .workloads import DECODE_CASES, DECODE_STEPS, SMOLLM, Figures
+from .workloads import DECODE_CASES, DECODE_STEPS, SMOLLM, Figures, sizes
 
 NANOGPT_README_FLAGS = (
     "config/train_shakespeare_char.py --device=cpu --compile=False --eval_iters=20 "
     "--log_interval=1 --block_size=64 --batch_size=12 --n_layer=4 --n_head=4 --n_embd=128 "
     "--max_iters=2000 --lr_decay_iters=2000 --dropout=0.0"
 )
+DECODERS = {"headlab": 16, "our fp32": 32, "our 8 bits": 8, "transformers": "transformers"}
+LLAMA_FILES = {"fp32": ["F32"], "16 bits": ["F16", "BF16"], "Q8_0": ["Q8_0"]}
+LLAMA_FLAGS = "-fa on", "-fa off", "-fa off -ctk f32 -ctv f32"
 
 
 def by_side(one_round: Callable[[], list[Figures]], rounds: int) -> list[list[Figures]]:
@@ -123,52 +126,67 @@ class Bench:
         results = (out / "summary.json").read_text(), bare.splitlines()[-1]
         return [{"seconds": json.loads(result)["train_seconds"] / 2} for result in results]
 
-    def llama_cpp(self) -> Figures:
-        gguf, figures = self.scratch / "smollm.gguf", {}
-        if not gguf.exists():
-            run(
-                sys.executable,
-                "-m",
-                "headlab",
-                "export",
-                "--ckpt",
-                SMOLLM,
-                "--format",
-                "gguf",
-                "--out",
-                gguf,
-            )
-        for length, batch in DECODE_CASES:
-            sizes = "-c", 8192, "-npp", length, "-ntg", DECODE_STEPS, "-npl", batch
-            flags = "-m", gguf, "-t", self.args.threads, "--output-format", "jsonl"
-            output, _ = run("llama-batched-bench", *sizes, *flags)
-            (line,) = (line for line in output.splitlines() if line.startswith("{"))
-            figures[f"decode {length}x{batch}"] = json.loads(line)["speed_tg"]
+    def gguf(self, kind: str) -> Path:
+        path = self.scratch / f"{kind}.gguf"
+        if not path.exists():
+            if kind == "F32":
+                flags = "--ckpt", SMOLLM, "--format", "gguf", "--out", path
+                run(sys.executable, "-m", "headlab", "export", *flags)
+            else:
+                run("llama-quantize", self.gguf("F32"), path, kind)
+        return path
+
+    def llama_rate(self, kind: str, flags: str, case: str) -> float:
+        length, batch, repeats = sizes(case)
+        lengths = ",".join([str(length)] * repeats)
+        work = "-c", 8192, "-npp", lengths, "-ntg", DECODE_STEPS, "-npl", batch
+        setup = "-m", self.gguf(kind), "-t", self.args.threads, "--output-format", "jsonl"
+        output, _ = run("llama-batched-bench", *work, *setup, *flags.split())
+        results = (json.loads(line) for line in output.splitlines() if line.startswith("{"))
+        return float(median(result["speed_tg"] for result in results))
+
+    def llama_cpp(self, weights: str) -> Figures:
+        """Each case with whichever file and flags are fastest for it."""
+        figures = {}
+        for case in self.args.cases:
+            choices = product(LLAMA_FILES[weights], LLAMA_FLAGS)
+            rate, *best = max((self.llama_rate(*choice, case), *choice) for choice in choices)
+            figures[f"decode {case}"] = rate
+            note = f"llama.cpp's best in {weights} for {case}: {', '.join(best)}."
+            self.notes += [note] * (note not in self.notes)
         return figures
 
     def decode(self) -> None:
         sides: dict[str, Callable[[], Figures]] = {
-            side: partial(workload, "decode", side) for side in ("headlab", "transformers")
+            name: partial(workload, "decode", side, *self.args.cases)
+            for name, side in DECODERS.items()
         }
-        if shutil.which("llama-batched-bench"):
-            sides["llama.cpp"] = self.llama_cpp
+        if shutil.which("llama-batched-bench") and shutil.which("llama-quantize"):
+            sides |= {f"llama.cpp {name}": partial(self.llama_cpp, name) for name in LLAMA_FILES}
         else:
-            self.notes.append("llama.cpp was left out: llama-batched-bench is not on PATH.")
-        ours, *peers = self.in_turn(*sides.values())
+            self.notes.append("llama.cpp was left out: its programs are not on PATH.")
+        results = dict(zip(sides, self.in_turn(*sides.values()), strict=True))
+        ours, rounded = results.pop("headlab"), results.pop("our 8 bits")
         if not ours[0]["in C"]:
             self.notes.append("headlab decoded without its C step: `headlab bench` tells why.")
-        for length, batch in DECODE_CASES:
-            case, work = f"{length}x{batch}", f"{length} tokens, batch {batch}"
-            for name, theirs in zip(list(sides)[1:], peers, strict=True):
-                row(f"Decoding after {work}", name, ours, theirs, f"decode {case}", "tokens/s")
-            row(f"Prefill of {work}", "transformers", ours, peers[0], f"prefill {case}", "tokens/s")
+        for case in self.args.cases:
+            work, key = "{} tokens, batch {}".format(*sizes(case)), f"decode {case}"
+            for name, theirs in results.items():
+                row(f"Decoding after {work}", name, ours, theirs, key, "tokens/s")
+            peer = "llama.cpp Q8_0" if "llama.cpp Q8_0" in results else "our fp32"
+            row("The same with 8-bit weights", peer, rounded, results[peer], key, "tokens/s")
+            theirs = results["transformers"]
+            row(f"Prefill of {work}", "transformers", ours, theirs, f"prefill {case}", "tokens/s")
             self.share(f"Decoding after {work}", ours, f"read {case}")
 
     def kv_heads(self) -> None:
-        mqa, mha = self.pair("kv_heads", 1, 16)
-        row("MQA decoding at context 4,096", "our MHA", mqa, mha, "tokens/s", "tokens/s")
+        shapes = {"MHA": [16], "MQA": [1], "4-bit MHA": [16, 4], "8-bit MHA": [16, 8]}
+        mha, *others = self.in_turn(*(partial(workload, "long_cache", *s) for s in shapes.values()))
         self.share("MHA at context 4,096", mha, "read")
-        self.notes.append(f"There MHA reads {mha[0]['bytes'] / mqa[0]['bytes']:.1f}× MQA's bytes.")
+        for name, ours in zip(list(shapes)[1:], others, strict=True):
+            row(f"{name} decoding at context 4,096", "our MHA", ours, mha, "tokens/s", "tokens/s")
+            ratio = mha[0]["bytes"] / ours[0]["bytes"]
+            self.notes.append(f"There MHA reads {ratio:.1f}× the bytes of {name}.")
 
     def memory(self) -> None:
         ours, theirs = self.pair("step_memory", "headlab", "transformers", rounds=1)
@@ -181,6 +199,9 @@ def main() -> None:
     names = ["time_to_loss", "step", "loop", "decode", "kv_heads", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument(
+        "--cases", nargs="+", choices=DECODE_CASES, default=DECODE_CASES, help="for `decode`"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--long-rounds", type=int, default=2, help="for whole training runs")
     parser.add_argument("--threads", type=int, default=2)

@@ -25,8 +25,8 @@ def run(*command: object, cwd: Path = ROOT) -> tuple[str, float]:
     return result.stdout, time.perf_counter() - began
 
 
-def workload(name: str, side: object) -> Figures:
-    output, seconds = run(sys.executable, "-m", "benchmarks.workloads", name, side)
+def workload(name: str, *arguments: object) -> Figures:
+    output, seconds = run(sys.executable, "-m", "benchmarks.workloads", name, *arguments)
     return dict(json.loads(output.splitlines()[-1]), process=seconds)
 
 

@@ -4,6 +4,7 @@
 """
 
 import json
+import os
 import resource
 import sys
 import time
@@ -18,7 +19,7 @@ from headlab import checkpoint, native, speed
 from headlab.model import GPT, ModelConfig, forward_flops, keep_freed_memory
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
-DECODE_CASES = [(16, 1), (896, 1), (896, 8)]  # prompt tokens, batch
+DECODE_CASES = ["16x1", "896x1", "896x8"]  # prompt tokens x batch
 DECODE_STEPS = 32
 Figures = dict[str, float]
 
@@ -101,10 +102,18 @@ def prompts(batch: int, length: int) -> torch.Tensor:
     return torch.randint(1000, 20000, (batch, length), generator=torch.Generator().manual_seed(0))
 
 
-def decode(side: str) -> Figures:
+def sizes(case: str) -> tuple[int, int, int]:
+    """Prompt tokens, batch, and the repeats that a median is taken over."""
+    length, batch = map(int, case.split("x"))
+    return length, batch, 3 if length * batch < 100 else 1
+
+
+def decode(side: str, *cases: str) -> Figures:
+    """`side` is transformers, or the bits of headlab's weights."""
     model: Any
-    if side == "headlab":
+    if ours := side != "transformers":
         keep_freed_memory()
+        os.environ["HEADLAB_WEIGHT_BITS"] = side
         model, time_case = checkpoint.load(SMOLLM)[0], time_headlab
     else:
         import transformers
@@ -113,16 +122,16 @@ def decode(side: str) -> Figures:
         time_case = time_transformers
     time_case(model, prompts(1, 16))  # a warm-up
     figures = {}
-    for length, batch in DECODE_CASES:
-        prefill, decoding = time_case(model, prompts(batch, length))
-        figures[f"prefill {length}x{batch}"] = prefill
-        figures[f"decode {length}x{batch}"] = decoding
-        if side == "headlab":
+    for case in cases:
+        length, batch, repeats = sizes(case)
+        rates = [time_case(model, prompts(batch, length)) for _ in range(repeats)]
+        prefill, decoding = map(median, zip(*rates, strict=True))
+        figures |= {f"prefill {case}": prefill, f"decode {case}": decoding}
+        if ours:
+            step = native.make_step(model, model.new_cache(1, 1))
             read = speed.step_bytes(model, length + DECODE_STEPS // 2, batch)
-            figures[f"read {length}x{batch}"] = read * decoding / batch
-    if side == "headlab":
-        figures |= limits() | {"in C": not native.why_not(model, 8)}
-    return figures
+            figures[f"read {case}"] = (read - getattr(step, "saved_bytes", 0)) * decoding / batch
+    return figures | limits() | {"in C": not native.why_not(model, 8)} if ours else figures
 
 
 def time_headlab(model: GPT, ids: torch.Tensor) -> tuple[float, float]:
@@ -145,8 +154,9 @@ def time_transformers(
     return prompt_tokens / (clock[1] - clock[0]), steps * len(ids) / (clock[-1] - clock[1])
 
 
-def kv_heads(count: str) -> Figures:
-    model = GPT(ModelConfig(1024, 4200, 4, 1024, 2752, 16, int(count), 64)).eval()
+def long_cache(kv_heads: str, bits: str = "16") -> Figures:
+    config = ModelConfig(1024, 4200, 4, 1024, 2752, 16, int(kv_heads), 64, cache_bits=(int(bits),))
+    model = GPT(config, seed=None).eval()  # seeded, some matrices are zeros, which fit in 16 bits
     rate = speed.time_generation(model, [[1] * 4096] * 8, 20, prefill=False).decode_rate
     read = speed.step_bytes(model, 4096, 8)
     return {"tokens/s": rate, "bytes": read, "read": read * rate / 8} | limits()
@@ -194,4 +204,4 @@ def bare_loop(folder: str) -> Figures:
 
 
 if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](sys.argv[2])))
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
