@@ -6,6 +6,7 @@ make bench ARGS="--nanogpt ~/nanoGPT --shakespeare tinyshakespeare.txt"
 import argparse
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -136,6 +137,12 @@ class Bench:
                 run("llama-quantize", self.gguf("F32"), path, kind)
         return path
 
+    def llama_features(self) -> str:
+        """A build for any x86-64 lacks AVX2, which makes it a weak peer."""
+        log, flags = self.scratch / "llama.log", ("-p", "a", "-n", 1, "-c", 256, "-no-cnv")
+        run("llama-completion", "-m", self.gguf("Q8_0"), *flags, "--log-file", log)
+        return ", ".join(re.findall(r"(\w+) = 1 \|", log.read_text(errors="replace")))
+
     def llama_rate(self, kind: str, flags: str, case: str) -> float:
         length, batch, repeats = sizes(case)
         lengths = ",".join([str(length)] * repeats)
@@ -161,7 +168,10 @@ class Bench:
             name: partial(workload, "decode", side, *self.args.cases)
             for name, side in DECODERS.items()
         }
-        if shutil.which("llama-batched-bench") and shutil.which("llama-quantize"):
+        if all(
+            shutil.which(f"llama-{name}") for name in ("batched-bench", "quantize", "completion")
+        ):
+            self.notes.append(f"llama.cpp was built for: {self.llama_features()}.")
             sides |= {f"llama.cpp {name}": partial(self.llama_cpp, name) for name in LLAMA_FILES}
         else:
             self.notes.append("llama.cpp was left out: its programs are not on PATH.")
