@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .attention import Attention, attend
+from .attention import Attention, attend, attend_latent
 from .cache import Span
 from .config import LIMITS, LayerSpec, ModelConfig, ModelError
 from .layers import Linear
@@ -88,20 +88,20 @@ class LowRankAttention(Attention, kind="lowrank"):
     def mix(self, x: Tensor, span: Span, state: Any) -> Tensor:
         q, latent = self.compress(x, span.rotation)
         if state is not None:
-            (latent,) = state.extend(span, latent)  # (B, 1, S, c)
             if span.start != 0:
-                return self.absorbed(q, latent, span.mask)
+                return self.absorbed(q, latent, span, state)
+            (latent,) = state.extend(span, latent)  # rounded, if the cache is quantised
         kv = self.expand(latent[:, 0]).unflatten(-1, (-1, len(self.groups), self.head_dim))
         *halves, v = kv.transpose(1, 3).unbind(2)  # each (B, G, T, d)
         # The fused kernel wants values as wide as keys.
         k, v = torch.cat(halves, -1), F.pad(v, (0, self.key_dim - self.head_dim))
         return attend(q, k, v, None, self.scale, self.training)[..., : self.head_dim]
 
-    def absorbed(self, q: Tensor, seen: Tensor, mask: Tensor | None) -> Tensor:
+    def absorbed(self, q: Tensor, latent: Tensor, span: Span, state: Any) -> Tensor:
         """MQA on the cache itself: the expansion moves to the query and past the weighted sum."""
         G, d = len(self.groups), self.head_dim
         *to_keys, to_value = self.expand.weight.view(-1, G, d, self.rank)  # each (G, d, c)
         halves = zip(q.unflatten(1, (G, -1)).split(d, -1), to_keys, strict=True)
         q = torch.stack([torch.einsum("bgntd,gdc->bgntc", *half) for half in halves]).sum(0)
-        mixed = attend(q.flatten(1, 2), seen, seen, mask, self.scale).unflatten(1, (G, -1))
+        mixed = attend_latent(q.flatten(1, 2), latent, span, state, self.scale).unflatten(1, (G, -1))
         return torch.einsum("bgntc,gdc->bgntd", mixed, to_value).flatten(1, 2)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import hashlib
 import io
+import math
 from contextlib import redirect_stderr
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
     from headlab.data import Tokenizer
 
+MAX_TOKENS = 16_384
 LONGEST_CONTEXT = 1024  # of the default; attention over longer windows takes most of the time
 CHARACTERS_PER_TOKEN = 32  # a generous bound, so that a large corpus is not tokenized whole
 PASSAGE = 100  # characters; two texts can share a shorter run by chance
@@ -35,7 +37,7 @@ class Scan(NamedTuple):
     digest: bytes
 
 
-def add_text_arguments(parser: argparse.ArgumentParser, max_tokens: int = 16_384) -> None:
+def add_text_arguments(parser: argparse.ArgumentParser, max_tokens: int | None = MAX_TOKENS) -> None:
     parser.add_argument("--text", metavar="PATH", help="text to fit to: a file, folder or glob")
     parser.add_argument(
         "--eval-text",
@@ -53,7 +55,8 @@ def add_text_arguments(parser: argparse.ArgumentParser, max_tokens: int = 16_384
         type=positive_int,
         default=max_tokens,
         metavar="N",
-        help="tokens to fit to, in windows spread over --text (default: %(default)s)",
+        help="tokens to fit to, in windows spread over --text"
+        + " (default: %(default)s)" * bool(max_tokens),
     )
     parser.add_argument(
         "--eval-tokens",
@@ -64,8 +67,13 @@ def add_text_arguments(parser: argparse.ArgumentParser, max_tokens: int = 16_384
     )
 
 
-def load_texts(args: argparse.Namespace, tokenizer: Tokenizer, model_context: int) -> Texts:
-    """The tokens that the flags name. A command that needs --text checks that it was given."""
+def load_texts(
+    args: argparse.Namespace, tokenizer: Tokenizer, model_context: int, spare: float = 0.0
+) -> Texts:
+    """The tokens that the flags name, and a `spare` share more windows than --max-tokens asks for.
+
+    A command that needs --text checks that it was given.
+    """
     import torch
 
     from headlab.data import read_text
@@ -109,7 +117,7 @@ def load_texts(args: argparse.Namespace, tokenizer: Tokenizer, model_context: in
             "Give more text or a lower --context"
         )
     windows = torch.tensor(ids).unfold(0, context + 1, context)
-    count = min(len(windows), max(1, args.max_tokens // context))
+    count = min(len(windows), math.ceil(max(1, args.max_tokens // context) * (1 + spare)))
     return Texts(windows[torch.arange(count) * len(windows) // count], held_out, context)
 
 

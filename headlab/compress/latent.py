@@ -1,8 +1,8 @@
 """One layer of MHA or GQA as a linear latent (model/lowrank.py), and the price of each rank.
 
-Keys and values are y = W u + mean, where u is the layer's input, whitened. With F as in
-statistics.py, the best latent is u along the top eigenvectors of WᵀF W, and each eigenvector that
-is left out costs half its eigenvalue. Features that must keep RoPE are set aside first (rotary.py).
+Keys and values are W u plus their mean, where u is the layer's input, whitened. With F as in
+statistics.py, the best latent is u along the top eigenvectors of Wᵀ F W, and one that is left out
+costs half its eigenvalue. The features that keep RoPE are set aside first (rotary.py).
 """
 
 from dataclasses import dataclass
@@ -12,70 +12,72 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headlab.model import ModelConfig
+from .regroup.merge import damped_root
+from .rotary import TINY, RotaryKeys
+from .statistics import SINK_WEIGHT, Sample
 
-from .rotary import RotaryKeys
-from .statistics import Sample
-
-SINK_WEIGHT = 0.1
-INPUT_DAMPING = 0.01
+INPUT_DAMPING = 0.002
 METRIC_DAMPING = 0.01
-POWER = 0.0
-BLOCKS = 0.0
-
-
-def damped(moment: Tensor, share: float) -> Tensor:
-    return moment + (share * moment.diagonal().mean() + 1e-20) * torch.eye(len(moment))
+BETWEEN_HEADS = 0.5  # F's entries between two heads are mostly noise, so they count for less
+ROTARY_STEPS = 8
 
 
 @dataclass(frozen=True)
 class Spectrum:
-    """A layer's features in the latent's order, when the first `rotary` keep RoPE."""
+    """A layer's features in the latent's order, if the first `rotary` of them keep RoPE."""
 
     rotary: int
-    worth: Tensor  # what losing each would cost, in nats per token
-    vectors: Tensor  # the others, as directions of the whitened input
+    worth: Tensor  # what each costs to lose, in nats per token
+    vectors: Tensor  # those after the rotary ones, as directions of u
     unturned: float  # the price of the keys that lose RoPE
 
 
 class Factors:
-    def __init__(self, config: ModelConfig, attention: Any, sample: Sample) -> None:
-        self.sample, queries = sample, attention.heads * attention.head_dim
-        self.weights = {name: w.cpu() for name, w in attention.state_dict().items()}
-        weight = self.weights["qkv.weight"]
-        bias = self.weights.get("qkv.bias", torch.zeros_like(weight[:, 0]))
-        self.to_q, self.q_bias = weight[:queries], bias[:queries]
-        self.to_kv, self.kv_bias = weight[queries:], bias[queries:]
-        self.heads, self.head_dim = attention.heads, attention.head_dim
+    """All that a layer's latents are cut from. It works on the CPU."""
 
+    def __init__(self, attention: Any, sample: Sample, rotary_dim: int) -> None:
+        self.sample, self.heads, d = sample, attention.heads, attention.head_dim
+        self.old = {name: weight.cpu() for name, weight in attention.state_dict().items()}
+        self.old.setdefault("qkv.bias", torch.zeros(len(self.old["qkv.weight"])))
+        self.parts = list(attention.qkv.parts.values())
+        _, keys, values = self.old["qkv.weight"].split(self.parts)
+
+        # A token counts by how much it is read. Position 0 would drown the others, so it is apart.
         x = sample.inputs[:, 1:].flatten(0, 1).float()
         g = sample.gradients[:, 1:, -2:].flatten(2).flatten(0, 1).float()
-        w = g.norm(dim=1, keepdim=True) ** POWER
-        w = w / w.mean()
-        self.mean = (x * w).mean(0)
+        weight = g.norm(dim=1, keepdim=True)
+        weight = weight / (weight.mean() + TINY) + 1e-6
+        self.mean = (x * weight).sum(0) / weight.sum()
         x, first = x - self.mean, sample.openers - self.mean
-        spread = x.T @ (x * w) / len(x)
-        spread = damped(spread, INPUT_DAMPING) + SINK_WEIGHT * first.T @ first / len(first)
-        root = torch.linalg.cholesky(spread)
-        basis, upper = torch.linalg.qr((self.to_kv @ root).T)
-        self.whiten = torch.linalg.solve_triangular(root.T, basis, upper=True).T  # (n, D)
-        self.white = upper.T  # (2·G·d, n)
-        m = g.T @ (g / w) / (2 * len(g))
-        d = self.head_dim
-        if BLOCKS:
-            ix = torch.arange(len(m)) // d
-            m = m * (1 - BLOCKS * (ix[:, None] != ix))
-        self.metric = torch.block_diag(*(damped(h, METRIC_DAMPING) - h for h in (m[:len(m)//2, :len(m)//2], m[len(m)//2:, len(m)//2:]))) + m
+        spread = x.T @ (x * weight) / weight.sum() + SINK_WEIGHT * first.T @ first / len(first)
+        root = damped_root(spread, INPUT_DAMPING)
+        # Under GQA, K and V read fewer directions than the input has. u has only those.
+        basis, upper = torch.linalg.qr((torch.cat([keys, values]) @ root).T)
+        self.whiten = torch.linalg.solve_triangular(root.T, basis, upper=True).T  # (u, D)
+        self.white = upper.T  # W, (2·G·d, u)
+
+        metric = g.T @ (g / weight) / (2 * len(g))
+        head = torch.arange(len(metric)) // d
+        self.metric = metric.where(head[:, None] == head, BETWEEN_HEADS * metric)
+        for half in self.metric.diagonal().chunk(2):
+            half += METRIC_DAMPING * half.mean()
+
+        _, key_mean, value_mean = self.project(self.mean)
+        self.value_mean = value_mean.view(-1, d)
         self.keys = None
-        if config.rotary_dim:
-            half = len(self.to_kv) // 2
-            keys = F.linear(sample.inputs.float(), self.to_kv[:half], self.kv_bias[:half])
-            mean = (self.to_kv @ self.mean + self.kv_bias)[:half, None]
-            root = torch.cat([self.white[:half], mean], 1)
-            self.keys = RotaryKeys(config.rotary_dim, keys, root, sample.gradients)
+        if rotary_dim:  # RoPE turns the mean too, so there it is not free
+            root = torch.cat([self.white[: len(keys)], key_mean[:, None]], 1)
+            seen = F.linear(sample.inputs.float() - self.mean, keys, key_mean)
+            self.keys = RotaryKeys(rotary_dim, seen, root, sample.gradients)
+        pairs = len(self.keys.prices) if self.keys else 0
+        counts = {2 * (pairs * step // ROTARY_STEPS) for step in range(ROTARY_STEPS + 1)}
+        self.spectra = {rotary: self.spectrum(rotary) for rotary in sorted(counts)}
+
+    def project(self, x: Tensor) -> tuple[Tensor, ...]:
+        return F.linear(x, self.old["qkv.weight"], self.old["qkv.bias"]).split(self.parts, -1)
 
     def rest(self, rotary: int) -> Tensor:
-        """From the whitened input to the keys without RoPE, and the values."""
+        """From u to the keys that have no RoPE, and the values."""
         if self.keys is None:
             return self.white
         keys, values = self.white.chunk(2)
@@ -84,33 +86,35 @@ class Factors:
     def spectrum(self, rotary: int) -> Spectrum:
         rest = self.rest(rotary)
         values, vectors = torch.linalg.eigh(rest.T @ self.metric @ rest)
-        count = min(len(values), len(rest) - rotary)
+        count = len(rest) - rotary
         worth, vectors = values.flip(0)[:count].clamp(min=0), vectors.flip(1)[:, :count]
         if self.keys is None:
             return Spectrum(0, worth, vectors, 0.0)
         worth = torch.cat([self.keys.worth[: rotary // 2].repeat(2), worth])
         return Spectrum(rotary, worth, vectors, float(self.keys.prices[rotary // 2 :].sum()))
 
-    def layer(self, spectrum: Spectrum, rank: int) -> dict[str, Tensor]:
-        rotary = spectrum.rotary
+    def weights(self, rank: int, rotary: int) -> dict[str, Tensor]:
+        """Those of a `LowRankAttention`."""
+        spectrum, old, made = self.spectra[rotary], self.old, {}
+        to_q, to_k, _ = old["qkv.weight"].split(self.parts)
+        q_bias, k_bias, _ = old["qkv.bias"].split(self.parts)
         vectors = spectrum.vectors[:, : rank - rotary]
         down, up = vectors.T @ self.whiten, self.rest(rotary) @ vectors
-        bias, weights = -down @ self.mean, {}
+        bias = -down @ self.mean
         if self.keys and rotary:
-            half = len(self.to_kv) // 2
-            to_pairs, to_keys, weights["frequencies"] = self.keys.turned(rotary)
-            down = torch.cat([to_pairs @ self.to_kv[:half], down])
-            bias = torch.cat([to_pairs @ self.kv_bias[:half], bias])
+            to_pairs, to_keys = self.keys.turned(rotary)
+            down, bias = torch.cat([to_pairs @ to_k, down]), torch.cat([to_pairs @ k_bias, bias])
             up = torch.block_diag(to_keys, up)
-        worth = spectrum.worth[:rank] + 1e-20
-        scale = (worth / worth.mean()).clamp(min=1e-4) ** 0.25
-        values = (self.to_kv @ self.mean + self.kv_bias).view(2, -1, self.head_dim)[1]
-        values = values.repeat_interleave(self.heads // len(values), 0).flatten()
-        out = self.weights["out.weight"]
-        return weights | {
-            "qkv.weight": torch.cat([self.to_q, down * scale[:, None]]),
-            "qkv.bias": torch.cat([self.q_bias, bias * scale]),
+            made["frequencies"] = self.keys.frequencies[: rotary // 2]
+        # Rounding costs least when a feature's variance goes with the root of its worth.
+        worth = spectrum.worth[:rank]
+        scale = (worth / (worth.mean() + TINY)).clamp(min=1e-4) ** 0.25
+        # Softmax ignores the keys' mean, and the values' moves to the output.
+        mean = self.value_mean.repeat_interleave(self.heads // len(self.value_mean), 0).flatten()
+        return made | {
+            "qkv.weight": torch.cat([to_q, down * scale[:, None]]),
+            "qkv.bias": torch.cat([q_bias, bias * scale]),
             "expand.weight": up / scale,
-            "out.weight": out,
-            "out.bias": F.linear(values, out, self.weights.get("out.bias")),
+            "out.weight": old["out.weight"],
+            "out.bias": F.linear(mean, old["out.weight"], old.get("out.bias")),
         }

@@ -19,6 +19,8 @@ from headlab.model.loss import linear_cross_entropy
 from headlab.model.rope import rotate
 
 OPENERS = 256
+# Position 0 is one token in hundreds, but most heads park their attention on it.
+SINK_WEIGHT = 0.1
 NOT_FINITE = "the model's loss on this text is not finite. Its weights may be damaged"
 
 

@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from headlab.known_kinds import require_known
 from headlab.model import GPT
 
-from .probes import frozen, gated, heads_per_layer, require_known
+from .probes import frozen, gated, heads_per_layer
 
 BATCH_TOKENS = 1024
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from headlab.errors import UserError
-from headlab.model import GPT, ModelConfig
+from headlab.known_kinds import require_known
+from headlab.model import GPT
 
 Head = tuple[int, int]  # layer, head
 
@@ -23,22 +24,6 @@ def head_names(model: GPT) -> list[Head]:
 
 def heads_per_layer(model: GPT) -> list[int]:
     return [attention.heads for attention in model.attentions]
-
-
-def require_known(config: ModelConfig, rewrites: bool = True) -> None:
-    """Reading heads takes any softmax layout that is built in. Rewriting weights takes fewer."""
-    if config.is_stock or (not rewrites and config.kinds <= {"grouped", "latent"}):
-        return
-    found = dict.fromkeys(
-        spec.kind + "".join(f" {name}={value}" for name, value in spec.options.items())
-        for spec in map(config.spec, range(config.layers))
-    )
-    has = ", ".join([*found, *(name for name in config.extras if name != "pattern")])
-    tools = "prune and convert know only plain" if rewrites else "heads knows only the built-in"
-    raise UserError(
-        f"{tools} MHA, GQA, MQA and MLA, and this model has: {has}. "
-        "Give a model of one of those four kinds"
-    )
 
 
 def check_model(model: GPT, rewrites: bool = True) -> None:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from headlab.errors import UserError
+from headlab.known_kinds import require_known
 from headlab.model import GPT, ModelConfig
 
-from .probes import Head, head_names, require_known
+from .probes import Head, head_names
 
 
 def kv_head_of(config: ModelConfig, layer: int) -> list[int]:

@@ -18,6 +18,7 @@ from headlab.commands import bench, convert, evaluate, heads, prune, texts
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.evaluation import mean_loss
+from headlab.compress.regroup.methods import METHODS
 from headlab.heads import attention_patterns, head_importance, regroup, remove_heads
 from headlab.heads.gates import gate_order
 from headlab.heads.probes import residual_stream
@@ -78,9 +79,8 @@ def test_nothing_is_made_on_the_default_device(block):
     model, windows = random_model("mha", block=block), random_ids(4, 17)
 
     def work():
-        methods = regroup.methods.METHODS
         return [
-            [regroup.convert(model, 2, method, windows=windows).state_dict() for method in methods],
+            [regroup.convert(model, 2, method, windows=windows).state_dict() for method in METHODS],
             remove_heads(model, [(0, 1)]).state_dict(),
             attention_patterns(model, windows),
             residual_stream(model, windows),

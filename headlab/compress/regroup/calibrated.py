@@ -17,13 +17,12 @@ from tqdm import tqdm
 from headlab.errors import UserError
 from headlab.model import GPT, Span
 
+from ..statistics import NOT_FINITE, SINK_WEIGHT, choose_openers, spread_positions
 from .merge import Side, choose_groups, damped_root
 from .sensitivity import Sensitivity, measure
 
 GRADIENT_TOKENS = 4096
 BATCH_TOKENS = 1024
-# Position 0 is one token in hundreds, but most heads park their attention on it.
-SINK_WEIGHT = 0.1
 OPENER_SHARE = 1 / 8  # openers for each token of the windows, at most
 RIDGE_TOKENS = 0.8  # the old output weights count as this many tokens for each unknown
 
@@ -33,13 +32,23 @@ Attention = Any
 Rotation = Any
 
 
-def calibrate(old: GPT, new: GPT, windows: Tensor) -> None:
-    """Overwrite the attention weights of `new`, a copy of `old` with fewer KV heads."""
-    sensitivities = measure(old, windows[:: max(1, windows.numel() // GRADIENT_TOKENS)])
+def calibrate(
+    model: GPT, new: GPT, windows: Tensor, sensitivities: list[Sensitivity] | None = None
+) -> None:
+    """Overwrite the attention weights of `new`, a copy of `model` with fewer KV heads."""
+    # MPS has neither float64 nor complex linear algebra.
+    home = model.head_weight.device
+    device = torch.device("cpu") if home.type == "mps" else home
+    # The same tensors, frozen and without dropout, whatever mode the caller's model is in.
+    old = GPT.from_weights(model.config, model.state_dict()).requires_grad_(False).to(device)
+    new, windows = new.to(device), windows.to(device)
+    if sensitivities is None:
+        sensitivities = measure(old, windows[:: max(1, windows.numel() // GRADIENT_TOKENS)])
     if not all(layer.keys.isfinite().all() for layer in sensitivities):
-        raise UserError("the model's loss on this text is not finite. Its weights may be damaged")
+        raise UserError(NOT_FINITE)
     ids = windows[:, :-1]
-    openers, rotation = choose_openers(ids), capture_rotation(old, ids)
+    openers = choose_openers(ids, math.ceil(OPENER_SHARE * ids.numel()))
+    rotation = capture_rotation(old, ids)
     actual = wanted = embed(old, ids, openers)
     layers: list[tuple[Block, Block, Sensitivity]]
     layers = list(zip(old.blocks, new.blocks, sensitivities, strict=True))
@@ -53,6 +62,7 @@ def calibrate(old: GPT, new: GPT, windows: Tensor) -> None:
         refit(after.attn.out, heads, wanted - actual, (size.median() / size).clamp(max=1))
         actual = add_mlp(after, actual + after.attn.out(heads))
         wanted = add_mlp(before, wanted)
+    new.to(home)
 
 
 def merge_heads(
@@ -68,8 +78,8 @@ def merge_heads(
     qkv = torch.cat([old.qkv.weight, old.qkv(mean)[:, None]], 1)  # the last column is the mean
     q, k, v = qkv.unflatten(0, (-1, d)).split([old.heads, old.kv_heads, old.kv_heads])
     out = old.out.weight.T.unflatten(0, (-1, d))  # (H, d, D)
-    keys = Side(k[..., :-1], root, sensitivity.keys, rotary)
-    values = Side(v[..., :-1], root, sensitivity.values, rotary=False)
+    keys = Side(k[..., :-1], root, sensitivity.keys.to(root), rotary)
+    values = Side(v[..., :-1], root, sensitivity.values.to(root), rotary=False)
     groups = choose_groups([keys, values], new.kv_heads)
     new_k, new_q = keys.merge(groups, q)
     new_v, new_out = values.merge(groups, out)
@@ -98,27 +108,11 @@ def refit(linear: Any, x: Tensor, target: Tensor, token_weights: Tensor) -> None
         linear.bias += change[:, -1]
 
 
-def choose_openers(ids: Tensor) -> Tensor:
-    """Distinct tokens, each to stand alone at position 0.
-
-    A model turns whatever comes first into its attention sink. Fitted on the windows' few first
-    tokens, it fails to do so for some others, and is then lost for the whole sequence.
-    """
-    distinct = ids.unique()
-    order = torch.randperm(len(distinct), generator=torch.Generator().manual_seed(0), device="cpu")
-    chosen: Tensor = distinct[order[: math.ceil(OPENER_SHARE * ids.numel())]]
-    return chosen
-
-
 def embed(model: GPT, ids: Tensor, openers: Tensor) -> Tensor:
     x: Tensor = model.embed(torch.cat([ids.flatten(), openers]))
     if model.embed_positions is None:
         return x
-    # Short windows take turns at the later positions, or those would never be fitted.
-    (N, T), context = ids.shape, model.config.context
-    starts = torch.arange(N, device=ids.device) % math.ceil(context / T) * T
-    positions = starts.clamp(max=context - T)[:, None] + torch.arange(T, device=ids.device)
-    positions[:, 0] = 0
+    positions = spread_positions(ids, model.config.context)
     return x + model.embed_positions.weight[F.pad(positions.flatten(), (0, len(openers)))]
 
 

@@ -18,10 +18,10 @@ DAMPING = 0.01
 RESTARTS = 32
 
 
-def damped_root(moment: Tensor) -> Tensor:
+def damped_root(moment: Tensor, damping: float = DAMPING) -> Tensor:
     """R with R Rᴴ = moment, after a little of the identity is added to make it invertible."""
     size = moment.diagonal(dim1=-2, dim2=-1).real.mean()
-    floor = DAMPING * size if size > 0 else 1.0
+    floor = damping * size if size > 0 else 1.0
     eye = torch.eye(moment.size(-1), device=moment.device)
     root: Tensor = torch.linalg.cholesky(moment + floor * eye)
     return root

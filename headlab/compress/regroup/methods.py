@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from headlab.errors import UserError
+from headlab.known_kinds import require_known
 from headlab.model import GPT, ModelConfig
 
-from ..probes import require_known
 from .calibrated import calibrate
 
 METHODS = ("mean", "first", "random", "calibrated")
@@ -53,7 +53,7 @@ def convert(
 
     `calibrated` needs `windows`, token ids (N, context + 1). `seed` is for `random`.
     """
-    config, device = converted_config(model.config, kv_heads), model.head_weight.device
+    config = converted_config(model.config, kv_heads)
     if method not in METHODS:
         raise UserError(f"the method must be one of {', '.join(METHODS)}, not {method!r}")
     generator = torch.Generator().manual_seed(seed % 2**63)
@@ -65,12 +65,8 @@ def convert(
     if method == "calibrated":
         if windows is None or windows.dim() != 2 or not len(windows) or windows.size(1) < 3:
             raise UserError("calibration needs windows of text, with a context of 2 or more")
-        # The same tensors, frozen and without dropout, whatever mode the caller's model is in.
-        original = GPT.from_weights(model.config, model.state_dict()).requires_grad_(False)
-        # MPS has neither float64 nor complex linear algebra.
-        where = torch.device("cpu") if device.type == "mps" else device
-        calibrate(original.to(where), converted.to(where), windows.to(where))
-    return converted.to(device)
+        calibrate(model, converted, windows)
+    return converted
 
 
 def pool(qkv: Tensor, config: ModelConfig, method: str, generator: torch.Generator) -> Tensor:

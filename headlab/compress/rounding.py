@@ -1,0 +1,69 @@
+"""A layer's quantised format, fitted to its `Sample`, so that no pass over the text is repeated."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from headlab.model import ModelConfig
+from headlab.model.quantise import BLOCK, Codec
+from headlab.model.rope import Rotation, rotate, rotation
+
+from .bits import Moments
+from .statistics import Sample
+
+Fit = dict[str, Tensor]  # a codec's centre, basis and inverse
+
+
+@cache
+def noise(bits: int) -> float:
+    """The share of a vector's power that rounding adds as error."""
+    x = torch.randn(1, 1, 256, BLOCK, generator=torch.Generator().manual_seed(0))
+    return float((Codec(1, BLOCK, bits)(x) - x).square().mean())
+
+
+def turns(config: ModelConfig, sample: Sample) -> Rotation | None:
+    """RoPE is relative, so the windows can be moved afterwards to lie all over the context."""
+    if not config.rotary_dim:
+        return None
+    rows, length = sample.inputs.shape[:2]
+    firsts = ((config.context - length) * torch.linspace(0, 1, rows) ** 3).long()
+    positions = firsts[:, None] + torch.arange(length)
+    return rotation(positions, config.rotary_dim, config.rope_base, config.rope_scaling)
+
+
+def fit_codec(x: Tensor, g: Tensor) -> Fit:
+    """For cached vectors (N, T, G, n), and the loss's gradients in them."""
+    moments = Moments(Codec(x.size(2), x.size(3), 8))
+    for window in zip(x.transpose(1, 2).split(1), g.transpose(1, 2).split(1), strict=True):
+        moments.add(*window)
+    return moments.fit()
+
+
+def fit_plain(config: ModelConfig, attention: Any, sample: Sample) -> list[tuple[Fit, float]]:
+    """For the keys and for the values: the fit, and the price of a `noise` of 1."""
+    turn, queries = turns(config, sample), attention.heads * attention.head_dim
+    weights = [weight.detach()[queries:].cpu() for weight in attention.qkv.parameters()]
+    kv = F.linear(sample.inputs.float(), *weights).unflatten(-1, (2, -1, attention.head_dim))
+    k, v, gradients = kv[:, :, 0], kv[:, :, 1], sample.gradients.float()
+    found = []
+    for x, g in (rotate(k, turn), rotate(gradients[:, :, 0], turn)), (v, gradients[:, :, -1]):
+        fit = fit_codec(x, g)
+        x, g = (t.flatten(0, 1).transpose(0, 1) for t in (x, g))  # (G, N·T, n)
+        power = ((x - fit["centre"]) @ fit["basis"]).square().mean(-1)
+        felt = (g @ fit["inverse"].mT).square().sum(-1)
+        found.append((fit, float((power * felt).mean(1).sum()) / 2))
+    return found
+
+
+def fit_latent(config: ModelConfig, attention: Any, sample: Sample) -> Fit:
+    """For a `LowRankAttention` on the CPU, which replaces the layer that gave the sample."""
+    weights = [weight[-attention.rank :] for weight in attention.qkv.parameters()]
+    expand = attention.expand.weight
+    x = F.linear(sample.inputs.float(), *weights)[:, :, None]
+    g = (sample.gradients.flatten(2)[..., -len(expand) :].float() @ expand)[:, :, None]
+    turn = turns(config, sample)
+    turn = attention.own_rotation(turn) if attention.rotary else None
+    return fit_codec(rotate(x, turn), rotate(g, turn))
