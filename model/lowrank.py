@@ -9,19 +9,22 @@ from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from .attention import Attention, attend, attend_latent
 from .cache import Span
 from .config import LIMITS, LayerSpec, ModelConfig, ModelError
+from .kernels import product_in_fp32
 from .layers import Linear
-from .rope import Rotation, rotate
+from .quantise import Packed
+from .rope import Rotation, rotate, rotation
 
 
 @dataclass(frozen=True)
 class Ranks:
     rank: int | None = None  # features cached per token; by default half of K and V
     rotary: int | None = None  # how many of them RoPE turns; by default half, if there is RoPE
+    centred: bool = False  # a learned mean is added to the keys before RoPE, and is not cached
 
     def __post_init__(self) -> None:
         for name, least in ("rank", 1), ("rotary", 0):
@@ -37,6 +40,7 @@ class LowRankAttention(Attention, kind="lowrank"):
 
     With RoPE, the latent's first `rotary` features are pairs that turn, each at one of the model's
     frequencies. A key then has two halves: one meets the turned query, and one the plain query.
+    Most of a trained key's power can be its mean, which `centred` turns with no room in the cache.
     """
 
     Options: ClassVar[type[Any]] = Ranks
@@ -54,6 +58,8 @@ class LowRankAttention(Attention, kind="lowrank"):
             raise ModelError("rotary needs block=llama, which has RoPE")
         if self.rotary % 2 or self.rotary > self.rank:
             raise ModelError(f"rotary must be even and at most rank={self.rank}, not {self.rotary}")
+        if self.options.centred and not self.rotary:
+            raise ModelError("centred needs rotary above 0: without RoPE, softmax ignores a mean")
         # Biases in either block, so that the cache holds no constant: the values' mean is in `out`.
         self.qkv = Linear(config.width, True, q=queries, latent=self.rank)
         self.out = Linear(queries, True, out=config.width)
@@ -63,27 +69,36 @@ class LowRankAttention(Attention, kind="lowrank"):
             self.key_dim = 2 * self.head_dim
             pairs = torch.arange(self.rotary // 2)
             self.register_buffer("frequencies", pairs % (config.rotary_dim // 2))
+        self.key_mean = nn.Parameter(torch.zeros(keys)) if self.options.centred else None
+        self.rope = config.rotary_dim, config.rope_base, config.rope_scaling
 
     @classmethod
     def pattern(cls, options: Any) -> tuple[LayerSpec, ...]:
-        return (LayerSpec(cls.kind, {k: v for k, v in asdict(options).items() if v is not None}),)
+        given = {k: v for k, v in asdict(options).items() if v is not None and v is not False}
+        return (LayerSpec(cls.kind, given),)
 
     def cache_shape(self) -> tuple[int, int, int]:
         return 1, 1, self.rank
 
-    def compress(self, x: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor]:
+    def compress(self, x: Tensor, turn: Rotation | None) -> tuple[Tensor, Tensor]:
         """Queries (B, H, T, d), or with RoPE (B, H, T, 2d), and the latent (B, 1, T, c)."""
         q, latent = self.qkv(x).split_with_sizes([self.heads * self.head_dim, self.rank], -1)
         q, latent = q.unflatten(-1, (self.heads, -1)), latent[:, :, None]
         if self.rotary:
-            q = torch.cat([rotate(q, rotation), q], -1)
-            latent = rotate(latent, rotation and self.own_rotation(rotation))
+            q = torch.cat([rotate(q, turn), q], -1)
+            latent = rotate(latent, turn and self.own_rotation(turn))
         return q.transpose(1, 2), latent.transpose(1, 2)
 
-    def own_rotation(self, rotation: Rotation) -> Rotation:
+    def own_rotation(self, turn: Rotation) -> Rotation:
         """Feature i pairs with feature i + rotary / 2, and turns at `frequencies[i]`."""
-        cos, sin = (t.unflatten(-1, (2, -1))[..., self.frequencies].flatten(-2) for t in rotation)
+        cos, sin = (t.unflatten(-1, (2, -1))[..., self.frequencies].flatten(-2) for t in turn)
         return cos, sin
+
+    def mean_keys(self, turn: Rotation | None) -> Tensor:
+        """The keys' mean as RoPE turns it, (B or 1, T, G, d)."""
+        assert self.key_mean is not None
+        places = turn[0].shape[:2] if turn else (1, 1)
+        return rotate(self.key_mean.view(-1, self.head_dim).expand(*places, -1, -1), turn)
 
     def mix(self, x: Tensor, span: Span, state: Any) -> Tensor:
         q, latent = self.compress(x, span.rotation)
@@ -92,6 +107,8 @@ class LowRankAttention(Attention, kind="lowrank"):
                 return self.absorbed(q, latent, span, state)
             (latent,) = state.extend(span, latent)  # rounded, if the cache is quantised
         kv = self.expand(latent[:, 0]).unflatten(-1, (-1, len(self.groups), self.head_dim))
+        if self.key_mean is not None:
+            kv[:, :, 0] += self.mean_keys(span.rotation)
         *halves, v = kv.transpose(1, 3).unbind(2)  # each (B, G, T, d)
         # The fused kernel wants values as wide as keys.
         k, v = torch.cat(halves, -1), F.pad(v, (0, self.key_dim - self.head_dim))
@@ -101,7 +118,28 @@ class LowRankAttention(Attention, kind="lowrank"):
         """MQA on the cache itself: the expansion moves to the query and past the weighted sum."""
         G, d = len(self.groups), self.head_dim
         *to_keys, to_value = self.expand.weight.view(-1, G, d, self.rank)  # each (G, d, c)
-        halves = zip(q.unflatten(1, (G, -1)).split(d, -1), to_keys, strict=True)
-        q = torch.stack([torch.einsum("bgntd,gdc->bgntc", *half) for half in halves]).sum(0)
-        mixed = attend_latent(q.flatten(1, 2), latent, span, state, self.scale).unflatten(1, (G, -1))
-        return torch.einsum("bgntc,gdc->bgntd", mixed, to_value).flatten(1, 2)
+        halves = q.unflatten(1, (G, -1)).split(d, -1)
+        pairs = zip(halves, to_keys, strict=True)
+        q = torch.stack([torch.einsum("bgntd,gdc->bgntc", *pair) for pair in pairs]).sum(0)
+        if self.key_mean is None:
+            mixed = attend_latent(q.flatten(1, 2), latent, span, state, self.scale)
+        else:
+            slots = torch.arange(span.visible, device=q.device)[None]
+            means = self.mean_keys(rotation(slots, *self.rope))[0]
+            offsets = torch.einsum("bgntd,sgd->bgnts", halves[0].float(), means.float())
+            mixed = self.attend_offset(q.flatten(1, 2), latent, offsets.flatten(1, 2), span, state)
+        return torch.einsum("bgntc,gdc->bgntd", mixed.unflatten(1, (G, -1)), to_value).flatten(1, 2)
+
+    def attend_offset(
+        self, q: Tensor, latent: Tensor, offsets: Tensor, span: Span, state: Any
+    ) -> Tensor:
+        """`attend_latent`, with `offsets` (B, H, T, S) added to the scores."""
+        codec = state.codecs[0] if isinstance(state, Packed) else None
+        (seen,) = state.store(span, latent) if codec else state.extend(span, latent)
+        q = q @ codec.inverse.mT if codec else q
+        scores = product_in_fp32(q.flatten(1, 2), seen[:, 0].mT).view_as(offsets) + offsets
+        if span.mask is not None:
+            scores = scores.where(span.mask, -torch.inf)
+        weights = (scores * self.scale).softmax(-1).type_as(seen)
+        mixed = (weights.flatten(1, 2) @ seen[:, 0]).view_as(q)
+        return codec.restore(mixed) if codec else mixed

@@ -1,43 +1,127 @@
-"""Cut a model's KV heads, from MHA or GQA to GQA or MQA, and measure what that costs."""
+"""Shrink a model's KV cache, to a size by the best method or to fewer KV heads, and measure it."""
 
 import argparse
 import math
+from pathlib import Path
 from typing import Any
 
 from headlab.commands import common
 from headlab.commands.common import note, positive_int
-from headlab.commands.texts import add_text_arguments, load_texts
+from headlab.commands.texts import MAX_TOKENS, add_text_arguments, load_texts
 from headlab.errors import UserError, terminal
 from headlab.tables import format_table
 from headlab.wording import command_line, size
+
+TOOLS = ("heads", "latent", "bits")
+RATIO_TOKENS = 8192
+MOST_CURVE_POINTS = 12
+CHECKPOINT, CURVE = "last.ckpt", "cache-curve.png"
+
+
+def ratio(text: str) -> float:
+    value = float(text.rstrip("xX×"))
+    if not 1 < value < math.inf:
+        raise argparse.ArgumentTypeError(f"must be above 1, as in 4 for a quarter, not {text}")
+    return value
+
+
+def ratios(text: str) -> list[float]:
+    if len(values := [ratio(part) for part in text.split(",")]) > MOST_CURVE_POINTS:
+        raise argparse.ArgumentTypeError(f"takes at most {MOST_CURVE_POINTS} ratios")
+    return values
+
+
+def tools(text: str) -> list[str]:
+    if not set(names := text.replace("+", ",").split(",")) <= set(TOOLS):
+        raise argparse.ArgumentTypeError(f"takes some of {','.join(TOOLS)}, not {text!r}")
+    return names
 
 
 def parse() -> argparse.Namespace:
     parser = common.make_parser("convert", __doc__)
     common.add_model_argument(parser)
     add = parser.add_argument
-    add("--kv-heads", type=positive_int, required=True, metavar="N", help="KV heads to keep")
+    goal = parser.add_mutually_exclusive_group(required=True).add_argument
+    goal("--ratio", type=ratio, metavar="R", help="how many times smaller than a 16-bit cache")
+    goal("--kv-heads", type=positive_int, metavar="N", help="KV heads to keep")
     add("--out", required=True, help="a new folder for the converted model")
     add(
         "--method",
         choices=["calibrated", "mean", "first", "random"],
         default="calibrated",
-        help="calibrated (the default) fits to --text; the others are the GQA paper's",
+        help="for --kv-heads: calibrated (the default) fits to --text; the others are the GQA paper's",
     )
-    add_text_arguments(parser)
+    add(
+        "--using",
+        type=tools,
+        metavar="A,B",
+        help=f"for --ratio: what it may try and mix (default: {','.join(TOOLS)})",
+    )
+    add(
+        "--curve",
+        type=ratios,
+        metavar="R,R",
+        help="for --ratio: draw each method at these ratios too (default: the best, at three)",
+    )
+    add_text_arguments(parser, None, f"{RATIO_TOKENS} for --ratio, else {MAX_TOKENS}")
     add("--seed", type=int, default=0, help="for --method random (default: 0)")
     common.add_device_arguments(parser, dtype=None)
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.ratio and args.method != "calibrated":
+        parser.error("--method is for --kv-heads. To limit what --ratio tries, give --using")
+    if args.kv_heads and (args.using or args.curve):
+        parser.error("--using and --curve are for --ratio")
+    args.max_tokens = args.max_tokens or (RATIO_TOKENS if args.ratio else MAX_TOKENS)
+    return args
 
 
 def main() -> None:
     args = parse()
-    out, name = common.unused_folder(args.out, ["last.ckpt"]), common.chosen_model(args.ckpt)
+    out, name = common.unused_folder(args.out, [CHECKPOINT, CURVE]), common.chosen_model(args.ckpt)
+    result, report = (to_ratio if args.ratio else to_kv_heads)(args, name, out)
+    if args.json:
+        common.print_json({"model": name, "out": str(out), **result})
+    else:
+        print(report)
+        print(f"Saved {out}. To win back more of the loss, train on text like the model's data:")
+        print("  " + command_line("train", f"init={out}", f"data.path={args.text or 'PATH'}"))
+
+
+def to_ratio(args: argparse.Namespace, name: str, out: Path) -> tuple[dict[str, Any], str]:
+    if args.text is None:
+        raise UserError("--ratio needs --text PATH: some text like the model's data")
 
     from headlab import checkpoint
+    from headlab.compress import report, search
+    from headlab.compress.bits import with_cache_bits
+    from headlab.devices import to_device
+    from headlab.model import keep_freed_memory
+
+    keep_freed_memory()
+    model, tokenizer = checkpoint.load(name)
+    model = with_cache_bits(model, 16)  # an earlier format is replaced
+    limits = search.reachable(model.config, args.ratio, args.using or TOOLS)
+    model = to_device(model, args.device, "fp32")
+    windows, held_out, context = load_texts(args, tokenizer, model.config.context, search.SPARE)
+    trials = search.Search(model, windows, limits, note)
+    with common.writing_to(out):  # a folder that cannot be made fails before the work
+        best, converted = trials.choose(args.ratio)
+        checkpoint.save(out / CHECKPOINT, converted, tokenizer)
+        trials.trace(best, args.ratio, args.curve)
+        note("Measuring the choice on held-out text")
+        result = {"ratio": args.ratio, "context": context, **trials.summary(best)}
+        result |= report.before_and_after(model, converted, tokenizer, held_out, context)
+        report.plot(result, name, out / CURVE)
+    for warning in result["warnings"]:
+        note(f"warning: {warning}")
+    return result, f"{report.format_result(result)}\nThe curve is in {out / CURVE}."
+
+
+def to_kv_heads(args: argparse.Namespace, name: str, out: Path) -> tuple[dict[str, Any], str]:
+    from headlab import checkpoint
+    from headlab.compress.regroup.methods import convert, converted_config
     from headlab.devices import to_device
     from headlab.evaluation import mean_loss
-    from headlab.heads.regroup.methods import convert, converted_config
     from headlab.model import cache_elements_per_token
 
     model, tokenizer = checkpoint.load(name)
@@ -59,11 +143,9 @@ def main() -> None:
         if calibrated:
             note(f"Calibrating {config.layers} layers on {fit_tokens:,} tokens")
         converted = convert(model, args.kv_heads, args.method, windows=fit, seed=args.seed)
-        checkpoint.save(out / "last.ckpt", converted, tokenizer)
+        checkpoint.save(out / CHECKPOINT, converted, tokenizer)
         loss_after = mean_loss(converted, held_out, context) if held_out else None
     result = {
-        "model": name,
-        "out": str(out),
         "method": args.method,
         "calibration_tokens": fit_tokens,
         "eval_tokens": max(0, len(held_out) - 1),
@@ -75,12 +157,7 @@ def main() -> None:
         "kv_elements_per_token_before": cache_elements_per_token(model.config),
         "kv_elements_per_token_after": cache_elements_per_token(config),
     }
-    if args.json:
-        common.print_json(result)
-    else:
-        print(format_change(result))
-        print(f"Saved {out}. To win back more of the loss, train on text like the model's data:")
-        print("  " + command_line("train", f"init={out}", f"data.path={args.text or 'PATH'}"))
+    return result, format_change(result)
 
 
 def format_change(result: dict[str, Any]) -> str:

@@ -37,7 +37,10 @@ class Scan(NamedTuple):
     digest: bytes
 
 
-def add_text_arguments(parser: argparse.ArgumentParser, max_tokens: int | None = MAX_TOKENS) -> None:
+def add_text_arguments(
+    parser: argparse.ArgumentParser, max_tokens: int | None = MAX_TOKENS, usual: str = ""
+) -> None:
+    """A command whose `max_tokens` depends on its other flags gives None, and `usual` in words."""
     parser.add_argument("--text", metavar="PATH", help="text to fit to: a file, folder or glob")
     parser.add_argument(
         "--eval-text",
@@ -55,8 +58,7 @@ def add_text_arguments(parser: argparse.ArgumentParser, max_tokens: int | None =
         type=positive_int,
         default=max_tokens,
         metavar="N",
-        help="tokens to fit to, in windows spread over --text"
-        + " (default: %(default)s)" * bool(max_tokens),
+        help=f"tokens to fit to, in windows spread over --text (default: {usual or max_tokens})",
     )
     parser.add_argument(
         "--eval-tokens",

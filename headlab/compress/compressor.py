@@ -110,7 +110,8 @@ class Compressor:
         pattern = [LayerSpec("grouped")] * len(chosen)
         for layer, each in enumerate(chosen):
             if each.rank:
-                pattern[layer] = LayerSpec("lowrank", {"rank": each.rank, "rotary": each.rotary})
+                rotary = {"rotary": each.rotary, "centred": True} if each.rotary else {}
+                pattern[layer] = LayerSpec("lowrank", {"rank": each.rank, **rotary})
                 made = self.factors[layer].weights(each.rank, each.rotary)
                 weights |= {f"blocks.{layer}.attn.{name}": made[name] for name in made}
         any_latent = any(each.rank for each in chosen)

@@ -17,7 +17,6 @@ from .rounding import noise
 # Prices take each token's error to be independent. Rounding's nearly is. But like tokens lose like
 # features to a latent, and those errors add up in a head that reads many of them.
 TRUNCATION = 4.0
-LATENT_ROUNDING = 1.0
 
 
 class Format(NamedTuple):
@@ -62,7 +61,7 @@ def latents(spectrum: Spectrum, step: int, choices: Iterable[int]) -> Iterator[F
     for rank, bits in product(ranks, choices):
         price = TRUNCATION * (spectrum.unturned + lost[rank])
         if bits != UNQUANTISED:
-            price += LATENT_ROUNDING * noise(bits) * roots[rank - 1] ** 2 / rank
+            price += noise(bits) * roots[rank - 1] ** 2 / rank
         yield Format(latent_bytes(rank, bits), price, bits, rank, spectrum.rotary)
 
 

@@ -5,6 +5,7 @@ statistics.py, the best latent is u along the top eigenvectors of Wᵀ F W, and 
 costs half its eigenvalue. The features that keep RoPE are set aside first (rotary.py).
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,17 @@ from .statistics import SINK_WEIGHT, Sample
 INPUT_DAMPING = 0.002
 METRIC_DAMPING = 0.01
 BETWEEN_HEADS = 0.5  # F's entries between two heads are mostly noise, so they count for less
-ROTARY_STEPS = 8
+ROTARY_SHARES = (
+    1 / 32,
+    1 / 16,
+    1 / 8,
+    3 / 16,
+    1 / 4,
+    3 / 8,
+    1 / 2,
+    3 / 4,
+    1,
+)  # of the keys, to price
 
 
 @dataclass(frozen=True)
@@ -62,15 +73,14 @@ class Factors:
         for half in self.metric.diagonal().chunk(2):
             half += METRIC_DAMPING * half.mean()
 
-        _, key_mean, value_mean = self.project(self.mean)
+        _, self.key_mean, value_mean = self.project(self.mean)
         self.value_mean = value_mean.view(-1, d)
         self.keys = None
-        if rotary_dim:  # RoPE turns the mean too, so there it is not free
-            root = torch.cat([self.white[: len(keys)], key_mean[:, None]], 1)
-            seen = F.linear(sample.inputs.float() - self.mean, keys, key_mean)
-            self.keys = RotaryKeys(rotary_dim, seen, root, sample.gradients)
+        if rotary_dim:
+            seen = F.linear(sample.inputs.float() - self.mean, keys)
+            self.keys = RotaryKeys(rotary_dim, seen, self.white[: len(keys)], sample.gradients)
         pairs = len(self.keys.prices) if self.keys else 0
-        counts = {2 * (pairs * step // ROTARY_STEPS) for step in range(ROTARY_STEPS + 1)}
+        counts = {2 * math.ceil(pairs * share) for share in ROTARY_SHARES}
         self.spectra = {rotary: self.spectrum(rotary) for rotary in sorted(counts)}
 
     def project(self, x: Tensor) -> tuple[Tensor, ...]:
@@ -97,14 +107,13 @@ class Factors:
         """Those of a `LowRankAttention`."""
         spectrum, old, made = self.spectra[rotary], self.old, {}
         to_q, to_k, _ = old["qkv.weight"].split(self.parts)
-        q_bias, k_bias, _ = old["qkv.bias"].split(self.parts)
+        q_bias, _, _ = old["qkv.bias"].split(self.parts)
         vectors = spectrum.vectors[:, : rank - rotary]
         down, up = vectors.T @ self.whiten, self.rest(rotary) @ vectors
-        bias = -down @ self.mean
-        if self.keys and rotary:
+        if self.keys:
             to_pairs, to_keys = self.keys.turned(rotary)
-            down, bias = torch.cat([to_pairs @ to_k, down]), torch.cat([to_pairs @ k_bias, bias])
-            up = torch.block_diag(to_keys, up)
+            down, up = torch.cat([to_pairs @ to_k, down]), torch.block_diag(to_keys, up)
+            made["key_mean"] = self.key_mean
             made["frequencies"] = self.keys.frequencies[: rotary // 2]
         # Rounding costs least when a feature's variance goes with the root of its worth.
         worth = spectrum.worth[:rank]
@@ -113,7 +122,7 @@ class Factors:
         mean = self.value_mean.repeat_interleave(self.heads // len(self.value_mean), 0).flatten()
         return made | {
             "qkv.weight": torch.cat([to_q, down * scale[:, None]]),
-            "qkv.bias": torch.cat([q_bias, bias * scale]),
+            "qkv.bias": torch.cat([q_bias, -down @ self.mean * scale]),
             "expand.weight": up / scale,
             "out.weight": old["out.weight"],
             "out.bias": F.linear(mean, old["out.weight"], old.get("out.bias")),
