@@ -58,7 +58,7 @@ def any_model(data):
     def size(most):
         return data.draw(st.integers(1, most))
 
-    kv_heads, group = size(3), size(19)
+    kv_heads, group, block = size(3), size(19), data.draw(st.sampled_from(["llama", "gpt2"]))
     shape = {"heads": kv_heads * group, "kv_heads": kv_heads, "head_dim": 2 * size(12), "layers": 1}
     if data.draw(st.booleans()):
         shape |= KINDS["mla"] | {"latent_dim": 4 + size(130), "rope_dim": 2 * size(5)}
@@ -71,10 +71,10 @@ def any_model(data):
         }
         shape |= {"pattern": [LayerSpec("grouped", options)], "layers": options["share"]}
     elif data.draw(st.booleans()):
-        ranks = [{"rank": 1 + size(70), "rotary": 0}, {"rank": 20 + size(70)}]
+        centred = block == "llama" and size(2) > 1
+        ranks = [{"rank": 1 + size(70), "rotary": 0}, {"rank": 20 + size(70), "centred": centred}]
         shape |= {"pattern": [LayerSpec("lowrank", options) for options in ranks], "layers": 2}
-    shape |= {"width": 8 + size(40), "mlp_width": size(100)}
-    shape |= {"block": data.draw(st.sampled_from(["llama", "gpt2"]))}
+    shape |= {"width": 8 + size(40), "mlp_width": size(100), "block": block}
     shape |= {"tie_embeddings": data.draw(st.booleans()), "rope_base": 500.0, "norm_eps": 0.01}
     return random_model(**shape)
 
@@ -85,10 +85,11 @@ def test_any_shape(data):
 
 
 def test_low_rank_layers_among_others_with_frequencies_of_their_own():
-    pattern = [LayerSpec("lowrank", {"rank": 40, "rotary": 10}), LayerSpec("grouped")]
-    model = random_model(pattern=pattern, **IMPORTED)
+    options = {"rank": 40, "rotary": 10, "centred": True}
+    pattern = [LayerSpec("lowrank", options), LayerSpec("grouped")]
+    model = random_model(pattern=pattern, context=210, **IMPORTED)
     model.blocks[0].attn.frequencies[:] = torch.tensor([2, 2, 0, 1, 0])
-    assert_exact(model, [0, 9])
+    assert_exact(model, [0, 9, 200])
     model.blocks[0].attn.frequencies[0] = -1  # which PyTorch can index by
     assert native.why_not(model, 1)
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from headlab import native
 from headlab.compress.bits import codecs, with_cache_bits
 from headlab.errors import UserError
-from headlab.model import Generation, Sampling
+from headlab.model import Generation, LayerSpec, Sampling
 from headlab.model.config import CACHE_BITS
 from headlab.model.quantise import Codec
 from headlab.native import copies
@@ -80,6 +80,11 @@ def test_bits_by_layer_and_by_part(kind, block):
     assert_reads_and_writes(model, [1, 4, 11], count=4)
 
 
+def test_a_centred_latent_that_is_packed():
+    pattern = [LayerSpec("lowrank", {"rank": 64, "rotary": 10, "centred": True})]
+    assert_reads_and_writes(quantised(random_model(pattern=pattern), 4), [1, 20])
+
+
 def test_pruned_models_with_a_packed_cache():
     for kind, groups in ("gqa", ((1, 6), (), (2,))), ("mla", ((), (3,), (8,))):
         assert_reads_and_writes(quantised(random_model(kind, layers=3, groups=groups), 4), [2, 9])
@@ -112,7 +117,7 @@ def test_zeros_are_packed_and_a_nan_is_not_hidden():
 
 def test_a_format_that_the_step_does_not_know_is_left_to_pytorch():
     uneven, edited, reshaped = (quantised(random_model(), 6) for _ in range(3))
-    uneven.blocks[1].attn.quantiser.codecs[1].levels[30:34] += 2
+    uneven.blocks[1].attn.quantiser.codecs[1].levels[-1] += 2  # which a short trial may not meet
     edited.blocks[1].attn.scale *= 1.05
     codec = reshaped.blocks[0].attn.quantiser.codecs[0]
     codec.centre = codec.centre[:1]
@@ -250,6 +255,7 @@ from tests.test_native import *
 from tests.test_native_formats import *
 test_any_shape()
 test_any_shape_with_a_packed_cache()
+test_low_rank_layers_among_others_with_frequencies_of_their_own()
 test_windows_of_several_chunks_and_the_fields_of_imported_models()
 test_logits_across_the_chunks_of_a_long_cache("shared-window-norm-gate", "llama")
 for kind, groups in ("gqa", ((1, 4), (), (2,))), ("mla", ((), (3,), (8,))):

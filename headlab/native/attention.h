@@ -59,6 +59,16 @@ static float exponentiate(float *scores, Size count, float factor, float *peak) 
     return sum;
 }
 
+// Add to scores (rows, CHUNK) what the keys' mean gives, for the heads from `head` on.
+static void add_mean(const Model *m, const Step *s, Rows scores, Size head, Size rows, Size chunk,
+                     Size count) {
+    Size n = m->rotary_dim;
+    float room[ROWS * CHUNK];
+    Matrix turns = floats(m->turns + chunk * CHUNK * n, n);
+    dots((Rows){room, CHUNK}, (Rows){s->phases + head * n, n}, rows, turns, count, n);
+    for (Size r = 0; r < rows; r++) add(at(scores, r, 0), room + r * CHUNK, count);
+}
+
 // Each chunk of a KV head is read once for its whole group, and leaves a partial softmax.
 static void attend_chunks(const Model *m, const Layer *l, const Step *s, float *queries) {
     Size G = l->kv_heads, H = heads(l), chunks = chunks_of(l, s->last), n = l->value_dim;
@@ -73,6 +83,7 @@ static void attend_chunks(const Model *m, const Layer *l, const Step *s, float *
             float room[ROWS * CHUNK];
             Rows scores = {room, CHUNK}, group = {queries + head * l->key_dim, l->key_dim};
             dots(scores, group, rows, keys, count, l->key_dim);
+            if (l->key_mean) add_mean(m, s, scores, head, rows, chunk, count);
             for (Size r = 0, i = head * chunks + chunk; r < rows; r++, i += chunks)
                 s->sums[i] = exponentiate(at(scores, r, 0), count, m->scale, s->peaks + i);
             Rows partial = {s->partial + (head * chunks + chunk) * n, chunks * n};

@@ -64,4 +64,4 @@ def in_8_bits(weight: Tensor) -> Tensor:
 
 def pieces(weight: Tensor) -> tuple[Tensor, ...]:
     """Rows in pieces that stay in a CPU's cache."""
-    return weight.split(1 + (1 << 17) // weight.size(1))
+    return torch.split(weight, 1 + (1 << 17) // weight.size(1))

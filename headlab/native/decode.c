@@ -21,7 +21,7 @@ int decode(const Model *m, const Inputs *in, int threads) {
     struct { float **start; Size size; } buffers[] = {
         {&s.normed, m->width}, {&s.qkv, qkv},        {&s.queries, wide},    {&s.entries, 2 * wide},
         {&s.mixed, wide},      {&s.spare, 2 * wide}, {&s.partial, partial}, {&s.peaks, chunks},
-        {&s.sums, chunks},     {&s.up, up},          {&s.hidden, up},
+        {&s.sums, chunks},     {&s.up, up},          {&s.hidden, up},       {&s.phases, wide},
     };
     int count = sizeof buffers / sizeof *buffers, failed = 0;
     for (int i = 0; i < count; i++) {

@@ -102,7 +102,8 @@ INLINE Vector values(Matrix m, Size i, int k) {
     }
     uint32_t skipped = bits > 4 ? bits - 4 : 0;  // bytes, so that the last four codes lie in a word
     __m256i low = (__m256i)each(source), high = (__m256i)each(source + skipped);
-    Words codes = (Words)_mm256_blend_epi32(low, high, 0xf0) >> (lane * bits - lane / 4 * 8 * skipped);
+    Words shifts = lane * bits - lane / 4 * 8 * skipped;
+    Words codes = (Words)_mm256_blend_epi32(low, high, 0xf0) >> shifts;
     if (bits > 4) return as_floats(codes << (32 - bits) ^ 0x80000000);
     return as_floats(pick(twice(m.levels), codes & 15) << 24);
 }

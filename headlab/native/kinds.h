@@ -66,7 +66,15 @@ static void project_mla(const Model *m, const Layer *l, const Step *s) {
     }
 }
 
-// The same for model/lowrank.py. With RoPE, the turned query has an expansion of its own.
+// A turned query's product with the keys' mean at position p is y · turns[p].
+static void phases(float *y, const float *q, const float *mean, Size n) {
+    for (Size i = 0, j = n / 2; j < n; i++, j++) {
+        y[i] = q[i] * mean[i] + q[j] * mean[j];
+        y[j] = q[j] * mean[i] - q[i] * mean[j];
+    }
+}
+
+// As for MLA, after model/lowrank.py. With RoPE, the turned query has an expansion of its own.
 static void project_low_rank(const Model *m, const Layer *l, const Step *s) {
     Size H = heads(l), N = s->in.rows, d = m->head_dim, c = l->key_dim;
     Rows qkv = {s->qkv, l->qkv.outputs};
@@ -79,6 +87,9 @@ static void project_low_rank(const Model *m, const Layer *l, const Step *s) {
         for (Size b = 0; b < N; b++) rotate(m, s, b, at(turned, b, 0), at(qkv, b, h * d), d);
         blend(absorbed, turned, N, expansion(m, l, h, 2), d, c);
         for (Size b = 0; b < N; b++) add(at(queries, b, 0), at(absorbed, b, 0), c);
+        Rows y = of_head(l, s->phases, h, m->rotary_dim);
+        for (Size b = 0; l->key_mean && b < N; b++)
+            phases(at(y, b, 0), at(turned, b, 0), l->key_mean + h / l->group * d, m->rotary_dim);
     }
 #pragma omp for
     for (Size b = 0; b < N; b++)

@@ -27,6 +27,7 @@ typedef struct {
     Part keys, values;        // a latent serves as both, with one KV head for all query heads
     const Size *first_head;   // (G + 1): where each group's query heads start, and then H
     const Size *frequencies;  // of a low-rank latent's pairs
+    const float *key_mean;    // which a centred one adds to its keys before RoPE, or null
     Size kind, kv_heads, slots;
     Size key_dim, value_dim;  // how much of a cached row each takes
     Size rope_dim;            // a latent's features that turn
@@ -38,6 +39,7 @@ typedef struct {
     const Layer *layers;
     Norm norm;
     Linear head;
+    const float *turns;  // (slots, rotary_dim): each position's cosines, then sines, for `key_mean`
     Size layer_count, width, head_dim, rotary_dim;
     Size gpt2;    // LayerNorm and GELU, in place of RMSNorm and SwiGLU
     Size frozen;  // the cache holds the new tokens already, and is not written
@@ -56,7 +58,8 @@ typedef struct {
 typedef struct {
     Inputs in;
     Size last;  // the highest position
-    float *normed, *qkv, *queries, *entries, *mixed, *spare, *partial, *peaks, *sums, *up, *hidden;
+    float *normed, *qkv, *queries, *phases, *entries, *mixed, *spare;
+    float *partial, *peaks, *sums, *up, *hidden;
 } Step;
 
 static void normalise(float *y, const float *x, Norm w, Size n, float eps) {

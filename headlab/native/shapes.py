@@ -22,6 +22,7 @@ class LayerShape:
     latent_dim: int = 0
     rope_dim: int = 0
     expansions: int = 0  # heads in each part of a latent's expansion
+    centred: bool = False
 
 
 def layer_shape(config: ModelConfig, layer: int) -> LayerShape:
@@ -40,6 +41,7 @@ def layer_shape(config: ModelConfig, layer: int) -> LayerShape:
         r = c // 4 * 2 * bool(config.rotary_dim) if ranks.rotary is None else ranks.rotary
         shape = LayerShape(spec.kind, (sum(groups),), layer, 1, c)
         shape = replace(shape, latent_dim=c, rope_dim=r, expansions=len(groups))
+        shape = replace(shape, centred=ranks.centred)
     if not (groups and (bits := config.bits(shape.owner))):
         return shape
     return replace(shape, bits=bits if isinstance(bits, tuple) else (bits,) * shape.parts)
@@ -64,6 +66,8 @@ def attention_shapes(config: ModelConfig, layer: int) -> Shapes:
         found["latent_norm.weight"] = (shape.latent_dim,)
     if low_rank and shape.rope_dim:
         found["frequencies"] = (shape.rope_dim // 2,)
+    if shape.centred:
+        found["key_mean"] = (shape.expansions * d,)
     for part, bits in enumerate(shape.bits if owns else ()):
         codec: Shapes = {"centre": (G, 1, n), "basis": (G, n, n), "inverse": (G, n, n)}
         codec |= {"levels": (2**bits,), "nearest": (512,), "tries": (len(TRIES[bits]),)}

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from headlab.model import GPT, KVCache
 from headlab.model.quantise import Packed, row_bytes
+from headlab.model.rope import rotation
 
 from .build import built
 from .copies import smallest, weight_bits
@@ -44,12 +45,8 @@ class Step:
 
     def __init__(self, model: GPT, cache: KVCache, bits: int | None = None) -> None:
         self.model, self.cache, self.bits = model, cache, bits or weight_bits(model)
-        self.decode, self.states, self.batch = (
-            built().decode,
-            list(cache.layers),
-            len(cache.lengths),
-        )
-        self.tensors = model.state_dict()
+        self.states, self.batch = list(cache.layers), len(cache.lengths)
+        self.decode, self.tensors = built().decode, model.state_dict()
         self.bind()
 
     def bind(self) -> None:
@@ -71,7 +68,13 @@ class Step:
         )
         if config.attention == "latent":
             self.struct.latent_eps = model.get_submodule("blocks.0.attn.latent_norm").eps
-        self.fewest_slots = min(layer.slots for layer in self.struct.layers[: config.layers])
+        layers = self.struct.layers[: config.layers]
+        self.fewest_slots = min(layer.slots for layer in layers)
+        if any(layer.key_mean for layer in layers):
+            slots, n = torch.arange(self.cache.capacity, device="cpu"), config.rotary_dim
+            cos, sin = rotation(slots, n, config.rope_base, config.rope_scaling)
+            turns = torch.cat([cos[..., : n // 2], sin[..., n // 2 :]], -1)
+            self.struct.turns = self.keep(turns, turns)
 
     def keep(self, original: Tensor, used: Tensor) -> int:
         if used is not original and not original.is_inference():
@@ -109,6 +112,7 @@ class Step:
             values=parts[-1],
             first_head=(Size * (len(shape.groups) + 1))(0, *accumulate(shape.groups)),
             frequencies=(Size * len(turns))(*turns),
+            key_mean=self.pointer(f"{block}.attn.key_mean"),
             kind=KINDS.index(shape.kind),
             kv_heads=len(shape.groups),
             slots=slots,
@@ -124,6 +128,7 @@ class Step:
         """C checks no bounds, so a cache that was made for another model must end here."""
         state = self.cache.state(shape.owner) if shape.owner < len(self.states) else None
         stored, rows = state.tensors if state else (), (self.batch, len(shape.groups), slots)
+        expected: list[tuple[int, ...]]
         if isinstance(state, Packed):
             expected = [(*rows, row_bytes(shape.features, bits)) for bits in shape.bits]
             known = [c.bits for c in state.codecs] == list(shape.bits)
@@ -142,6 +147,8 @@ class Step:
     def packed(self, shape: LayerShape, part: int, rows: Tensor) -> Part:
         codec, bits = f"blocks.{shape.owner}.attn.quantiser.{part}", shape.bits[part]
         levels = self.tensors[f"{codec}.levels"]
+        if bits > 4 and not torch.equal(levels, EVEN_LEVELS[:: 256 >> bits]):
+            raise ValueError("the C step needs evenly spaced levels past 4 bits")
         table = self.keep(levels, levels.to(torch.int8).repeat(256 >> bits))
         buffers = (self.pointer(f"{codec}.{name}", dtype) for name, dtype in CODEC.items())
         tries = len(self.tensors[f"{codec}.tries"])
@@ -173,12 +180,12 @@ class Step:
 
     def run(self, ids: Tensor, positions: Tensor, first: int) -> Tensor:
         positions = positions.expand_as(ids).contiguous()
-        x, rotation = self.model.inputs(ids, positions)
-        if (rotation[0].numel() if rotation else 0) != ids.numel() * self.struct.rotary_dim:
+        x, turn = self.model.inputs(ids, positions)
+        if (turn[0].numel() if turn else 0) != ids.numel() * self.struct.rotary_dim:
             raise ValueError("the C step turns as many features as the config says")
         x = x.float()
         logits = x.new_empty(len(ids), self.struct.head.outputs)
-        tensors = x, logits, positions, *(rotation or ())
+        tensors = x, logits, positions, *(turn or ())
         inputs = Inputs(
             *(t.data_ptr() for t in tensors), rows=ids.numel(), tokens=ids.size(1), first=first
         )

@@ -44,6 +44,7 @@ class Layer(ctypes.Structure):
         *fields(Linear, " ".join(LINEARS)),
         *fields(Part, "keys values"),
         *fields(ctypes.POINTER(Size), "first_head frequencies"),
+        ("key_mean", Pointer),
         *fields(Size, "kind kv_heads slots key_dim value_dim rope_dim group borrows"),
     )
 
@@ -53,6 +54,7 @@ class Model(ctypes.Structure):
         ("layers", ctypes.POINTER(Layer)),
         ("norm", Norm),
         ("head", Linear),
+        ("turns", Pointer),
         *fields(Size, "layer_count width head_dim rotary_dim gpt2 frozen"),
         *fields(Float, "norm_eps latent_eps scale"),
     )
