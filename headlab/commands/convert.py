@@ -112,8 +112,14 @@ def to_ratio(args: argparse.Namespace, name: str, out: Path) -> tuple[dict[str, 
         result = {"ratio": args.ratio, "context": context, **trials.summary(best)}
         result |= report.before_and_after(model, converted, tokenizer, held_out, context)
         report.plot(result, name, out / CURVE)
-    for warning in result["warnings"]:
-        note(f"warning: {warning}")
+    result["warning"] = report.warning(result)
+    if result["warning"]:
+        note(f"warning: {result['warning']}")
+    if "latent" in best.method and model.config.rotary_dim and context < model.config.context:
+        note(
+            f"The latent was fitted to windows of {context:,} tokens, and loses more in longer "
+            "ones. For those, raise --context or give --using bits."
+        )
     return result, f"{report.format_result(result)}\nThe curve is in {out / CURVE}."
 
 

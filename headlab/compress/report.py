@@ -44,18 +44,16 @@ def before_and_after(
             make_step=native.make_step,
         )
         result[f"sample_{when}"] = tokenizer.decode([tokens[0] for tokens in made])
-    warnings = []
-    if (added := result["loss_after"] - result["loss_before"]) > LARGE_LOSS:
-        warnings.append(
-            f"the loss is large: {added:+.2f} nats, or {math.exp(added):.2f} times the perplexity. "
-            "Ask for a lower --ratio, or train the result further"
-        )
-    if "lowrank" in new.config.kinds - old.config.kinds and context < new.config.context:
-        warnings.append(
-            f"the latent was fitted to windows of {context:,} tokens, and can lose more in longer "
-            "ones. For those, raise --context, or give --using bits"
-        )
-    return result | {"warnings": warnings}
+    return result
+
+
+def warning(result: dict[str, Any]) -> str | None:
+    if (added := result["loss_after"] - result["loss_before"]) <= LARGE_LOSS:
+        return None
+    return (
+        f"the loss is large: {added:+.2f} nats, or {math.exp(added):.2f} times the perplexity. "
+        "Ask for a lower --ratio, or train the result further"
+    )
 
 
 def format_result(result: dict[str, Any]) -> str:

@@ -15,10 +15,10 @@ import torch
 
 from headlab import checkpoint, devices, speed
 from headlab.commands import bench, convert, evaluate, heads, prune, texts
+from headlab.compress.regroup.methods import METHODS
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.evaluation import mean_loss
-from headlab.compress.regroup.methods import METHODS
 from headlab.heads import attention_patterns, head_importance, regroup, remove_heads
 from headlab.heads.gates import gate_order
 from headlab.heads.probes import residual_stream
