@@ -26,6 +26,7 @@ class Timing:
     decode_rate: float
     cache_bytes: int
     decoder: str
+    saved_bytes: int = 0  # of weights in each step, where the decoder reads narrower copies
 
 
 def time_generation(
@@ -54,7 +55,7 @@ def time_generation(
         rates = 0.0, step_rate(step, made.upload([[0]] * len(prompts)), steps)
     tuned = CUDA_GRAPH if model.head_weight.is_cuda else EAGER if compiled else C_STEP
     decoder = tuned if made.step and not eager else EAGER
-    return Timing(*rates, made.cache.nbytes, decoder)
+    return Timing(*rates, made.cache.nbytes, decoder, getattr(made.step, "saved_bytes", 0))
 
 
 @torch.inference_mode()
@@ -92,7 +93,7 @@ def measure(
     decode_rate = median(timing.decode_rate for timing in timings)
     # Prefill takes the logits of the last position only.
     flops = forward_flops(config, context) - 2 * (context - 1) * weight.numel()
-    read = step_bytes(model, context + steps // 2, batch)
+    read = step_bytes(model, context + steps // 2, batch) - timings[0].saved_bytes
     return {
         "prefill_tokens_per_second": prefill_rate,
         "decode_tokens_per_second": decode_rate,

@@ -140,11 +140,18 @@ class Generation:
             if length:
                 first, *others = run
                 last = first + 1 + len(others)
-                part = cache.restart(first, last) if cache else None
-                ids = self.upload(self.windows[first:last])
-                logits[first:last] = self.model(ids, part, last_only=True)[:, 0]
-                if cache and part:
-                    cache.rejoin(first, part)
+                logits[first:last] = self.prefill(self.upload(self.windows[first:last]), first)
+        return logits
+
+    def prefill(self, ids: Tensor, first: int) -> Tensor:
+        """The last logits of the rows from `first` on. A step may take prompts that suit it."""
+        faster = getattr(self.step, "prefill", None)
+        logits: Tensor | None = faster(ids, first) if faster else None
+        if logits is None:
+            part = self.cache.restart(first, first + len(ids)) if self.cache else None
+            logits = self.model(ids, part, last_only=True)[:, 0]
+            if self.cache and part:
+                self.cache.rejoin(first, part)
         return logits
 
     def length(self, row: int) -> int:

@@ -150,6 +150,13 @@ def test_generation_gives_the_plain_tokens_past_the_context(kind):
             plain.stop(1)
 
 
+def test_generation_leaves_only_long_prompts_to_pytorch():
+    model, lengths = random_model(context=64), []
+    made = Generation(model, [[1] * 32, [1] * 33], 3, Sampling(0), make_step=native.make_step)
+    model.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].size(1)))
+    assert len(list(made)) == 3 and lengths == [33]
+
+
 def test_large_scores_stay_finite_and_a_nan_is_not_hidden():
     model, ids = random_model(context=300), random_ids(1, 300)
     model.blocks[0].attn.qkv.weight.data[:80] *= 30  # Q and K
