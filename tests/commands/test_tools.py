@@ -15,6 +15,7 @@ import torch
 
 from headlab import checkpoint, devices, speed
 from headlab.commands import bench, convert, evaluate, heads, prune, texts
+from headlab.compress.regroup.methods import METHODS
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.evaluation import mean_loss
@@ -78,9 +79,8 @@ def test_nothing_is_made_on_the_default_device(block):
     model, windows = random_model("mha", block=block), random_ids(4, 17)
 
     def work():
-        methods = regroup.methods.METHODS
         return [
-            [regroup.convert(model, 2, method, windows=windows).state_dict() for method in methods],
+            [regroup.convert(model, 2, method, windows=windows).state_dict() for method in METHODS],
             remove_heads(model, [(0, 1)]).state_dict(),
             attention_patterns(model, windows),
             residual_stream(model, windows),
