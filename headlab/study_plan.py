@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # it loads torch, which --help must not
 FILE = "study.json"
 MARGIN = 0.02
 LOOKS = (3, 5, 8, 12, 18, 27, 40, 60, 90, 135, 200, 300, 450)
-MOST_SEEDS = 1000
+MOST_RUNS = 1000  # in one sweep
 SPENT = 0.5  # of the 5%. With all of it, skewed noise gave false verdicts in 7% of studies
 TARGET_SIZES = ("layers", "width", "heads", "head_dim", "context")
 TARGET_KEYS = (*TARGET_SIZES, "cache_budget", "batch", "dtype", "cache_bits")
@@ -32,8 +32,8 @@ class StudyPlan:
 
     def __post_init__(self) -> None:
         seeds = self.max_seeds
-        if seeds is not None and not (type(seeds) is int and 1 <= seeds <= MOST_SEEDS):
-            raise UserError(f"max_seeds={seeds} must be a count from 1 to {MOST_SEEDS:,}")
+        if seeds is not None and not (type(seeds) is int and 1 <= seeds <= MOST_RUNS):
+            raise UserError(f"max_seeds={seeds} must be a count from 1 to {MOST_RUNS:,}")
         if not (isinstance(self.margin, int | float) and 0 <= self.margin < math.inf):
             raise UserError(f"margin={self.margin} must be 0 or more nats per token")
         self.read_target()

@@ -15,6 +15,7 @@ FULL_EVERY, SHARE, WINDOWS_IN_CONTEXT = 4, 2, 8
 FAMILIES = ("plain", "latent", "window", "hybrid", "shared")  # a study takes the first few that fit
 CANDIDATES = 4
 SMALL = Size(layers=4, width=64, heads=8, head_dim=8, context=128)  # the study's model
+LEAST_WINDOW, LONGEST_CONTEXT = 8, 1024  # its context grows to keep a window of that much
 
 
 def layouts(target: Target, window: int | None) -> Iterator[tuple[str | None, Layout]]:
@@ -65,8 +66,10 @@ def choose(target: Target, window: int | None) -> tuple[Size, list[Layout]]:
         found: dict[str | None, Layout] = {}
         for needed, family, layout in sized:
             if needed <= room and family not in found:
-                back = small.carry(shape.carry(layout, small), shape)  # after rounding
-                found |= {family: layout} if target.cache_bytes(back) <= room else {}
+                there = shape.carry(layout, small)
+                least = min(LEAST_WINDOW, layout.get("attn.window", 0))
+                fits = target.cache_bytes(small.carry(there, shape)) <= room  # after rounding
+                found |= {family: layout} if fits and there.get("attn.window", 0) >= least else {}
         return [found[family] for family in FAMILIES if family in found][:CANDIDATES]
 
     # As few heads as keep every candidate's ratio of KV heads to heads.
@@ -74,8 +77,9 @@ def choose(target: Target, window: int | None) -> tuple[Size, list[Layout]]:
     unit = shape.heads // math.gcd(shape.heads, *kv_heads)
     heads = unit * -(-min(shape.heads, SMALL.heads) // unit)
     head_dim = min(shape.head_dim, max(SMALL.head_dim, SMALL.width // heads // 2 * 2))
-    layers, context = min(shape.layers, SMALL.layers), min(shape.context, SMALL.context)
-    small = Size(layers, heads * head_dim, heads, head_dim, context)
+    context = LEAST_WINDOW * shape.context // window if window else 0
+    context = min(shape.context, max(SMALL.context, context * (context <= LONGEST_CONTEXT)))
+    small = Size(min(shape.layers, SMALL.layers), heads * head_dim, heads, head_dim, context)
     chosen = best(small)
     return small, [mha, *(layout for layout in chosen if layout != mha)] if chosen else []
 

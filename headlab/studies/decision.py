@@ -18,15 +18,11 @@ class Decision:
 
 def choose(result: Comparison) -> Row | None:
     """The smallest cache among the candidates that tie with the lowest loss."""
-    if not (candidates := result.candidates):
+    if not (rows := result.unbeaten or result.candidates):
         return None
-    leader = min(candidates, key=lambda row: row.loss.mean)
-
-    def ties(row: Row) -> bool:
-        beaten = any(result.between(row, other) == "worse" for other in candidates)
-        return not beaten and row.loss.mean - leader.loss.mean <= result.margin
-
-    return min(filter(ties, candidates), key=lambda row: (row.cache, row.loss.mean), default=leader)
+    lowest = min(row.paired_loss for row in rows)
+    ties = [row for row in rows if row.paired_loss - lowest <= result.margin]
+    return min(ties, key=lambda row: (row.cache, row.paired_loss))
 
 
 def decide(result: Comparison) -> Decision:
@@ -82,7 +78,7 @@ def loss_cost(result: Comparison, row: Row) -> str:
         smaller = [other for other in result.candidates if other.cache < row.cache]
         if not smaller:
             return "no other layout that fits has a clearly lower loss"
-        row = min(smaller, key=lambda other: other.loss.mean)
+        row = min(smaller, key=lambda other: other.paired_loss)
         return f"the best smaller one, {label(row)}, {gap_words(result, row)}"
     return f"it {gap_words(result, row)}"
 
@@ -117,7 +113,7 @@ def still_open(result: Comparison, row: Row) -> str:
     pairs = result.open_pairs
     rivals = [b if a is row else a for a, b in pairs if row in (a, b)]
     if rivals:
-        return f"how it compares with {listed([rival.name for rival in rivals])} is still open"
+        return f"how it compares with {listed([label(rival) for rival in rivals])} is still open"
     if pairs:
-        return f"still open: {listed([f'{a.name} against {b.name}' for a, b in pairs])}"
+        return f"still open: {listed([f'{label(a)} against {label(b)}' for a, b in pairs])}"
     return "every comparison behind it is settled"

@@ -5,10 +5,12 @@ from itertools import count, islice
 from math import prod
 from pathlib import Path
 
+from headlab.study_plan import MOST_RUNS
 from headlab.wording import command_line, short_path
 
 from .rows import Comparison, Row
 from .runs import Run
+from .statistics import seeds_needed
 
 MULTIRUN = ("-m", "--multirun")
 REPLACED = ("seed", "max_seeds", "out", "resume", "train.stop_after")
@@ -17,12 +19,15 @@ IN_EVERY_NAME = ("attn", "layout", "heads", "kv_heads")  # of a run's folder, sw
 
 def commands(result: Comparison, folders: Sequence[Path], flags: Sequence[str]) -> list[str]:
     """What to train, then how to compare again. Empty when no seeds are needed."""
-    rows = [row for row in result.rows if row.seeds_needed]
-    if not rows:
+    counts = {pair: seeds_needed(result.gaps[pair], result.margin) for pair in result.open_pairs}
+    if not (pairs := [pair for pair, seeds in counts.items() if seeds]):
         return []
-    needed = max(row.seeds_needed or 0 for row in rows)
-    rows = [*dict.fromkeys(row.against or row for row in rows), *rows]
-    jobs = more_looks(result, rows, needed) if result.plan.looks else more_seeds(rows, needed)
+    most = MOST_RUNS // sum(len(row.group.by_lr) for row in result.rows)
+    needed = min(most, max(counts[pair] or 0 for pair in pairs))
+    rows = [*dict.fromkeys([*(base for _, base in pairs), *(row for row, _ in pairs)])]
+    # With flags of its own, this is not the comparison that the study would go by.
+    planned = result.plan.looks and not flags
+    jobs = more_looks(result, rows, needed) if planned else more_seeds(rows, needed)
     if not jobs:
         return []
     given = [folder.absolute() for folder in folders]
@@ -38,6 +43,8 @@ def more_looks(
     """The study's own command, which finds the open groups itself."""
     most = result.plan.looks[-1]
     if min(len(row.group.runs) for row in rows) >= most:  # otherwise it has yet to finish
+        if needed <= most:
+            return []
         most = needed
     runs = [row.group.first for row in rows if row.group.first.summary.get("command")]
     return [([*kept(run), f"max_seeds={most}"], run.folder.parent) for run in runs]

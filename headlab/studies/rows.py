@@ -56,6 +56,13 @@ class Row:
         """The size that a decision goes by."""
         return self.at_target.cache_bytes if self.at_target else self.cache_bytes
 
+    @property
+    def paired_loss(self) -> float:
+        """Its baseline's loss plus its gap. A mean over other seeds would carry their luck."""
+        return (
+            self.against.loss.mean + self.gap.mean if self.against and self.gap else self.loss.mean
+        )
+
     @cached_property
     def overfit(self) -> Run | None:
         return next((run for run in self.group.runs.values() if run.overfits), None)
@@ -106,8 +113,8 @@ class Comparison:
     def frontier(self) -> list[Row]:
         """The rows that no other beats on both mean loss and cache size, smallest cache first."""
         found: list[Row] = []
-        for row in sorted(self.rows, key=lambda row: (row.cache, row.loss.mean)):
-            if not found or row.loss.mean < found[-1].loss.mean:
+        for row in sorted(self.rows, key=lambda row: (row.cache, row.paired_loss)):
+            if not found or row.paired_loss < found[-1].paired_loss:
                 found.append(row)
         return found
 
@@ -130,10 +137,14 @@ class Comparison:
         return {"better": "worse", "worse": "better"}.get(found, found)
 
     @property
+    def unbeaten(self) -> list[Row]:
+        fit = self.candidates
+        return [row for row in fit if all(self.between(row, other) != "worse" for other in fit)]
+
+    @property
     def open_pairs(self) -> list[tuple[Row, Row]]:
         """Unsettled: a row against its baseline, or two candidates that no other has beaten."""
-        fit = self.candidates
-        unbeaten = {row for row in fit if all(self.between(row, other) != "worse" for other in fit)}
+        unbeaten = set(self.unbeaten)
         return [
             (row, other)
             for row, other in self.gaps

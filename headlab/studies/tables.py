@@ -257,6 +257,8 @@ def legend(result: Comparison) -> list[str]:
             f"Difference: from {base}, seed by seed. These intervals hold all "
             f"together at {LEVEL}{swept}."
         )
+    if len({len(row.group.runs) for row in result.rows}) > 1:
+        lines.append("Losses over unequal seeds carry unequal luck: go by the differences.")
     return [
         *lines,
         "FLOPs: one forward pass. Cache: all layers, at 16 bits, over the training context.",

@@ -21,15 +21,13 @@ from omegaconf.errors import OmegaConfBaseException
 from headlab.errors import UserError
 from headlab.layouts import is_layout_key
 from headlab.run_folder import flatten, read_mapping
-from headlab.study_plan import StudyPlan
+from headlab.study_plan import MOST_RUNS, StudyPlan
 
 from .overrides import explain, literal, quote, register_schema, require_known
 from .settings import SWEEP_DEFAULTS, missing_keys
 
 if TYPE_CHECKING:  # it loads torch, which --cfg does not need
     from .job import Job
-
-MOST_RUNS = 1000
 
 
 @dataclass(frozen=True)
@@ -118,6 +116,8 @@ def plan_jobs(command: Command, in_process: bool = False) -> tuple[list["Job"], 
             preset["seed"] = f"range({most})"
         if any(override.key_or_group == "layout" for override in parsed):
             preset = {k: v for k, v in preset.items() if not is_layout_key(k)}
+        if any(override.key_or_group in ("attn", "attn.kind") for override in parsed):
+            preset.pop("layout", None)
         parsed = parser.parse_overrides([f"{k}={v}" for k, v in preset.items()]) + parsed
         last = {override.key_or_group: override for override in parsed}
         # A study goes seed by seed, so that one that is cut short has whole pairs.

@@ -105,6 +105,8 @@ def run_sweep(train: Train, jobs: list["Job"], config: DictConfig, open_runs: "O
     plan, folder = study_plan(config), jobs[0].folder.path.parent
     first_look = sum(job.settings.seed < (plan.looks or [2**63])[0] for job in jobs)
     jobs = workers.with_workers(jobs, count_workers(config), first_look)
+    if is_study(config) and jobs[0].local:
+        study.check_text(jobs)
     folder.mkdir(parents=True, exist_ok=True)
     config.hydra.sweep.dir = str(folder).replace("${", "\\${")
     OmegaConf.save(config, folder / "multirun.yaml")
@@ -126,7 +128,10 @@ def run_sweep(train: Train, jobs: list["Job"], config: DictConfig, open_runs: "O
         # Seeds that were added at planned looks stay so, whatever is typed later.
         earlier = None if plan.max_seeds else read_plan(folder)
         (replace(plan, max_seeds=earlier.max_seeds) if earlier else plan).write(folder)
-        return study.run_study(jobs, plan, run_all, open_runs)
+        ok = study.run_study(jobs, plan, run_all, open_runs)
+        if crew:  # a signal may have come during the last look
+            crew.exit_if_stopped()
+        return ok
 
 
 def count_workers(config: DictConfig) -> int | None:

@@ -27,8 +27,6 @@ def run_study(
 ) -> bool:
     """Whether all runs succeeded. A repeat takes the same looks, and skips what is finished."""
     folder = jobs[0].folder.path.parent
-    if jobs[0].local:  # once, and not by every worker
-        check_text(jobs)
     print(opening(jobs, plan), flush=True)
     groups, progress = set(map(group_of, jobs)), Progress()
     for number, seeds in enumerate(plan.looks or [None], 1):
@@ -59,7 +57,7 @@ def is_finished(job: Job) -> bool:
 
 
 def check_text(jobs: Sequence[Job]) -> None:
-    """A ladder's larger models would overfit text that they read twice, and bend the trend."""
+    """Prepare it once, for all workers. A ladder that read it twice would overfit, and bend."""
     longest = max(jobs, key=tokens_of)
     have, needed = len(corpus_of(longest.settings).train), tokens_of(longest)
     if longest.settings.study == "ladder" and needed > have:

@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import asdict
 
 import pytest
@@ -58,6 +59,12 @@ def test_the_printed_study_holds_layouts_that_fit_and_remembers_the_target(plan,
     if asked == ASKED:
         assert [other.layout for other in others] == found["candidates"]
         assert (others[0].layout, others[0].cache_bytes) == ("gqa-kv2", 24 * 2 * 2 * 64 * 8192 * 2)
+
+
+@pytest.mark.parametrize(("window", "trained"), [(2048, ["window8"]), (256, [])])
+def test_a_window_is_never_scaled_down_to_nothing(plan, window, trained):
+    found = plan(f"{ASKED} --context 131072 --cache-budget 1GB --window {window}")
+    assert re.findall(r"window\d+", found["command"][1]) == trained
 
 
 def test_each_count_of_bits_is_listed_with_its_scales(plan):

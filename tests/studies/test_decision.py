@@ -6,6 +6,7 @@ import pytest
 from headlab.studies.comparison import compare
 from headlab.studies.decision import decide, extra_training
 from headlab.studies.measure import recall_against_loss
+from headlab.studies.reruns import commands
 from headlab.studies.tables import as_json, as_text
 from headlab.study_plan import StudyPlan
 from tests.studies.folders import compared, fake_run, write_group
@@ -60,7 +61,21 @@ def test_candidates_get_seeds_until_they_are_told_apart():
     assert not result.open_pairs  # MHA fits, and has beaten both
     result = compare(every, None, None, StudyPlan(12, target=TARGET | {"cache_budget": "300MB"}))
     assert [(a.name, b.name) for a, b in result.open_pairs] == [("gqa-kv2", "mqa")]
-    assert "with gqa-kv2 is still open" in decide(result).text
+    assert "with gqa-kv4 (trained here as gqa-kv2) is still open" in decide(result).text
+    assert "max_seeds=12" in commands(result, [], [])[0]
+    assert " seed=" in commands(result, [], ["--margin", "0.01"])[0]
+
+
+def test_a_group_that_stopped_on_lucky_seeds_is_not_taken():
+    luck = [-0.06] * 5 + [0.05] * 7
+    runs = [
+        fake_run(kind, seed, 3 + luck[seed] + gap * (1 + seed / 1000))
+        for kind, gap, seeds in (("mha", 0, 12), ("gqa", 0.025, 12), ("mqa", 0.04, 5))
+        for seed in range(seeds)
+    ]
+    result = compare(runs, None, None, StudyPlan(12))
+    assert decide(result).text.startswith("Take mha") and len(result.frontier) == 3
+    assert "the best smaller one, gqa-kv2" in decide(result).text
 
 
 def test_the_extra_training_follows_the_curve(tmp_path):

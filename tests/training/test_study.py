@@ -93,7 +93,7 @@ def test_a_ladders_tokens_follow_its_parameters():
     from headlab.model import count_parameters
     from headlab.training.shape import model_config
 
-    jobs = planned("study=ladder", "seed=0")
+    jobs = planned("study=ladder", "seed=0", "attn=mla")
     sizes = [count_parameters(model_config(job, job.tokenizer.vocab_size)) for job in jobs]
     ratios = [job.train.steps / size for job, size in zip(jobs, sizes, strict=True)]
     assert max(ratios) / min(ratios) < 1.02 and len({job.train.steps for job in jobs}) == 4
