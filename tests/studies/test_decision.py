@@ -63,7 +63,7 @@ def test_candidates_get_seeds_until_they_are_told_apart():
     assert [(a.name, b.name) for a, b in result.open_pairs] == [("gqa-kv2", "mqa")]
     assert "with gqa-kv4 (trained here as gqa-kv2) is still open" in decide(result).text
     assert "max_seeds=12" in commands(result, [], [])[0]
-    assert " seed=" in commands(result, [], ["--margin", "0.01"])[0]
+    assert "seed=range" in commands(result, [], ["--margin", "0.01"])[0]
 
 
 def test_a_group_that_stopped_on_lucky_seeds_is_not_taken():
