@@ -49,7 +49,7 @@ def parse() -> argparse.Namespace:
         "--method",
         choices=["calibrated", "mean", "first", "random"],
         default="calibrated",
-        help="for --kv-heads: calibrated (the default) fits to --text; the others are the GQA paper's",
+        help="for --kv-heads: calibrated (the default) fits to --text; the rest pool or redraw",
     )
     add(
         "--using",
@@ -115,11 +115,6 @@ def to_ratio(args: argparse.Namespace, name: str, out: Path) -> tuple[dict[str, 
     result["warning"] = report.warning(result)
     if result["warning"]:
         note(f"warning: {result['warning']}")
-    if "latent" in best.method and model.config.rotary_dim and context < model.config.context:
-        note(
-            f"The latent was fitted to windows of {context:,} tokens, and loses more in longer "
-            "ones. For those, raise --context or give --using bits."
-        )
     return result, f"{report.format_result(result)}\nThe curve is in {out / CURVE}."
 
 

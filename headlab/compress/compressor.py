@@ -61,7 +61,7 @@ def smallest(config: ModelConfig, using: Collection[str]) -> dict[str, int]:
 
 class Compressor:
     def __init__(self, model: GPT, windows: Tensor, thorough: bool = True) -> None:
-        """`model` is not quantised. Unless `thorough`, merged heads are refitted on fewer windows."""
+        """`model` is not quantised. Unless `thorough`, merged heads are refitted on less text."""
         self.model, self.config, self.windows = model, model.config, windows
         self.refit_windows = windows if thorough else windows[::REFIT_STRIDE]
         self.costs = costs(model.config)

@@ -79,9 +79,9 @@ def format_result(result: dict[str, Any]) -> str:
         "",
         *(f"{title:8}{printable(result[key])}" for title, key in SAMPLE_LINES.items()),
         "",
-        f"Cache per token: {size(before)} at 16 bits to {size(after)}, {before / after:.2f}× smaller.",
-        f"Loss: {old:.4f} to {new:.4f}, {new - old:+.4f} nats on {result['eval_tokens']:,} held-out "
-        f"tokens, in windows of {result['context']:,}.",
+        f"Cache per token: {size(before)} to {size(after)}, {before / after:.2f}× below 16 bits.",
+        f"Loss: {old:.4f} to {new:.4f}, {new - old:+.4f} nats on {result['eval_tokens']:,} "
+        f"held-out tokens, in windows of {result['context']:,}.",
     ]
     return "\n".join(lines)
 

@@ -1,4 +1,4 @@
-"""Try each method at a given size, on windows that none of them was fitted to, and keep the best."""
+"""Try each method at a given size, on windows that none was fitted to, and keep the best."""
 
 import math
 from collections.abc import Callable, Collection, Sequence

@@ -1,0 +1,125 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from headlab import api, checkpoint
+from headlab.commands import convert, export, plan
+from headlab.compress import compressor, report, search
+from headlab.data import Tokenizer
+from headlab.errors import UserError
+from headlab.evaluation import mean_loss
+from headlab.model import cache_bytes
+from tests.helpers import random_ids, random_model, run_main
+
+TEXT = "".join(f"{n} squared is {n * n}. " for n in range(400))
+HELD_OUT = "Words that calibration never saw. " * 3
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HEADLAB_CC", "none")
+    monkeypatch.setattr(search, "TIMED_STEPS", 2)
+    monkeypatch.setattr(report, "SAMPLE_TOKENS", 4)
+    Path("text.txt").write_text(TEXT)
+    Path("eval.txt").write_text(HELD_OUT)
+    checkpoint.save("model/last.ckpt", random_model("mha"), Tokenizer.for_bytes())
+
+    def command(arguments, text="--text text.txt --eval-text eval.txt --max-tokens 256"):
+        argv = f"--ckpt model --out new {text} {arguments}".split()
+        printed = run_main(convert, monkeypatch, capsys, *argv)
+        return json.loads(printed) if "--json" in arguments else printed
+
+    return command
+
+
+def test_the_best_candidate_is_saved_and_the_figures_describe_it(run):
+    result = run("--ratio 3.5 --json")
+    model, tokenizer = checkpoint.load("new")
+    assert result["kv_bytes_per_token_before"] == 512
+    assert result["kv_bytes_per_token_after"] == cache_bytes(model.config, 1) <= 512 / 3.5
+    assert result["loss_after"] == pytest.approx(mean_loss(model, tokenizer.encode(HELD_OUT), 32))
+    candidates = result["candidates"]
+    assert [each["method"] for each in candidates] == list(compressor.METHODS)
+    assert all(each["ratio"] >= 3.5 and each["decode_tokens_per_second"] > 0 for each in candidates)
+    assert result["method"] == min(candidates, key=lambda each: each["loss"])["method"]
+    assert {each["method"] for each in result["curve"]} == {result["method"]}
+    assert Path("new/cache-curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_latent_is_an_ordinary_model(run, monkeypatch, capsys):
+    printed = run("--ratio 4 --using latent --curve 2")
+    for part in ["latent (saved)", "tokens/s", "Before:", "After:", "held-out", "init=new"]:
+        assert part in printed
+    assert "heads+bits" not in printed
+    model, tokenizer = checkpoint.load("new")
+    assert model.config.kinds == {"lowrank"} and not model.config.cache_bits
+    planned = json.loads(run_main(plan, monkeypatch, capsys, "new", "--json"))
+    assert planned["kv_bytes_per_token"] == model.new_cache(1, 1).nbytes // 2 <= 128
+    with pytest.raises(UserError, match="latent"):
+        run_main(export, monkeypatch, capsys, "--ckpt", "new", "--out", "exported")
+    settings = "init=new data.path=text.txt train.steps=8 train.batch_size=4 wandb.mode=disabled"
+    trained, _ = api.load(api.train([*settings.split(), "out=trained"])["out"])
+    ids = tokenizer.encode(TEXT[:200])
+    assert trained.config.pattern == model.config.pattern
+    assert mean_loss(trained, ids, 32) < mean_loss(model, ids, 32)
+
+
+def test_a_converted_model_can_be_converted_again(run):
+    first = run("--ratio 2 --using bits --curve 2 --json")
+    second = run("--ratio 4 --using bits --curve 4 --json --ckpt new --out again")
+    assert second["loss_before"] == first["loss_before"]
+    assert second["kv_bytes_per_token_before"] == 512 >= 4 * second["kv_bytes_per_token_after"]
+
+
+@pytest.mark.parametrize("count", [2, 5, 10, 11])
+def test_the_choice_is_made_on_windows_that_were_not_calibrated_on(count):
+    windows = random_ids(count, 9)
+    made = search.Search(random_model(), windows, {}, print)
+    assert len(made.choice) and len(made.fit) >= len(made.choice)
+    assert sorted(torch.cat([made.compressor.windows, made.choice]).tolist()) == sorted(
+        windows.tolist()
+    )
+
+
+def test_only_a_large_loss_is_warned_of():
+    assert report.warning({"loss_before": 3.0, "loss_after": 3.05}) is None
+    assert "2.72 times the perplexity" in report.warning({"loss_before": 3.0, "loss_after": 4.0})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ("--ratio 1000", "out of reach.*85.33 or less"),
+        ("--ratio 9 --using heads", "by heads.* 8 or less"),
+        ("--ratio 2 --using heads --ckpt mqa", "does not apply"),
+        ("--ratio 2 --ckpt delta", "nothing to shrink"),
+        ("--ratio 2 --text short.txt", "another to choose on"),
+    ],
+)
+def test_a_mistake_is_named_before_any_work(run, monkeypatch, arguments, reason):
+    for kind in "mqa", "delta":
+        checkpoint.save(f"{kind}/last.ckpt", random_model(kind), Tokenizer.for_bytes())
+    Path("short.txt").write_text(TEXT[:40])
+    monkeypatch.delattr(search, "mean_loss")
+    with pytest.raises(UserError, match=reason):
+        run(arguments)
+    assert not Path("new").exists()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        *(f"--ratio {ratio}" for ratio in ("1", "0.25", "nan", "inf", "half")),
+        "--ratio 2 --kv-heads 2",
+        "--ratio 2 --method mean",
+        "--ratio 2 --using zip",
+        "--kv-heads 2 --using bits",
+        "",
+    ],
+)
+def test_flags_that_cannot_work_are_refused(run, arguments):
+    with pytest.raises(SystemExit, match="2"):
+        run(arguments)

@@ -1,0 +1,112 @@
+import itertools
+import random
+
+import pytest
+import torch
+
+from headlab.compress import bits, formats
+from headlab.compress.compressor import Compressor, smallest, token_bytes
+from headlab.compress.formats import Format, allocate
+from headlab.compress.rounding import noise
+from headlab.heads import remove_heads
+from tests.helpers import IMPORTED, random_ids, random_model
+
+WINDOWS, UNSEEN = random_ids(8, 33), random_ids(4, 32, seed=1)
+EVERYTHING = "heads", "latent", "bits"
+
+
+@torch.no_grad()
+def error(converted, model):
+    return float((converted(UNSEEN) - model(UNSEEN)).square().mean().sqrt())
+
+
+@pytest.mark.parametrize("groups", [None, [[1] * 5, [1] * 8]])
+def test_with_learned_positions_a_latent_as_wide_as_the_model_is_exact(groups):
+    model = random_model("mha", block="gpt2", groups=groups)
+    converted = Compressor(model, WINDOWS).make("latent", 2 * 2 * model.config.width)
+    assert [attention.rank for attention in converted.attentions] == [32, 32]
+    assert error(converted, model) < 1e-4
+
+
+@pytest.mark.parametrize("changes", [{}, IMPORTED], ids=["plain", "imported"])
+@pytest.mark.parametrize("kind", ["mha", "gqa", "mqa"])
+def test_with_rope_on_every_key_the_full_rank_is_exact(kind, changes):
+    model = random_model(kind, **changes)
+    compressor = Compressor(model, WINDOWS)
+    spectra = [factors.spectra[max(factors.spectra)] for factors in compressor.factors]
+    assert all(spectrum.unturned == 0 for spectrum in spectra)
+    converted = compressor.build([Format(0, 0, 16, len(s.worth), s.rotary) for s in spectra])
+    assert converted.config.kinds == {"lowrank"}
+    assert error(converted, model) < 1e-3
+
+
+def test_keys_that_are_one_head_turned_and_scaled_need_one_head_of_rope():
+    model = random_model("mha")
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for attention in model.attentions:
+            keys = attention.qkv.weight[64:128].view(8, 2, 4, 32)
+            factors = torch.randn(8, 4, 1, dtype=torch.cfloat, generator=generator)
+            keys.copy_(torch.view_as_real(factors * torch.complex(*keys[0])).permute(0, 3, 1, 2))
+    compressor = Compressor(model, WINDOWS)
+    assert error(compressor.build([Format(0, 0, 16, 8 + 32, 8)] * 2), model) < 5e-3
+    assert error(compressor.build([Format(0, 0, 16, 4 + 32, 4)] * 2), model) > 5e-2
+
+
+def test_rank_goes_to_what_the_loss_feels_and_not_to_what_is_large():
+    model = random_model("mha", block="gpt2")
+    with torch.no_grad():
+        model.attentions[0].qkv.weight[128:] *= 100
+        model.attentions[0].out.weight *= 1e-6
+    converted = Compressor(model, WINDOWS).make("latent", 2 * 34)
+    assert [attention.rank for attention in converted.attentions] == [2, 32]
+    assert error(converted, model) < 1e-2
+
+
+@pytest.mark.parametrize("block", ["llama", "gpt2"])
+def test_each_method_keeps_to_its_budget_and_gains_from_a_larger_one(block):
+    model = random_model("mha", block=block)
+    compressor, limits = Compressor(model, WINDOWS), smallest(model.config, EVERYTHING)
+    assert len(limits) == 5
+    for method, least in limits.items():
+        tight, roomy = (compressor.make(method, budget) for budget in (least, 300))
+        assert token_bytes(tight.config) == least and token_bytes(roomy.config) <= 300
+        assert error(roomy, model) < error(tight, model)
+
+
+@pytest.mark.parametrize(
+    ("model", "methods"),
+    [
+        (random_model("mqa"), ["latent", "bits", "latent+bits"]),
+        (remove_heads(random_model("gqa"), [(0, 0)]), ["bits"]),
+        *((random_model(kind), ["bits"]) for kind in ("mla", "shared", "window-mix", "lowrank")),
+    ],
+)
+def test_only_the_methods_that_apply_are_offered(model, methods):
+    assert list(smallest(model.config, EVERYTHING)) == methods
+    budget = token_bytes(model.config) // 2
+    assert token_bytes(Compressor(model, WINDOWS).make("bits", budget).config) <= budget
+
+
+def test_the_formats_fitted_from_the_samples_are_those_of_a_pass_of_their_own():
+    model = random_model(context=64)
+    compressor = Compressor(model, WINDOWS)
+    latent = compressor.build([Format(0, 0, 4, 24, 8), Format(0, 0, 4)])
+    plain = bits.calibrate(model, WINDOWS)
+    for part in "01":
+        name = f"blocks.1.attn.quantiser.{part}.centre"
+        torch.testing.assert_close(latent.state_dict()[name], plain[name], atol=0.03, rtol=0)
+
+
+def test_each_bit_removes_most_of_the_noise():
+    assert all(3 < noise(n) / noise(n + 1) < 6 for n in (2, 3, 4, 5))
+    assert formats.latent_bytes(64, 4) == 32 + 4 and formats.latent_bytes(64, 16) == 128
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_allocation_equals_trying_every_combination(seed):
+    draw = random.Random(seed)
+    menus = [[Format(draw.randint(0, 9), draw.random()) for _ in range(4)] for _ in range(4)]
+    budget = sum(min(menu).nbytes for menu in menus) + draw.randint(0, 12)
+    fitting = (c for c in itertools.product(*menus) if sum(f.nbytes for f in c) <= budget)
+    assert allocate(menus, budget) == list(min(fitting, key=lambda c: sum(f.price for f in c)))
