@@ -33,6 +33,8 @@ class Ranks:
                 raise ModelError(
                     f"{name} must be a whole number from {least} to {most:,}, not {value!r}"
                 )
+        if not isinstance(self.centred, bool):
+            raise ModelError(f"centred must be true or false, not {self.centred!r}")
 
 
 class LowRankAttention(Attention, kind="lowrank"):
@@ -40,7 +42,7 @@ class LowRankAttention(Attention, kind="lowrank"):
 
     With RoPE, the latent's first `rotary` features are pairs that turn, each at one of the model's
     frequencies. A key then has two halves: one meets the turned query, and one the plain query.
-    Most of a trained key's power can be its mean, which `centred` turns with no room in the cache.
+    Most of a trained key's power can be its mean, which `centred` keeps out of the cache.
     """
 
     Options: ClassVar[type[Any]] = Ranks

@@ -116,7 +116,8 @@ class Compressor:
                 weights |= {f"blocks.{layer}.attn.{name}": made[name] for name in made}
         any_latent = any(each.rank for each in chosen)
         config = replace(self.config, pattern=tuple(pattern) if any_latent else ())
-        model, calibration = GPT.from_weights(config, weights), {}
+        model = GPT.from_weights(config, weights)
+        calibration: dict[str, Tensor] = {}
         for layer, (each, attention) in enumerate(zip(chosen, model.attentions, strict=True)):
             if each.bits == UNQUANTISED:
                 continue

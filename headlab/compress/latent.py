@@ -20,17 +20,8 @@ from .statistics import SINK_WEIGHT, Sample
 INPUT_DAMPING = 0.002
 METRIC_DAMPING = 0.01
 BETWEEN_HEADS = 0.5  # F's entries between two heads are mostly noise, so they count for less
-ROTARY_SHARES = (
-    1 / 32,
-    1 / 16,
-    1 / 8,
-    3 / 16,
-    1 / 4,
-    3 / 8,
-    1 / 2,
-    3 / 4,
-    1,
-)  # of the keys, to price
+# How much of a layer's keys may keep RoPE. Each choice takes an eigendecomposition.
+ROTARY_SHARES = (1 / 32, 1 / 16, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
 
 
 @dataclass(frozen=True)
@@ -47,7 +38,7 @@ class Factors:
     """All that a layer's latents are cut from. It works on the CPU."""
 
     def __init__(self, attention: Any, sample: Sample, rotary_dim: int) -> None:
-        self.sample, self.heads, d = sample, attention.heads, attention.head_dim
+        self.heads, d = attention.heads, attention.head_dim
         self.old = {name: weight.cpu() for name, weight in attention.state_dict().items()}
         self.old.setdefault("qkv.bias", torch.zeros(len(self.old["qkv.weight"])))
         self.parts = list(attention.qkv.parts.values())
@@ -65,7 +56,7 @@ class Factors:
         # Under GQA, K and V read fewer directions than the input has. u has only those.
         basis, upper = torch.linalg.qr((torch.cat([keys, values]) @ root).T)
         self.whiten = torch.linalg.solve_triangular(root.T, basis, upper=True).T  # (u, D)
-        self.white = upper.T  # W, (2·G·d, u)
+        self.white: Tensor = upper.T  # W, (2·G·d, u)
 
         metric = g.T @ (g / weight) / (2 * len(g))
         head = torch.arange(len(metric)) // d
@@ -73,7 +64,8 @@ class Factors:
         for half in self.metric.diagonal().chunk(2):
             half += METRIC_DAMPING * half.mean()
 
-        _, self.key_mean, value_mean = self.project(self.mean)
+        means = F.linear(self.mean, self.old["qkv.weight"], self.old["qkv.bias"])
+        _, self.key_mean, value_mean = means.split(self.parts)
         self.value_mean = value_mean.view(-1, d)
         self.keys = None
         if rotary_dim:
@@ -82,9 +74,6 @@ class Factors:
         pairs = len(self.keys.prices) if self.keys else 0
         counts = {2 * math.ceil(pairs * share) for share in ROTARY_SHARES}
         self.spectra = {rotary: self.spectrum(rotary) for rotary in sorted(counts)}
-
-    def project(self, x: Tensor) -> tuple[Tensor, ...]:
-        return F.linear(x, self.old["qkv.weight"], self.old["qkv.bias"]).split(self.parts, -1)
 
     def rest(self, rotary: int) -> Tensor:
         """From u to the keys that have no RoPE, and the values."""

@@ -96,7 +96,7 @@ def plot(result: dict[str, Any], name: str, path: Path) -> None:
             style = "-" if len(points) > 1 else ""
             axes.plot(*zip(*points, strict=True), style + marker, color=colour, label=label)
     saved = next(trial for trial in result["candidates"] if trial["method"] == result["method"])
-    ring = {"s": 200, "facecolors": "none", "edgecolors": "black", "label": "saved"}
+    ring: dict[str, Any] = {"s": 200, "facecolors": "none", "edgecolors": "black", "label": "saved"}
     axes.scatter(saved["ratio"], saved["loss"] - base, **ring)
     axes.set_xscale("log", base=2)
     axes.set_yscale("symlog", linthresh=SMALL_LOSS, linscale=0.4)

@@ -54,5 +54,5 @@ class RotaryKeys:
 
     def unturned(self, rotary: int) -> Tensor:
         """The map (G·d, G·d) from the keys to what stands in for the rest of them."""
-        rest = self.up_unturned[:, rotary // 2 :] @ self.down[rotary // 2 :]
+        rest: Tensor = self.up_unturned[:, rotary // 2 :] @ self.down[rotary // 2 :]
         return rest.real + self.outside_rope
