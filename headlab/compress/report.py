@@ -89,7 +89,7 @@ def format_result(result: dict[str, Any]) -> str:
 def plot(result: dict[str, Any], name: str, path: Path) -> None:
     trials = sorted([*result["candidates"], *result["curve"]], key=lambda trial: trial["ratio"])
     base, before = result["original"]["loss"], result["kv_bytes_per_token_before"]
-    figure = Figure(figsize=(7.2, 4.2), layout="constrained")
+    figure = Figure(figsize=(7.2, 4.6), layout="constrained")
     axes = figure.subplots()
     for method, (label, colour, marker) in STYLES.items():
         if points := [(t["ratio"], t["loss"] - base) for t in trials if t["method"] == method]:
@@ -102,15 +102,17 @@ def plot(result: dict[str, Any], name: str, path: Path) -> None:
     axes.set_yscale("symlog", linthresh=SMALL_LOSS, linscale=0.4)
     powers = range(math.ceil(math.log2(trials[-1]["ratio"])) + 1)
     axes.set_xticks([2**n for n in powers], [f"{2**n}×\n{size(before / 2**n)}" for n in powers])
-    highest = 1.5 * max(SMALL_LOSS, *(trial["loss"] - base for trial in trials))
+    added = [trial["loss"] - base for trial in trials]
+    highest = 1.5 * max(SMALL_LOSS, *added)
     axes.set_yticks([tick for tick in (0, 0.01, 0.03, 0.1, 0.3, 1, 3, 10) if tick < highest])
-    axes.set_ylim(top=highest)
+    axes.set_ylim(1.5 * min(-SMALL_LOSS / 4, *added), highest)
+    axes.minorticks_off()
     axes.yaxis.set_major_formatter("{x:g}")
     axes.set(xlabel="cache: times smaller than at 16 bits, and size per token")
     axes.set(ylabel="loss added (nats per token)")
     axes.set_title(Path(name).name, loc="left", parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
-    axes.legend(frameon=False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     with atomic_write(path) as file:
         figure.savefig(file, format="png", dpi=130)
