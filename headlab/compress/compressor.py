@@ -61,7 +61,7 @@ def smallest(config: ModelConfig, using: Collection[str]) -> dict[str, int]:
 
 class Compressor:
     def __init__(self, model: GPT, windows: Tensor, thorough: bool = True) -> None:
-        """`model` is not quantised. Unless `thorough`, merged heads are refitted on fewer windows."""
+        """`model` is not quantised. Unless `thorough`, merged heads are refitted on less text."""
         self.model, self.config, self.windows = model, model.config, windows
         self.refit_windows = windows if thorough else windows[::REFIT_STRIDE]
         self.costs = costs(model.config)
@@ -116,7 +116,8 @@ class Compressor:
                 weights |= {f"blocks.{layer}.attn.{name}": made[name] for name in made}
         any_latent = any(each.rank for each in chosen)
         config = replace(self.config, pattern=tuple(pattern) if any_latent else ())
-        model, calibration = GPT.from_weights(config, weights), {}
+        model = GPT.from_weights(config, weights)
+        calibration: dict[str, Tensor] = {}
         for layer, (each, attention) in enumerate(zip(chosen, model.attentions, strict=True)):
             if each.bits == UNQUANTISED:
                 continue
