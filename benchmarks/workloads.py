@@ -121,7 +121,7 @@ def decode(side: str, *cases: str) -> Figures:
         model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
         time_case = time_transformers
     time_case(model, prompts(1, 16))  # a warm-up
-    figures = {}
+    figures: Figures = {}
     for case in cases:
         length, batch, repeats = sizes(case)
         rates = [time_case(model, prompts(batch, length)) for _ in range(repeats)]

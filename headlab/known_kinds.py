@@ -8,6 +8,8 @@ def require_known(config: ModelConfig, rewrites: bool = True) -> None:
     """Reading heads takes any softmax layout that is built in. Rewriting weights takes fewer."""
     if config.is_stock or (not rewrites and config.kinds <= {"grouped", "latent"}):
         return
+    if config.cache_bits and rewrites:
+        raise UserError("this model's cache is quantised. Run this command before quantising it")
     found = dict.fromkeys(
         spec.kind + "".join(f" {k}={v}" for k, v in spec.options.items() if spec.kind != "lowrank")
         for spec in map(config.spec, range(config.layers))

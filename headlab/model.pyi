@@ -1,4 +1,21 @@
 from model import *  # noqa: F403
-from model import BUILT_IN as BUILT_IN
-from model import attention_class as attention_class
-from model import skeleton as skeleton
+from model import (
+    BLOCK as BLOCK,
+    BUILT_IN as BUILT_IN,
+    CACHE_BITS as CACHE_BITS,
+    TRIES as TRIES,
+    UNQUANTISED as UNQUANTISED,
+    Bits as Bits,
+    Codec as Codec,
+    Layout as Layout,
+    Packed as Packed,
+    Ranks as Ranks,
+    Rotation as Rotation,
+    attention_class as attention_class,
+    linear_cross_entropy as linear_cross_entropy,
+    mixing as mixing,
+    rotate as rotate,
+    rotation as rotation,
+    row_bytes as row_bytes,
+    skeleton as skeleton,
+)

@@ -54,7 +54,8 @@ class StudyPlan:
     def read_target(self) -> "Target | None":
         if not self.target:
             return None
-        from headlab.target import CACHE_BITS, ITEM_BYTES, Size, Target
+        from headlab.model import CACHE_BITS, UNQUANTISED
+        from headlab.target import ITEM_BYTES, Size, Target
 
         given: dict[str, Any] = {"batch": 1, **self.target}
         if type(given.get("width")) is type(given.get("heads")) is int:
@@ -66,7 +67,8 @@ class StudyPlan:
                     f"target.{key} must be a count from 1 to {most:,}. "
                     "`plan --cache-budget` prints a whole command"
                 )
-        for key, choices in ("dtype", tuple(ITEM_BYTES)), ("cache_bits", CACHE_BITS):
+        bits = *CACHE_BITS, UNQUANTISED
+        for key, choices in ("dtype", tuple(ITEM_BYTES)), ("cache_bits", bits):
             if key in given and given[key] not in choices:
                 raise UserError(f"target.{key} must be one of {', '.join(map(str, choices))}")
         if not (budget := parse_size(str(given.pop("cache_budget", "")))):

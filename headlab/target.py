@@ -5,12 +5,11 @@ from itertools import cycle, islice
 from typing import Any
 
 from headlab.layouts import layout_name
-from headlab.model import Cost, ModelConfig, skeleton, with_attention
+from headlab.model import UNQUANTISED, Cost, ModelConfig, skeleton, with_attention
 
 Layout = dict[str, Any]  # `attn.kind`, `kv_heads` and `attn.*`, as they are typed
 CLASSES = {"mha": "grouped", "gqa": "grouped", "mqa": "grouped"}
 ITEM_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
-CACHE_BITS = (2, 3, 4, 5, 6, 8, 16)  # 16 leaves the cache in the model's own type
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Size:
 
     def cache_bytes(self, layout: Layout, itemsize: int = 2, bits: int | None = None) -> int:
         """Of one row."""
-        packed = bits if bits != 16 else None
+        packed = bits if bits != UNQUANTISED else None
         costs = islice(cycle(self.costs(layout)), self.layers)
         return sum(replace(cost, bits=packed).nbytes(self.context, itemsize) for cost in costs)
 

@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import kernels
-from .attention import ATTENTION as ATTENTION
-from .attention import Attention, attention_class, make_quantiser
+from .attention import ATTENTION as ATTENTION, Attention, attention_class, make_quantiser
 from .cache import KVCache, LayerState, Span
 from .config import ModelConfig, ModelError
 from .layers import MLP, Embedding, Linear, make_norm

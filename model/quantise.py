@@ -90,7 +90,7 @@ class Codec(nn.Module):
     inverse: Tensor
     levels: Tensor  # int8
     nearest: Tensor  # uint8: the code for each half step from -128 to 128
-    tries: Tensor  # int16
+    tries: Tensor  # int32, since DDP cannot send int16
 
     def __init__(self, heads: int, features: int, bits: int) -> None:
         super().__init__()
@@ -104,7 +104,7 @@ class Codec(nn.Module):
             "inverse": turn.T.repeat(heads, 1, 1),
             "levels": levels.to(torch.int8),
             "nearest": torch.bucketize(steps, levels[:-1] + levels[1:], right=True).byte(),
-            "tries": torch.tensor(TRIES[bits], dtype=torch.int16, device="cpu"),
+            "tries": torch.tensor(TRIES[bits], dtype=torch.int32, device="cpu"),
         }
         for name, value in buffers.items():
             self.register_buffer(name, value.to(torch.get_default_device()))

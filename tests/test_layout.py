@@ -12,6 +12,7 @@ from tests.helpers import ROOT, python
 SHARED = 1
 LEVELS = {"model": 0, "data": 0, "pretrained": 2, "checkpoint": 3}
 LEVELS |= dict.fromkeys(("training", "studies", "plan", "compress", "heads"), 4)
+LEVELS |= {"heads": 4.5}  # heads.regroup is the public name of compress.regroup
 LEVELS |= {"commands": 5, "train": 6, "sample": 6, "api": 7, "__main__": 7}
 FRAMEWORKS = {"hydra", "omegaconf", "lightning", "wandb"}  # model/ and data/ know none of them
 

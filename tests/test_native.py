@@ -5,8 +5,7 @@ import os
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from headlab import native
 from headlab.model import Generation, LayerSpec, ModelError, Sampling

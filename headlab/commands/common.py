@@ -13,8 +13,7 @@ from headlab.errors import UserError
 from headlab.files import write_text
 
 if TYPE_CHECKING:
-    from headlab.model import GPT
-    from headlab.model.config import Bits
+    from headlab.model import GPT, Bits
 
 UNFINISHED = ".command.partial"  # in --out while a command works there; it holds the arguments
 

@@ -88,11 +88,12 @@ def main(argv: list[str] | None = None) -> None:
         flag = f"--{name.replace('_', '-')}"
         check_limit(flag, getattr(args, name) or 0, name.rpartition("_")[2])
 
+    from headlab.model import CACHE_BITS, UNQUANTISED
     from headlab.plan import budget, planner, sources
-    from headlab.target import CACHE_BITS, Target
+    from headlab.target import Target
 
-    if not set(bits) <= {None, *CACHE_BITS}:
-        raise UserError(f"--cache-bits must be among {', '.join(map(str, CACHE_BITS))}")
+    if not set(bits) <= {None, *CACHE_BITS, UNQUANTISED}:
+        raise UserError(f"--cache-bits must be among {CACHE_BITS}, or {UNQUANTISED} for none")
     model = sources.read_shape(args.model) if args.model else None
     shape = sources.changed(model, flags) if model else sources.from_flags(**flags)
     context = args.context or shape.context or CONTEXT

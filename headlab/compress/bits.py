@@ -9,10 +9,17 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from headlab.model import GPT, GroupedAttention, ModelError, Span, skeleton
-from headlab.model.config import Bits
-from headlab.model.loss import linear_cross_entropy
-from headlab.model.quantise import Codec, mixing
+from headlab.model import (
+    GPT,
+    Bits,
+    Codec,
+    GroupedAttention,
+    ModelError,
+    Span,
+    linear_cross_entropy,
+    mixing,
+    skeleton,
+)
 
 Calibration = Mapping[str, Tensor]  # each codec's centre, basis and inverse, by their saved names
 FITTED = ("centre", "basis", "inverse")

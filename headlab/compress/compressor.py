@@ -8,8 +8,16 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from headlab.model import GPT, Cost, LayerSpec, ModelConfig, divisors, skeleton
-from headlab.model.config import CACHE_BITS, UNQUANTISED
+from headlab.model import (
+    CACHE_BITS,
+    GPT,
+    UNQUANTISED,
+    Cost,
+    LayerSpec,
+    ModelConfig,
+    divisors,
+    skeleton,
+)
 
 from . import bits, formats, rounding
 from .formats import Format

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from headlab.model import Cost
-from headlab.model.config import CACHE_BITS, UNQUANTISED, Bits
+from headlab.model import CACHE_BITS, UNQUANTISED, Bits, Cost
 
 from .latent import Spectrum
 from .rounding import noise

@@ -7,9 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headlab.model import ModelConfig
-from headlab.model.quantise import BLOCK, Codec
-from headlab.model.rope import Rotation, rotate, rotation
+from headlab.model import BLOCK, Codec, ModelConfig, Rotation, rotate, rotation
 
 from .bits import Moments
 from .statistics import Sample

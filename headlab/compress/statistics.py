@@ -14,9 +14,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from headlab.errors import UserError
-from headlab.model import GPT, Span, attend
-from headlab.model.loss import linear_cross_entropy
-from headlab.model.rope import rotate
+from headlab.model import GPT, Span, attend, linear_cross_entropy, rotate
 
 OPENERS = 256
 # Position 0 is one token in hundreds, but most heads park their attention on it.

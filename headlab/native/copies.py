@@ -8,8 +8,7 @@ from torch import Tensor, UntypedStorage
 
 from headlab.devices import memory_bytes
 from headlab.errors import UserError
-from headlab.model import GPT
-from headlab.model.quantise import BLOCK
+from headlab.model import BLOCK, GPT
 
 from .build import built
 

@@ -2,10 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from headlab.model import GPT, ModelConfig
-from headlab.model.layout import Layout
-from headlab.model.lowrank import Ranks
-from headlab.model.quantise import TRIES
+from headlab.model import GPT, TRIES, Layout, ModelConfig, Ranks
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -6,9 +6,7 @@ from operator import is_not
 import torch
 from torch import Tensor
 
-from headlab.model import GPT, KVCache
-from headlab.model.quantise import Packed, row_bytes
-from headlab.model.rope import rotation
+from headlab.model import GPT, KVCache, Packed, rotation, row_bytes
 
 from .build import built
 from .copies import smallest, weight_bits
@@ -31,7 +29,7 @@ from .structs import (
 MOST_PROMPT_TOKENS = 32  # past this, arithmetic is the limit, and a BLAS knows the CPU better
 EVEN_LEVELS = torch.arange(-128, 128, dtype=torch.int8, device="cpu")
 CODEC = {"centre": torch.float32, "basis": torch.float32, "inverse": torch.float32}
-CODEC |= {"nearest": torch.uint8, "tries": torch.int16}
+CODEC |= {"nearest": torch.uint8, "tries": torch.int32}
 
 
 def matrix(rows: Tensor, bits: int = 8, features: int = 0, levels: int | None = None) -> Matrix:

@@ -10,7 +10,7 @@ typedef struct {
     // The buffers of a `Codec` in model/quantise.py, or null if the rows are not packed
     const float *centre, *basis, *inverse;
     const uint8_t *nearest;
-    const int16_t *tries;
+    const int32_t *tries;
     Size try_count;
 } Part;
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from headlab.model import Attention, Cost, default_kv_heads, default_latent_sizes
+from headlab.model import UNQUANTISED, Attention, Cost, default_kv_heads, default_latent_sizes
 
 KINDS = ("mha", "gqa", "mqa", "mla")
 
@@ -122,8 +122,7 @@ class Shape:
         return sum(layer.cost.nbytes(context, itemsize) for layer in self.layers)
 
     def with_bits(self, bits: int) -> "Shape":
-        """16 is the cache as it is."""
-        packed = None if bits == 16 else bits
+        packed = None if bits == UNQUANTISED else bits
         layers = (replace(layer, cost=replace(layer.cost, bits=packed)) for layer in self.layers)
         note = f"The cache is at {bits} bits, with a 16-bit scale for each 32 elements."
         return replace(self, layers=tuple(layers), notes=self.notes + (note,) * bool(packed))

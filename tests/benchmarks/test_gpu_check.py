@@ -10,8 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import workloads
-from benchmarks.gpu import __main__ as check
-from benchmarks.gpu import checks, section, speeds, support
+from benchmarks.gpu import __main__ as check, checks, section, speeds, support
 from headlab.errors import UserError
 from headlab.model import count_parameters
 from tests.helpers import run_main

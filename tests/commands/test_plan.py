@@ -3,8 +3,7 @@ import json
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from headlab import checkpoint
 from headlab.commands.plan import main
@@ -16,8 +15,7 @@ from headlab.plan.verification import CACHE_KEYS
 from headlab.pretrained.configs import import_config
 from tests.helpers import ALL_KINDS, KINDS, random_model
 from tests.pretrained.support import layout_model
-from tests.training.support import SMALL as TINY_RUN
-from tests.training.support import summary, train, write_text
+from tests.training.support import SMALL as TINY_RUN, summary, train, write_text
 
 
 def llama(layers, heads, width, inner, **more):

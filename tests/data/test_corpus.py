@@ -15,12 +15,12 @@ from headlab.data import (
     DataError,
     Tokenizer,
     TokenizerConfig,
+    cache as store,
     corpus,
     prepare,
     spool,
     train_batch,
 )
-from headlab.data import cache as store
 from headlab.data.tokenizer import EOT, CharTokenizer
 
 from .helpers import ROOT, documents, jsonl, load, prose, write

@@ -10,8 +10,7 @@ import tracemalloc
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
 from headlab.data import DataError, Tokenizer, archives, iter_text, iter_tokens, read_text
 from headlab.data.records import RECORD_LIMIT

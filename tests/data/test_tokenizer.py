@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 import tokenizers
-from hypothesis import example, given
-from hypothesis import strategies as st
+from hypothesis import example, given, strategies as st
 
 from headlab.data import DataError, Tokenizer
 from headlab.data.bpe import BpeTokenizer, spell

@@ -3,8 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from headlab.model import GPT, ModelError, default_kv_heads, divisors
 from tests.helpers import ALL_KINDS, random_ids, random_model, small_config

@@ -1,7 +1,6 @@
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from headlab.model import ModelError, cache_elements_per_token
 from tests.helpers import ALL_KINDS, random_ids, random_model

@@ -9,8 +9,7 @@ import pytest
 import tokenizers
 import torch
 from gguf import GGUFReader
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from headlab.checkpoint import load

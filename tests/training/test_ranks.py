@@ -153,6 +153,19 @@ def test_a_sweep_runs_through_submitit(small, reference, tmp_path):
 
 
 @slow
+def test_a_quantised_latent_trains_on_two_ranks_as_on_one(small, reference, tmp_path):
+    text = next(word for word in small if word.startswith("data.path="))
+    flags = "--ratio", 4, "--text", text.partition("=")[2], "--max-tokens", 256, "--out", "small"
+    python("-m", "headlab", "convert", "--ckpt", reference, *flags, cwd=tmp_path)
+    settings = "init=small", text, "train.steps=3", "train.batch_size=4", "wandb.mode=disabled"
+    train(*settings, "out=one")
+    train(*settings, "out=two", "trainer.devices=2")
+    assert saved(tmp_path / "two")["config"]["cache_bits"]
+    one, two = (summary(tmp_path / name)["val_loss"] for name in ("one", "two"))
+    assert two == pytest.approx(one, abs=0.01)
+
+
+@slow
 def test_a_study_ends_with_its_comparison_in_one_group(small, tmp_path):
     result = python(
         ROOT / "train.py",
