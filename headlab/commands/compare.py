@@ -54,7 +54,7 @@ def open_runs(folder: Path, seeds: int) -> set[Path]:
     rows = {row for pair in result.open_pairs for row in pair}
     for row in result.rows:
         if row.gap and row.against:
-            print(f"  {row.name}: {row.verdict} against {row.against.name}", flush=True)
+            print(f"  {row.name} against {row.against.name}: {row.verdict}", flush=True)
     by_lr = (by_seed for row in rows for by_seed in row.group.by_lr.values())
     return {run.folder for by_seed in by_lr for run in by_seed.values()}
 

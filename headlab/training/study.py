@@ -125,7 +125,7 @@ class Progress:
                 f"{j.folder.read_summary()['val_loss']:.4f}  {j.folder.path.name}" for j in done
             ]
             for line in results or [""] * (not last):
-                tqdm.write(f"  {line:<48} {status}")
+                tqdm.write(f"  {line:<48} {status}" if line else f"  {status}")
             sys.stdout.flush()
             if last:
                 self.seconds, self.work = seconds, work
