@@ -41,6 +41,6 @@ def size(count: float) -> str:
 
 def parse_size(text: str) -> int:
     """The bytes of 24GB or 24GiB. 0 if it is no size."""
-    match = re.fullmatch(r"([0-9]{0,30}\.?[0-9]{1,30}) *(?:([KMGT])(I?))?B", text.strip().upper())
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+) *(?:([KMGT])(I?))?B", text.strip().upper())
     power = " KMGT".index(match[2] or " ") if match else 0
     return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power) if match else 0

@@ -47,7 +47,7 @@ def describe_layers(config: ModelConfig) -> Layers:
         )
     if "lowrank" in config.kinds:
         raise UserError(
-            "a cache of linear latents cannot be exported: transformers and llama.cpp know only "
+            "lowrank layers cannot be exported: transformers and llama.cpp know only "
             "DeepSeek's MLA, which normalises its latent. Export the model that it was converted "
             "from, or use `convert --kv-heads`"
         )

@@ -54,6 +54,9 @@ def decide(result: Comparison) -> Decision:
     behind += f"{count(summary['tokens'])} tokens"
     if target and target.cache_bits:
         behind += ", whose caches were not quantised"
+    for trend in result.trends:
+        if trend.direction != "no trend":
+            behind += f"; the gap of {trend.name} {trend.direction} with size"
     first = f"Take {label(row)}: its cache is {cache}, and {loss_cost(result, row)}."
     return Decision(row, f"{first} {behind}; {still_open(result, row)}.")
 
@@ -110,7 +113,7 @@ def extra_training(result: Comparison, row: Row, gap: float) -> float | None:
 
 
 def still_open(result: Comparison, row: Row) -> str:
-    pairs = result.open_pairs
+    pairs = [pair for pair in result.open_pairs if pair[0] in result.peers]
     rivals = [b if a is row else a for a, b in pairs if row in (a, b)]
     if rivals:
         return f"how it compares with {listed([label(rival) for rival in rivals])} is still open"

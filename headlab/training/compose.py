@@ -15,7 +15,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from headlab.errors import UserError
@@ -99,6 +99,9 @@ def plan_jobs(command: Command, in_process: bool = False) -> tuple[list["Job"], 
             require_known(override.key_or_group)
         fixed = [o for o in parsed if not (command.sweeping and o.is_sweep_override())]
         shared = compose(command.config_name, [o.input_line or "" for o in fixed], True)
+        with open_dict(shared):  # a config file of the user's own may lack these
+            for key, default in (SWEEP_DEFAULTS | {"study": None}).items():
+                OmegaConf.update(shared, key, OmegaConf.select(shared, key, default=default))
         if earlier := earlier_model(shared, command.overrides):
             return plan_jobs(replace(command, overrides=[earlier, *command.overrides]), in_process)
         sweeping = command.sweeping or shared.hydra.mode == RunMode.MULTIRUN

@@ -44,7 +44,7 @@ def test_nothing_is_overwritten(run, tmp_path, form, out):
 @pytest.mark.parametrize("out", ["hf", "m.gguf"])
 def test_a_linear_latent_is_refused(run, out):
     save("low/last.ckpt", random_model("lowrank"), Tokenizer.for_bytes())
-    with pytest.raises(UserError, match="linear latents cannot be exported"):
+    with pytest.raises(UserError, match="lowrank layers cannot be exported"):
         run("--ckpt", "low", "--out", out)
 
 

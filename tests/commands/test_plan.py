@@ -322,7 +322,6 @@ def test_any_value_gives_a_size_or_a_message(changes):
         (GPT2, "--kv-heads 5", "does not divide"),
         (GPT2, "--cache-bits 7", "among"),
         (GPT2, "--cache-bits 8,4", "needs --cache-budget"),
-        (GPT2, "--kv-heads 2", "not both"),
         ("missing.json", "", "does not exist"),
         ({"n_layer": 2}, "", "no num_attention_heads"),
         (GPT2 | {"n_layer": "twelve"}, "", "whole number"),

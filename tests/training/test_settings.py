@@ -21,7 +21,7 @@ CHOICES = sorted(f"{file.parent.name}={file.stem}" for file in ROOT.glob("conf/*
 
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_choice_composes(choice):
-    assert all(count_parameters(model_config(job, 1024)) > 0 for job in planned(choice))
+    assert all(count_parameters(model_config(job, 1024)) > 0 for job in planned(choice, "seed=0"))
 
 
 def test_the_gpt2_preset_has_gpt2s_size():
