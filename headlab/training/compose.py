@@ -159,6 +159,12 @@ def study_plan(config: DictConfig) -> StudyPlan:
     return StudyPlan(config.max_seeds, config.margin, target or None)
 
 
+def needs_hydra(config: DictConfig) -> bool:
+    own = config.hydra
+    extras = own.callbacks or own.job.env_set or own.verbose or own.output_subdir
+    return bool(extras) or "BasicLauncher" not in own.launcher._target_
+
+
 def expand(overrides: list[Override]) -> list[list[str]]:
     """Each run's own overrides."""
     axes = []

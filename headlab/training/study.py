@@ -58,14 +58,16 @@ def is_finished(job: Job) -> bool:
 
 def check_text(jobs: Sequence[Job]) -> None:
     """Prepare it once, for all workers. A ladder that read it twice would overfit, and bend."""
-    longest = max(jobs, key=tokens_of)
-    have, needed = len(corpus_of(longest.settings).train), tokens_of(longest)
-    if longest.settings.study == "ladder" and needed > have:
-        steps = min(job.settings.train.steps for job in jobs) * have // needed
-        raise UserError(
-            f"the ladder's largest model would train on {needed:,} tokens, and the text has "
-            f"{have:,}. Give more text, or smaller sizes, or train.steps={max(1, steps)} or fewer"
-        )
+    by_length = sorted(jobs, key=tokens_of)
+    texts = {repr((j.settings.data, j.settings.tokenizer, j.settings.init)): j for j in by_length}
+    for longest in texts.values():
+        have, needed = len(corpus_of(longest.settings).train), tokens_of(longest)
+        if longest.settings.study == "ladder" and needed > have:
+            steps = max(1, min(job.settings.train.steps for job in jobs) * have // needed)
+            raise UserError(
+                f"the ladder's largest model would train on {needed:,} tokens, and the text has "
+                f"{have:,}. Give more text, or smaller sizes, or train.steps={steps} or fewer"
+            )
 
 
 def tokens_of(job: Job) -> int:

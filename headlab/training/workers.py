@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -139,7 +140,8 @@ def work(crew: Crew, run: Callable[[Job], bool], job: Job) -> bool:
         return False
     finally:
         training.clear()
-    if text := errors.getvalue().strip():
+    # The notes on the data were shown when it was prepared.
+    if text := re.sub(r"(?m)^data: .*\n", "", errors.getvalue()).strip():
         with suppress(OSError):
             print(f"{job.folder.path.name}: {text}", file=sys.stderr, flush=True)
     return succeeded
