@@ -82,7 +82,8 @@ def chosen_model(ckpt: str | None) -> str:
     """The MODEL that `--ckpt` names."""
     if ckpt is not None:
         return ckpt
-    found = list(Path("runs").rglob("last.ckpt"))
+    # A killed command that is repeated must not take its own result for its input.
+    found = [p for p in Path("runs").rglob("last.ckpt") if not p.with_name(UNFINISHED).exists()]
     if not found:
         raise UserError("there is no checkpoint under runs/. Train first, or give --ckpt MODEL")
     newest = max(found, key=lambda path: path.stat().st_mtime_ns)

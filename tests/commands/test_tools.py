@@ -156,6 +156,24 @@ def test_a_killed_command_runs_when_it_is_repeated(run, command, moment):
     assert not list(Path("new").glob(".*"))
 
 
+def test_a_repeated_command_does_not_take_its_own_result_for_the_newest_run(
+    run, monkeypatch, capsys
+):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    checkpoint.save("runs/a/last.ckpt", random_model(), Tokenizer.for_bytes())
+    arguments = f"{ARGUMENTS[prune]} --out runs/b --json".split()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(prune, "measure_curve", interrupt)
+        run_main(prune, monkeypatch, capsys, *arguments)
+    first = checkpoint.load("runs/b")[0].config
+    assert (
+        json.loads(run_main(prune, monkeypatch, capsys, *arguments))["model"] == "runs/a/last.ckpt"
+    )
+    assert checkpoint.load("runs/b")[0].config == first
+
+
 def test_only_the_same_command_may_replace_what_an_unfinished_one_saved(run, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
