@@ -82,7 +82,9 @@ def main(argv: list[str] | None = None) -> None:
         )
     bits = list(dict.fromkeys(args.cache_bits or [None]))
     if bits[1:] and not args.cache_budget:
-        raise UserError("a list of --cache-bits needs --cache-budget. Give that, or one count")
+        raise UserError(
+            "a list of --cache-bits needs --cache-budget. Give that, or one count for both K and V"
+        )
 
     for name in (*FLAGS, "context", "batch", "memory"):
         flag = f"--{name.replace('_', '-')}"
@@ -106,6 +108,8 @@ def main(argv: list[str] | None = None) -> None:
         target = Target(sources.size_of(shape, context), room, args.batch, args.dtype)
         found |= budget.fit(target, bits, args.window, args.cache_budget)
         text += f"\n\n{budget.as_text(found, args.cache_budget)}"
+        if not bits[0] and any(layer.cost.bits for layer in shape.layers):
+            text += "\nUnlike this model, those layouts are not quantised. Add --cache-bits."
     if args.json:
         print_json(found)
     else:

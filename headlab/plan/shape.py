@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from headlab.model import UNQUANTISED, Attention, Cost, default_kv_heads, default_latent_sizes
+from headlab.model import UNQUANTISED, Attention, Bits, Cost, default_kv_heads, default_latent_sizes
 
 KINDS = ("mha", "gqa", "mqa", "mla")
+SAVED_BITS = "This model's cache is quantised, and the other rows have the same bits."
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,9 @@ class Layer:
 
     def with_window(self, window: int | None) -> "Layer":
         return replace(self, cost=replace(self.cost, window=window))
+
+    def with_bits(self, bits: Bits | None) -> "Layer":
+        return replace(self, cost=replace(self.cost, bits=bits))
 
 
 def of_module(attention: Attention, kind: str, output_bias: int = 0) -> Layer:
@@ -123,9 +127,10 @@ class Shape:
 
     def with_bits(self, bits: int) -> "Shape":
         packed = None if bits == UNQUANTISED else bits
-        layers = (replace(layer, cost=replace(layer.cost, bits=packed)) for layer in self.layers)
+        layers = tuple(layer.with_bits(packed) for layer in self.layers)
         note = f"The cache is at {bits} bits, with a 16-bit scale for each 32 elements."
-        return replace(self, layers=tuple(layers), notes=self.notes + (note,) * bool(packed))
+        kept = tuple(each for each in self.notes if each != SAVED_BITS)
+        return replace(self, layers=layers, notes=kept + (note,) * bool(packed))
 
     def as_kind(self, kind: str) -> "Shape | None":
         """The same query heads and MLP under another kind of attention. None if there is none."""
@@ -144,7 +149,7 @@ class Shape:
                 shared = own if layer.kind == "gqa" or 1 < own < heads else default_kv_heads(heads)
                 kv_heads = {"mha": heads, "gqa": shared, "mqa": 1}[kind]
                 new = grouped(self.width, heads, kv_heads, d, self.bias)
-            new = replace(new, cost=replace(new.cost, bits=layer.cost.bits))
+            new = new.with_bits(layer.cost.bits)
             # A window is part of a user's own kind, and goes with it.
             layers.append(new.with_window(layer.cost.window) if layer.kind in KINDS else new)
         found = replace(self, layers=tuple(layers))

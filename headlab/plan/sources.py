@@ -16,6 +16,7 @@ from headlab.target import Size
 from .configs import from_config
 from .shape import (
     KINDS,
+    SAVED_BITS,
     Layer,
     Parameters,
     Shape,
@@ -53,7 +54,7 @@ def from_model(config: ModelConfig) -> Shape:
         count_parameters(config) - sum(layer.weights + layer.vectors for layer in layers),
         (forward_flops(config, 1) - sum(2 * a.weights + a.cost.flops(1) for a in layers)) // 2,
     )
-    notes = tuple(layout_notes(layers, config.layers))
+    notes = (*layout_notes(layers, config.layers), *[SAVED_BITS] * bool(config.cache_bits))
     return Shape(tuple(layers), config.width, config.bias, config.context, non_attention, notes)
 
 
@@ -114,8 +115,11 @@ def changed(shape: Shape, flags: dict[str, int | None]) -> Shape:
         own["kv_heads"] = None if first.kind == "mha" else first.kv_heads
     found = from_flags(**(own | given), bias=shape.bias)
     if len(found.layers) == len(shape.layers) and all(a.kind in KINDS for a in shape.layers):
-        windows = (given.get("window", layer.cost.window) for layer in shape.layers)
-        found = replace(found, layers=tuple(map(Layer.with_window, found.layers, windows)))
+        layers = tuple(
+            new.with_window(given.get("window", old.cost.window)).with_bits(old.cost.bits)
+            for new, old in zip(found.layers, shape.layers, strict=True)
+        )
+        found = replace(found, layers=layers)
     same_rest = (len(found.layers), found.width) == (len(shape.layers), shape.width)
     notes = changed_notes(shape, found.layers) + found.notes[-1:] * (not same_rest)
     rest = shape.non_attention if same_rest else found.non_attention
@@ -130,6 +134,10 @@ def changed_notes(shape: Shape, layers: tuple[Layer, ...]) -> tuple[str, ...]:
     before = {(a.kind, a.kv_heads, a.head_dim, a.cost.borrowed) for a in shape.layers}
     if len(before) > 1 and len({(a.kind, a.kv_heads, a.cost.borrowed) for a in layers}) == 1:
         kept.append("The model's layers differ. The flags make them all alike.")
+    elif lost := {a.kind for a in shape.layers} - {a.kind for a in layers} - set(KINDS):
+        kept.append(f"The flags replace the model's {', '.join(sorted(lost))} layers.")
+    if SAVED_BITS in kept and not any(a.cost.bits for a in layers):
+        kept[kept.index(SAVED_BITS)] = "The bits saved with the model do not carry over."
     return (*kept, *layout_notes(layers, len(layers)))
 
 

@@ -7,6 +7,7 @@ from hypothesis import given, settings, strategies as st
 
 from headlab import checkpoint
 from headlab.commands.plan import main
+from headlab.compress.bits import with_cache_bits
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.model import count_parameters, forward_flops, skeleton
@@ -345,3 +346,15 @@ def test_a_memory_that_is_unclear_is_refused(plan, capsys, memory):
 @pytest.mark.slow
 def test_a_hub_id(plan):
     assert plan("openai-community/gpt2")["params"] == 124_439_808
+
+
+def test_saved_bits_are_kept_under_flags_or_the_notes_say_otherwise(plan, tmp_path, capsys):
+    model = with_cache_bits(random_model(), [(4, 3), 8])
+    checkpoint.save(saved := tmp_path / "bits.ckpt", model, Tokenizer.for_bytes())
+    same = plan(saved, "--kv-heads", 2)
+    assert same["kv_bytes_per_token"] == model.new_cache(1, 1).nbytes
+    assert "the same bits" in " ".join(same["notes"])
+    assert "quantised" not in " ".join(plan(saved, "--cache-bits", 16)["notes"])
+    assert "do not carry over" in " ".join(plan(saved, "--layers", 3)["notes"])
+    main([str(saved), "--cache-budget", "4KB"])
+    assert "those layouts are not quantised" in capsys.readouterr().out
