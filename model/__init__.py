@@ -33,6 +33,7 @@ from .config import (
 )
 from .cost import (
     cache_bytes,
+    cache_bytes_per_token,
     cache_elements_per_token,
     count_parameters,
     forward_flops,
@@ -71,6 +72,7 @@ __all__ = [
     "Span",
     "attend",
     "cache_bytes",
+    "cache_bytes_per_token",
     "cache_elements_per_token",
     "count_parameters",
     "default_kv_heads",

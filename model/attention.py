@@ -175,7 +175,7 @@ def make_quantiser(attention: Attention) -> Quantiser | None:
     parts, heads, features = attention.cache_shape()
     each = bits if isinstance(bits, tuple) else (bits,) * parts
     if len(each) != parts:
-        raise ModelError(f"attn={attention.kind} does not cache K and V apart: give one number")
+        raise ModelError("this model does not cache K and V apart: give --cache-bits one number")
     return Quantiser(heads, features, each)
 
 

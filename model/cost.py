@@ -22,6 +22,12 @@ def cache_elements_per_token(config: ModelConfig) -> int:
     return sum(attention.cost().per_token for attention in skeleton(config).attentions)
 
 
+def cache_bytes_per_token(config: ModelConfig) -> int:
+    """The bytes of those elements in a 16-bit model, with the scales of a quantised cache."""
+    costs = (attention.cost() for attention in skeleton(config).attentions)
+    return sum(cost.packed(cost.per_token, 2) for cost in costs)
+
+
 def cache_bytes(config: ModelConfig, context: int, itemsize: int = 2) -> int:
     """All that one row holds after `context` tokens, by default in a 16-bit model."""
     return sum(layer.cost().nbytes(context, itemsize) for layer in skeleton(config).attentions)

@@ -95,12 +95,17 @@ def to_ratio(args: argparse.Namespace, name: str, out: Path) -> tuple[dict[str, 
     from headlab.compress import report, search
     from headlab.compress.bits import with_cache_bits
     from headlab.devices import to_device
-    from headlab.model import keep_freed_memory
+    from headlab.model import cache_bytes_per_token, keep_freed_memory
 
     keep_freed_memory()
     model, tokenizer = checkpoint.load(name)
-    model = with_cache_bits(model, 16)  # an earlier format is replaced
+    given, model = cache_bytes_per_token(model.config), with_cache_bits(model, 16)
     limits = search.reachable(model.config, args.ratio, args.using or TOOLS)
+    if (whole := cache_bytes_per_token(model.config)) > given:
+        note(
+            f"This model's cache is already {whole / given:.2f}× below 16 bits, at {size(given)} "
+            f"per token. That format is replaced: --ratio and the figures count from {size(whole)}."
+        )
     model = to_device(model, args.device, "fp32")
     windows, held_out, context = load_texts(args, tokenizer, model.config.context, search.SPARE)
     trials = search.Search(model, windows, limits, note)

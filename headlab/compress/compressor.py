@@ -15,6 +15,7 @@ from headlab.model import (
     Cost,
     LayerSpec,
     ModelConfig,
+    cache_bytes_per_token,
     divisors,
     skeleton,
 )
@@ -36,11 +37,6 @@ def costs(config: ModelConfig) -> list[Cost]:
     return [attention.cost() for attention in skeleton(config).attentions]
 
 
-def token_bytes(config: ModelConfig) -> int:
-    """The cache per token over all layers, in a 16-bit model."""
-    return sum(cost.packed(cost.per_token, 2) for cost in costs(config))
-
-
 def is_plain(config: ModelConfig) -> bool:
     """Whether each layer is MHA or GQA with no option, and has groups of one size."""
     return all(
@@ -59,8 +55,10 @@ def smallest(config: ModelConfig, using: Collection[str]) -> dict[str, int]:
     layers, least = costs(config), min(CACHE_BITS)
     sizes = {"bits": sum(formats.token_bytes(cost, least) for cost in layers)}
     if fewer_heads(config):
-        sizes["heads"] = token_bytes(replace(config, kv_heads=1))
-        sizes["heads+bits"] = token_bytes(replace(config, kv_heads=1, cache_bits=(least,)))
+        sizes["heads"] = cache_bytes_per_token(replace(config, kv_heads=1))
+        sizes["heads+bits"] = cache_bytes_per_token(
+            replace(config, kv_heads=1, cache_bits=(least,))
+        )
     if is_plain(config):
         for name, each in ("latent", UNQUANTISED), ("latent+bits", least):
             sizes[name] = sum(formats.latent_bytes(formats.rank_step(c), each) for c in layers)
@@ -142,7 +140,9 @@ class Compressor:
         """The same count in every layer, since the merit of this method is that it exports."""
         config = replace(self.config, cache_bits=(SAFE_BITS,) if quantised else ())
         counts = fewer_heads(self.config)
-        count = next((n for n in counts if token_bytes(replace(config, kv_heads=n)) <= budget), 1)
+        count = next(
+            (n for n in counts if cache_bytes_per_token(replace(config, kv_heads=n)) <= budget), 1
+        )
         sensitivities = []
         for sample in self.samples:
             g = sample.gradients[:, 1:, [0, -1]].float()
@@ -154,9 +154,17 @@ class Compressor:
 
 def spread_bits(model: GPT, budget: int, calibration: bits.Calibration | None) -> GPT:
     """With no prices to go by, each cached element counts the same."""
+    layers = costs(model.config)
     menus = [
-        [formats.unchanged(cost), *formats.quantised(cost, [cost.per_token])]
-        for cost in costs(model.config)
+        formats.worthwhile([formats.unchanged(cost), *formats.quantised(cost, [cost.per_token])])
+        for cost in layers
     ]
-    chosen = formats.allocate(menus, budget)
-    return bits.with_cache_bits(model, [each.bits for each in chosen], calibration)
+    least = [menu[0].nbytes for menu in menus]
+    room = [menu[-1].nbytes - menu[0].nbytes for menu in menus]
+    spare, chosen = budget - sum(least), dict[int, Format]()
+    # A ring stops growing, so each window gets its own share: the ratio then holds at any context.
+    for window in {cost.window for cost in layers}:
+        own = [n for n, cost in enumerate(layers) if cost.window == window]
+        share = sum(least[n] for n in own) + spare * sum(room[n] for n in own) // max(1, sum(room))
+        chosen |= zip(own, formats.allocate([menus[n] for n in own], share), strict=True)
+    return bits.with_cache_bits(model, [chosen[n].bits for n in sorted(chosen)], calibration)

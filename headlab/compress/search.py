@@ -11,10 +11,10 @@ from torch import Tensor
 
 from headlab.errors import UserError
 from headlab.evaluation import mean_loss
-from headlab.model import GPT, ModelConfig
+from headlab.model import GPT, ModelConfig, cache_bytes_per_token
 from headlab.speed import time_generation
 
-from .compressor import Compressor, smallest, token_bytes
+from .compressor import Compressor, costs, smallest
 from .statistics import NOT_FINITE
 
 SPARE = 0.25  # windows to choose on, for each one to calibrate on
@@ -36,7 +36,7 @@ class Trial:
 
 def reachable(config: ModelConfig, ratio: float, using: Collection[str]) -> dict[str, int]:
     """The fewest bytes per token of each method that applies. It refuses what none can reach."""
-    if not (before := token_bytes(config)):
+    if not (before := cache_bytes_per_token(config)):
         raise UserError("this model caches nothing for each token, so there is nothing to shrink")
     limits = smallest(config, using)
     if not limits:
@@ -62,7 +62,7 @@ def describe(config: ModelConfig) -> str:
     specs = [config.spec(layer) for layer in range(config.layers)]
     ranks = [spec.options["rank"] for spec in specs if "rank" in spec.options]
     heads = [len(config.group_sizes(n)) for n, spec in enumerate(specs) if spec.kind == "grouped"]
-    chosen = [config.bits(layer) or 16 for layer in range(config.layers)]
+    chosen = [cost.bits or 16 for cost in costs(config) if cost.per_token]
     bits = [each for both in chosen for each in (both if isinstance(both, tuple) else (both,))]
     parts = [f"{spread(heads)} KV head{'s' * (max(heads) > 1)}"] if heads else []
     if ranks:
@@ -87,7 +87,7 @@ class Search:
         spare[(2 * torch.arange(count) + 1) * len(windows) // (2 * count)] = True
         self.fit, self.choice, self.context = windows[~spare], windows[spare], windows.size(1) - 1
         self.model, self.limits, self.note = model, limits, note
-        self.before = token_bytes(model.config)
+        self.before = cache_bytes_per_token(model.config)
         # A latent can hold whatever merged heads hold, so beside one they get less of the time.
         self.compressor = Compressor(model, self.fit, thorough="latent" not in limits)
         self.candidates: list[Trial] = []
@@ -129,7 +129,7 @@ class Search:
         loss = fmean(mean_loss(model, window, self.context) for window in self.choice.numpy())
         if not math.isfinite(loss):
             raise UserError(NOT_FINITE)
-        nbytes = token_bytes(model.config)
+        nbytes = cache_bytes_per_token(model.config)
         trial = Trial(method, describe(model.config), nbytes, self.before / nbytes, loss)
         if timed:  # one row, near the end of a window
             steps = min(TIMED_STEPS, self.context // 2)

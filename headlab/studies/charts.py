@@ -141,7 +141,8 @@ def loss_against_cache(result: Comparison, figure: Figure) -> str | None:
     axes.plot(x, y, "--o", color="#888888", lw=1, ms=16, mfc="none", zorder=1, label="frontier")
     doubling_axis(axes, sizes, size)
     axes.margins(0.1)
-    axes.set(xlabel="KV cache per token, at 16 bits", ylabel=f"validation loss, {result.unit}")
+    axes.set(xlabel="KV cache per token, at 16 bits unless quantised")
+    axes.set(ylabel=f"validation loss, {result.unit}")
     if target:
         axes.axvline(target.cache_budget, color="#B00020", lw=1.2, label="budget")
         limits = axes.get_xlim()

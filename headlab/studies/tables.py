@@ -261,7 +261,7 @@ def legend(result: Comparison) -> list[str]:
         lines.append("Losses over unequal seeds carry unequal luck: go by the differences.")
     return [
         *lines,
-        "FLOPs: one forward pass. Cache: all layers, at 16 bits, over the training context.",
+        "FLOPs: one forward pass. Cache: all layers over the context, at 16 bits unless quantised.",
         *result.notes,
     ]
 

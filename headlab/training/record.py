@@ -16,6 +16,7 @@ from headlab.model import (
     Generation,
     Sampling,
     cache_bytes,
+    cache_bytes_per_token,
     cache_elements_per_token,
     count_parameters,
     forward_flops,
@@ -142,14 +143,13 @@ def facts(job: Job, module: LanguageModel) -> dict[str, Any]:
     )
     context, on_cuda = settings.model.context, hardware.accelerator == "cuda"
     device = torch.cuda.get_device_name() if on_cuda else hardware.accelerator
-    per_token = cache_elements_per_token(config)
     return {
         "head_config": head_config(settings, config),
         "attn": settings.attn["kind"],
         **{key: getattr(settings, key) for key in ("heads", "kv_heads", "head_dim", "seed")},
         "params": count_parameters(config),
-        "kv_elements_per_token": per_token,
-        "kv_bytes_per_token": 2 * per_token,
+        "kv_elements_per_token": cache_elements_per_token(config),
+        "kv_bytes_per_token": cache_bytes_per_token(config),
         "kv_cache_bytes": cache_bytes(config, context),
         "flops_per_token": forward_flops(config, context) // context,
         "tokenizer": corpus.tokenizer.kind,
@@ -205,10 +205,11 @@ def closing(job: Job, summary: dict[str, Any], stopped: bool) -> str:
         return (
             f"Saved at step {summary['steps']:,}. To resume:\n  {command_line('train', *arguments)}"
         )
+    quantised = summary["kv_bytes_per_token"] != 2 * summary["kv_elements_per_token"]
     lines = [
         f"Validation loss {summary['val_loss']:.4f} ({summary['val_bpb']:.4f} bits per byte)",
         f"KV cache: {size(summary['kv_cache_bytes'])} for {job.settings.model.context:,} tokens "
-        "in 16-bit\n",
+        + ("in its quantised format\n" if quantised else "in 16-bit\n"),
     ]
     if not job.sweep:
         lines.append(textwrap.indent(short_sample(job), "  | ", lambda line: True) + "\n")

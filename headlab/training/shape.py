@@ -117,11 +117,13 @@ def head_config(settings: Settings, config: ModelConfig | None = None) -> str:
     defaults = option_defaults(kind)
     spelled |= {f"attn.{k}": v for k, v in options_of(settings).items() if v != defaults[k]}
     name = layout_name(kind, spelled)
-    # The settings cannot tell which heads were pruned, or a pattern that came with init=.
+    # The settings cannot tell which heads were pruned, or the pattern and bits of an init=.
     if config and (pruned := sum(config.heads - sum(sizes) for sizes in config.groups or ())):
         name += f"-pruned{pruned}-{digest(config.groups)}"
     if config and config.pattern != model_config(settings, config.vocab_size).pattern:
         name += f"-pattern{digest([asdict(spec) for spec in config.pattern])}"
+    if config and config.cache_bits:
+        name += f"-bits{digest(config.cache_bits)}"
     return name
 
 

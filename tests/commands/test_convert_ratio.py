@@ -7,10 +7,11 @@ import torch
 from headlab import api, checkpoint
 from headlab.commands import convert, export, plan
 from headlab.compress import compressor, report, search
+from headlab.compress.bits import with_cache_bits
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.evaluation import mean_loss
-from headlab.model import cache_bytes
+from headlab.model import cache_bytes, cache_bytes_per_token
 from tests.helpers import random_ids, random_model, run_main
 
 TEXT = "".join(f"{n} squared is {n * n}. " for n in range(400))
@@ -67,11 +68,38 @@ def test_a_latent_is_an_ordinary_model(run, monkeypatch, capsys):
     assert mean_loss(trained, ids, 32) < mean_loss(model, ids, 32)
 
 
-def test_a_converted_model_can_be_converted_again(run):
+def test_a_converted_model_can_be_converted_again(run, monkeypatch):
+    notes = []
+    monkeypatch.setattr(convert, "note", notes.append)
     first = run("--ratio 2 --using bits --curve 2 --json")
     second = run("--ratio 4 --using bits --curve 4 --json --ckpt new --out again")
     assert second["loss_before"] == first["loss_before"]
     assert second["kv_bytes_per_token_before"] == 512 >= 4 * second["kv_bytes_per_token_after"]
+    assert sum("is replaced" in note and "512 B" in note for note in notes) == 1
+
+
+@pytest.mark.parametrize("ratio", [1.2, 1.7, 2.1, 3.3, 4])
+def test_a_window_mix_meets_the_ratio_at_every_context(ratio):
+    model = random_model("window-mix", layers=5)
+    budget = int(cache_bytes_per_token(model.config) / ratio)
+    made = compressor.spread_bits(model, budget, None)
+    for context in 1, 6, 32:
+        assert cache_bytes(made.config, context) <= cache_bytes(model.config, context) / ratio
+
+
+def test_a_layer_that_caches_nothing_has_no_bits_to_describe():
+    made = with_cache_bits(random_model("shared"), [3, 16])
+    assert search.describe(made.config).endswith(", 3 bits")
+
+
+def test_a_run_from_a_quantised_model_has_its_own_name_and_size(run, capsys):
+    made = with_cache_bits(random_model("mha"), 4)
+    checkpoint.save("bits/last.ckpt", made, Tokenizer.for_bytes())
+    settings = "init=bits data.path=text.txt train.steps=2 train.batch_size=4 wandb.mode=disabled"
+    summary = api.train([*settings.split(), "out=trained"])
+    assert "-bits" in summary["head_config"]
+    assert summary["kv_bytes_per_token"] == made.new_cache(1, 1).nbytes
+    assert "in its quantised format" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("count", [2, 5, 10, 11])

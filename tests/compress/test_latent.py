@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from headlab.compress import bits, formats
-from headlab.compress.compressor import Compressor, smallest, token_bytes
+from headlab.compress.compressor import Compressor, smallest
 from headlab.compress.formats import Format, allocate
 from headlab.compress.rounding import noise
 from headlab.heads import remove_heads
+from headlab.model import cache_bytes_per_token
 from tests.helpers import IMPORTED, random_ids, random_model
 
 WINDOWS, UNSEEN = random_ids(8, 33), random_ids(4, 32, seed=1)
@@ -70,7 +71,8 @@ def test_each_method_keeps_to_its_budget_and_gains_from_a_larger_one(block):
     assert len(limits) == 5
     for method, least in limits.items():
         tight, roomy = (compressor.make(method, budget) for budget in (least, 300))
-        assert token_bytes(tight.config) == least and token_bytes(roomy.config) <= 300
+        assert cache_bytes_per_token(tight.config) == least
+        assert cache_bytes_per_token(roomy.config) <= 300
         assert error(roomy, model) < error(tight, model)
 
 
@@ -84,8 +86,8 @@ def test_each_method_keeps_to_its_budget_and_gains_from_a_larger_one(block):
 )
 def test_only_the_methods_that_apply_are_offered(model, methods):
     assert list(smallest(model.config, EVERYTHING)) == methods
-    budget = token_bytes(model.config) // 2
-    assert token_bytes(Compressor(model, WINDOWS).make("bits", budget).config) <= budget
+    budget = cache_bytes_per_token(model.config) // 2
+    assert cache_bytes_per_token(Compressor(model, WINDOWS).make("bits", budget).config) <= budget
 
 
 def test_the_formats_fitted_from_the_samples_are_those_of_a_pass_of_their_own():
