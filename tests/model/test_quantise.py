@@ -167,5 +167,5 @@ def test_other_bits_are_refused(bits):
 
 
 def test_a_latent_takes_one_number():
-    with pytest.raises(ModelError, match="give one number"):
+    with pytest.raises(ModelError, match="give --cache-bits one number"):
         with_cache_bits(random_model("mla"), (4, 3))
