@@ -1,6 +1,7 @@
 """Parameters, FLOPs and KV cache size of a model, beside what MHA, GQA, MQA and MLA would need."""
 
 import argparse
+from dataclasses import replace
 
 from headlab.commands.common import make_parser, positive_int, print_json
 from headlab.errors import UserError, terminal
@@ -98,6 +99,10 @@ def main(argv: list[str] | None = None) -> None:
         raise UserError(f"--cache-bits must be among {CACHE_BITS}, or {UNQUANTISED} for none")
     model = sources.read_shape(args.model) if args.model else None
     shape = sources.changed(model, flags) if model else sources.from_flags(**flags)
+    if model and model.quantised and not bits[0]:
+        kept = "This model's cache is quantised, and the other rows have the same bits."
+        note = kept if shape.quantised else "The bits saved with the model do not carry over."
+        shape = replace(shape, notes=(*shape.notes, note))
     context = args.context or shape.context or CONTEXT
     load = planner.Load(context, args.batch, args.dtype, args.memory)
     found = planner.plan(shape.with_bits(bits[0]) if bits[0] else shape, load)
@@ -108,7 +113,7 @@ def main(argv: list[str] | None = None) -> None:
         target = Target(sources.size_of(shape, context), room, args.batch, args.dtype)
         found |= budget.fit(target, bits, args.window, args.cache_budget)
         text += f"\n\n{budget.as_text(found, args.cache_budget)}"
-        if not bits[0] and any(layer.cost.bits for layer in shape.layers):
+        if shape.quantised and not bits[0]:
             text += "\nUnlike this model, those layouts are not quantised. Add --cache-bits."
     if args.json:
         print_json(found)

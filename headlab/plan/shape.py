@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from headlab.model import UNQUANTISED, Attention, Bits, Cost, default_kv_heads, default_latent_sizes
 
 KINDS = ("mha", "gqa", "mqa", "mla")
-SAVED_BITS = "This model's cache is quantised, and the other rows have the same bits."
 
 
 @dataclass(frozen=True)
@@ -112,6 +111,10 @@ class Shape:
         return "+".join([*dict.fromkeys(layer.kind for layer in self.layers), *shared])
 
     @property
+    def quantised(self) -> bool:
+        return any(layer.cost.bits for layer in self.layers)
+
+    @property
     def params(self) -> int | None:
         attention = sum(layer.weights + layer.vectors for layer in self.layers)
         return self.non_attention.params + attention if self.non_attention else None
@@ -129,8 +132,7 @@ class Shape:
         packed = None if bits == UNQUANTISED else bits
         layers = tuple(layer.with_bits(packed) for layer in self.layers)
         note = f"The cache is at {bits} bits, with a 16-bit scale for each 32 elements."
-        kept = tuple(each for each in self.notes if each != SAVED_BITS)
-        return replace(self, layers=layers, notes=kept + (note,) * bool(packed))
+        return replace(self, layers=layers, notes=self.notes + (note,) * bool(packed))
 
     def as_kind(self, kind: str) -> "Shape | None":
         """The same query heads and MLP under another kind of attention. None if there is none."""

@@ -16,7 +16,6 @@ from headlab.target import Size
 from .configs import from_config
 from .shape import (
     KINDS,
-    SAVED_BITS,
     Layer,
     Parameters,
     Shape,
@@ -54,7 +53,7 @@ def from_model(config: ModelConfig) -> Shape:
         count_parameters(config) - sum(layer.weights + layer.vectors for layer in layers),
         (forward_flops(config, 1) - sum(2 * a.weights + a.cost.flops(1) for a in layers)) // 2,
     )
-    notes = (*layout_notes(layers, config.layers), *[SAVED_BITS] * bool(config.cache_bits))
+    notes = tuple(layout_notes(layers, config.layers))
     return Shape(tuple(layers), config.width, config.bias, config.context, non_attention, notes)
 
 
@@ -136,8 +135,6 @@ def changed_notes(shape: Shape, layers: tuple[Layer, ...]) -> tuple[str, ...]:
         kept.append("The model's layers differ. The flags make them all alike.")
     elif lost := {a.kind for a in shape.layers} - {a.kind for a in layers} - set(KINDS):
         kept.append(f"The flags replace the model's {', '.join(sorted(lost))} layers.")
-    if SAVED_BITS in kept and not any(a.cost.bits for a in layers):
-        kept[kept.index(SAVED_BITS)] = "The bits saved with the model do not carry over."
     return (*kept, *layout_notes(layers, len(layers)))
 
 
