@@ -5,7 +5,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from headlab.layouts import layout_name
-from headlab.model import UNQUANTISED, Cost, ModelConfig, skeleton, with_attention
+from headlab.model import UNQUANTISED, Cost, ModelConfig, layer_costs, with_attention
 
 Layout = dict[str, Any]  # `attn.kind`, `kv_heads` and `attn.*`, as they are typed
 CLASSES = {"mha": "grouped", "gqa": "grouped", "mqa": "grouped"}
@@ -41,7 +41,7 @@ class Size:
         else:
             config = ModelConfig(1, **shape, kv_heads=layout["kv_heads"])
             config = with_attention(config, CLASSES.get(kind, kind), **options)
-        return [attention.cost() for attention in skeleton(config).attentions]
+        return layer_costs(config)
 
     def carry(self, layout: Layout, to: "Size") -> Layout:
         """The layout of the same ratios: KV heads to heads, window to context, latent to width."""

@@ -37,6 +37,7 @@ from .cost import (
     cache_elements_per_token,
     count_parameters,
     forward_flops,
+    layer_costs,
     match_mha_parameters,
     skeleton as skeleton,
 )
@@ -80,6 +81,7 @@ __all__ = [
     "divisors",
     "forward_flops",
     "keep_freed_memory",
+    "layer_costs",
     "match_mha_parameters",
     "with_attention",
 ]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from .attention import Cost
 from .config import ModelConfig, ModelError
 from .gpt import GPT
 
@@ -17,20 +18,23 @@ def count_parameters(config: ModelConfig) -> int:
     return sum(parameter.numel() for parameter in skeleton(config).parameters())
 
 
+def layer_costs(config: ModelConfig) -> list[Cost]:
+    return [attention.cost() for attention in skeleton(config).attentions]
+
+
 def cache_elements_per_token(config: ModelConfig) -> int:
     """Over all layers, until a window fills. `cache_bytes` counts windows and fixed states."""
-    return sum(attention.cost().per_token for attention in skeleton(config).attentions)
+    return sum(cost.per_token for cost in layer_costs(config))
 
 
 def cache_bytes_per_token(config: ModelConfig) -> int:
     """The bytes of those elements in a 16-bit model, with the scales of a quantised cache."""
-    costs = (attention.cost() for attention in skeleton(config).attentions)
-    return sum(cost.packed(cost.per_token, 2) for cost in costs)
+    return sum(cost.packed(cost.per_token, 2) for cost in layer_costs(config))
 
 
 def cache_bytes(config: ModelConfig, context: int, itemsize: int = 2) -> int:
     """All that one row holds after `context` tokens, by default in a 16-bit model."""
-    return sum(layer.cost().nbytes(context, itemsize) for layer in skeleton(config).attentions)
+    return sum(cost.nbytes(context, itemsize) for cost in layer_costs(config))
 
 
 def forward_flops(config: ModelConfig, tokens: int) -> int:

@@ -12,12 +12,11 @@ from headlab.model import (
     CACHE_BITS,
     GPT,
     UNQUANTISED,
-    Cost,
     LayerSpec,
     ModelConfig,
     cache_bytes_per_token,
     divisors,
-    skeleton,
+    layer_costs,
 )
 
 from . import bits, formats, rounding
@@ -31,10 +30,6 @@ from .statistics import Sample, observe
 METHODS = ("heads", "heads+bits", "latent", "bits", "latent+bits")
 SAFE_BITS = 4  # with fewer KV heads, the cut is the mildest that needs no fewer bits than this
 REFIT_STRIDE = 4
-
-
-def costs(config: ModelConfig) -> list[Cost]:
-    return [attention.cost() for attention in skeleton(config).attentions]
 
 
 def is_plain(config: ModelConfig) -> bool:
@@ -52,7 +47,7 @@ def fewer_heads(config: ModelConfig) -> list[int]:
 
 def smallest(config: ModelConfig, using: Collection[str]) -> dict[str, int]:
     """The methods that apply and are made of `using`, with the fewest bytes that each can reach."""
-    layers, least = costs(config), min(CACHE_BITS)
+    layers, least = layer_costs(config), min(CACHE_BITS)
     sizes = {"bits": sum(formats.token_bytes(cost, least) for cost in layers)}
     if fewer_heads(config):
         sizes["heads"] = cache_bytes_per_token(replace(config, kv_heads=1))
@@ -70,7 +65,7 @@ class Compressor:
         """`model` is not quantised. Unless `thorough`, merged heads are refitted on less text."""
         self.model, self.config, self.windows = model, model.config, windows
         self.refit_windows = windows if thorough else windows[::REFIT_STRIDE]
-        self.costs = costs(model.config)
+        self.costs = layer_costs(model.config)
 
     @torch.no_grad()
     def make(self, method: str, budget: int) -> GPT:
@@ -154,7 +149,7 @@ class Compressor:
 
 def spread_bits(model: GPT, budget: int, calibration: bits.Calibration | None) -> GPT:
     """With no prices to go by, each cached element counts the same."""
-    layers = costs(model.config)
+    layers = layer_costs(model.config)
     menus = [
         formats.worthwhile([formats.unchanged(cost), *formats.quantised(cost, [cost.per_token])])
         for cost in layers

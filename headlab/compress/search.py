@@ -11,10 +11,10 @@ from torch import Tensor
 
 from headlab.errors import UserError
 from headlab.evaluation import mean_loss
-from headlab.model import GPT, ModelConfig, cache_bytes_per_token
+from headlab.model import GPT, ModelConfig, cache_bytes_per_token, layer_costs
 from headlab.speed import time_generation
 
-from .compressor import Compressor, costs, smallest
+from .compressor import Compressor, smallest
 from .statistics import NOT_FINITE
 
 SPARE = 0.25  # windows to choose on, for each one to calibrate on
@@ -62,7 +62,7 @@ def describe(config: ModelConfig) -> str:
     specs = [config.spec(layer) for layer in range(config.layers)]
     ranks = [spec.options["rank"] for spec in specs if "rank" in spec.options]
     heads = [len(config.group_sizes(n)) for n, spec in enumerate(specs) if spec.kind == "grouped"]
-    chosen = [cost.bits or 16 for cost in costs(config) if cost.per_token]
+    chosen = [cost.bits or 16 for cost in layer_costs(config) if cost.per_token]
     bits = [each for both in chosen for each in (both if isinstance(both, tuple) else (both,))]
     parts = [f"{spread(heads)} KV head{'s' * (max(heads) > 1)}"] if heads else []
     if ranks:
