@@ -8,7 +8,7 @@ python train.py study=kv
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from headlab.training.launch import launch, quick_imports
+from headlab.launch.main import launch, quick_imports
 
 if TYPE_CHECKING:
     from headlab.training.job import Job

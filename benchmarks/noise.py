@@ -20,8 +20,8 @@ from lightning.pytorch import Callback
 from torch.optim.swa_utils import AveragedModel
 
 from headlab import api
-from headlab.evaluation import mean_loss
-from headlab.tables import Table, format_table
+from headlab.tools.evaluation import mean_loss
+from headlab.tools.tables import Table, format_table
 
 COMMON = "match=params wandb.mode=disabled train.eval_every=9999 train.save_every=9999"
 MICRO = "model=micro train.steps=300"

@@ -22,9 +22,9 @@ from headlab import checkpoint
 from headlab.commands.common import positive_int
 from headlab.data import DataConfig, prepare, train_batch
 from headlab.errors import terminal
-from headlab.evaluation import mean_loss
 from headlab.files import write_text
 from headlab.heads.regroup import convert
+from headlab.tools.evaluation import mean_loss
 
 TRAIN = Path(__file__).parent.parent / "train.py"
 METHODS = ("random", "first", "mean", "calibrated")

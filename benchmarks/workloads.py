@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 
-from headlab import checkpoint, native, speed
+from headlab import checkpoint, native
 from headlab.model import GPT, ModelConfig, forward_flops, keep_freed_memory
+from headlab.tools import speed
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 DECODE_CASES = ["16x1", "896x1", "896x8"]  # prompt tokens x batch
@@ -174,10 +175,10 @@ def prefill_memory(length: str) -> Figures:
 def bare_loop(folder: str) -> Figures:
     """The steps and validations of the run in `folder`, with no Lightning, logging or saving."""
     from headlab.data import prepare, train_batch
-    from headlab.evaluation import mean_loss
     from headlab.run_folder import RunFolder
-    from headlab.schedule import learning_rate
+    from headlab.tools.evaluation import mean_loss
     from headlab.training.optimizer import MuonAdamW
+    from headlab.training.schedule import learning_rate
     from headlab.training.settings import from_flat
     from headlab.training.shape import model_config
 

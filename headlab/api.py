@@ -21,7 +21,7 @@ def train(
     Returns what summary.json holds, and the run's folder as `out`. A mistake raises a ValueError.
     """
     from headlab import train as script
-    from headlab.training.compose import Command, hydra_session, plan_jobs
+    from headlab.launch.compose import Command, hydra_session, plan_jobs
 
     if isinstance(overrides, str):
         raise UserError(f"give the settings as a list, such as {overrides.split()}")

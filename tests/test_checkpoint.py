@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from headlab import checkpoint
-from headlab.compress.bits import with_cache_bits
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.model import Generation, Sampling
+from headlab.tools.compress.bits import with_cache_bits
 from tests.helpers import ALL_KINDS, ROOT, python, random_ids, random_model
 
 

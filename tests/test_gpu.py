@@ -10,13 +10,14 @@ import torch
 from torch.testing import assert_close
 
 from benchmarks.gpu.checks import UNFUSED, kernels_by_phase, sdpa_kernels
-from headlab import checkpoint, speed
+from headlab import checkpoint
 from headlab.commands import convert, evaluate, heads, prune
 from headlab.data import Tokenizer
 from headlab.devices import DTYPES, cuda_cards, has_bf16
 from headlab.model import Generation, Sampling
 from headlab.model.step import StaticStep
-from headlab.studies import throughput
+from headlab.tools import speed
+from headlab.tools.studies import throughput
 from tests.helpers import ALL_KINDS, KINDS, random_ids, random_model, run_main
 from tests.training.support import SMALL, column, summary, train, write_text
 

@@ -74,7 +74,10 @@ def test_imports_run_one_way():
         ({"model/gpt.py": "def f():\n  import wandb"}, "model.gpt imports wandb"),
         ({"headlab/studies/c.py": "import headlab.train"}, "studies.c imports headlab.train"),
         ({"train.py": "from model import GPT"}, "train imports model"),
-        ({"headlab/plan/b.py": "def f():\n  from .a import x"}, "headlab.plan.a, headlab.plan.b"),
+        (
+            {"headlab/plan/b.py": "def f():\n  from .a import x"},
+            "headlab.tools.plan.a, headlab.plan.b",
+        ),
         ({"model/gpt.py": "from . import GPT"}, "circle: headlab.model, headlab.model.gpt"),
     ],
 )

@@ -11,13 +11,13 @@ import torch
 from hypothesis import given, strategies as st
 
 from headlab import native
-from headlab.compress.bits import codecs, with_cache_bits
 from headlab.errors import UserError
 from headlab.model import Generation, LayerSpec, Sampling
 from headlab.model.config import CACHE_BITS
 from headlab.model.quantise import Codec
 from headlab.native import copies
 from headlab.native.step import Step
+from headlab.tools.compress.bits import codecs, with_cache_bits
 from tests.helpers import KINDS, LAYOUTS, needs_gcc, python, random_ids, random_model
 from tests.test_native import STARTS, any_model, assert_exact, decode
 

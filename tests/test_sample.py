@@ -18,7 +18,7 @@ LETTERS = Tokenizer.from_dict(
 @pytest.fixture(autouse=True)
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("headlab.speed.LIMIT_SECONDS", 0)
+    monkeypatch.setattr("headlab.tools.speed.LIMIT_SECONDS", 0)
     checkpoint.save("runs/new/last.ckpt", random_model(vocab_size=LETTERS.vocab_size), LETTERS)
 
 

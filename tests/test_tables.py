@@ -1,4 +1,4 @@
-from headlab.tables import format_table
+from headlab.tools.tables import format_table
 
 
 def test_words_align_left_and_figures_right():

@@ -16,7 +16,7 @@ from typing import Any
 from headlab.commands.common import positive_int
 from headlab.errors import UserError, terminal
 from headlab.files import write_text
-from headlab.tables import format_table
+from headlab.tools.tables import format_table
 
 ROOT = Path(__file__).parents[2]
 TITLES = {

@@ -12,9 +12,9 @@ from xml.etree import ElementTree
 
 import torch
 
-from headlab import speed
 from headlab.devices import DTYPES, has_bf16, memory_bytes, peak_flops
 from headlab.model import GPT, Generation, ModelConfig, Sampling
+from headlab.tools import speed
 
 from .support import ROOT, TINY_RUN, Figure, Figures, Setup, missing, run_script
 

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from benchmarks.workloads import time_transformers, transformers_model
-from headlab import checkpoint, speed
+from headlab import checkpoint
 from headlab.data import Tokenizer
 from headlab.model import GPT, ModelConfig, count_parameters
+from headlab.tools import speed
 
 from .support import TARGET, TINY_RUN, Figure, Figures, Setup, missing
 

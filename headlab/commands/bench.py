@@ -1,6 +1,10 @@
 """Time a model's prefill and decoding, and set them against what this machine can do."""
 
-from headlab.commands.common import (
+from headlab.errors import UserError, terminal
+from headlab.tools.tables import format_table
+from headlab.wording import size
+
+from .common import (
     add_cache_bits_argument,
     add_device_arguments,
     add_model_argument,
@@ -11,9 +15,6 @@ from headlab.commands.common import (
     print_json,
     ready_model,
 )
-from headlab.errors import UserError, terminal
-from headlab.tables import format_table
-from headlab.wording import size
 
 MOST_ROWS, MOST_STEPS, MOST_REPEATS = 2**14, 2**16, 1000
 
@@ -31,7 +32,8 @@ def main() -> None:
     add("--compile", action="store_true", help="fuse the decoding step with torch.compile")
     args = parser.parse_args()
 
-    from headlab import checkpoint, native, speed
+    from headlab import checkpoint, native
+    from headlab.tools import speed
 
     model = ready_model(checkpoint.load(chosen_model(args.ckpt))[0], args)
     limit = model.config.context

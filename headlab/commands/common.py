@@ -68,8 +68,8 @@ def cache_bits(text: str) -> "Bits":
 
 def ready_model(model: "GPT", args: argparse.Namespace) -> "GPT":
     """As --cache-bits, --device and --dtype say."""
-    from headlab.compress.bits import with_cache_bits
     from headlab.devices import to_device
+    from headlab.tools.compress.bits import with_cache_bits
 
     if args.cache_bits:
         model = with_cache_bits(model, args.cache_bits)

@@ -7,10 +7,11 @@ import time
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from headlab.commands.common import make_parser, print_json
 from headlab.errors import terminal
-from headlab.study_plan import MARGIN
+from headlab.tools.study_plan import MARGIN
 from headlab.wording import short_path
+
+from .common import make_parser, print_json
 
 
 def nats(text: str) -> float:
@@ -47,7 +48,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 def open_runs(folder: Path, seeds: int) -> set[Path]:
     """For a study that has trained so many seeds: the runs of the groups that need more."""
-    from headlab.studies import comparison, runs
+    from headlab.tools.studies import comparison, runs
 
     seen = [run for run in runs.find_runs([folder]) if run.config and run.seed < seeds]
     result = comparison.compare(seen, None, None)
@@ -62,7 +63,7 @@ def open_runs(folder: Path, seeds: int) -> set[Path]:
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
 
-    from headlab.studies import charts, comparison, report, reruns, runs, tables
+    from headlab.tools.studies import charts, comparison, report, reruns, runs, tables
 
     folders = [Path(folder).expanduser() for folder in args.folders]
     result = comparison.compare(runs.find_runs(folders), args.baseline, args.margin)
@@ -75,7 +76,7 @@ def main(argv: list[str] | None = None) -> None:
     report.claim(out)
 
     if not args.no_measure:
-        from headlab.studies.measure import measure
+        from headlab.tools.studies.measure import measure
 
         measure(result)
     flags = ["--baseline", args.baseline] if args.baseline else []
@@ -90,7 +91,7 @@ def main(argv: list[str] | None = None) -> None:
     else:
         print(f"{tables.as_text(result, commands)}\n\nReport: {short_path(page)}", flush=True)
     if args.wandb:
-        from headlab.studies.publish import log_to_wandb
+        from headlab.tools.studies.publish import log_to_wandb
 
         with redirect_stdout(sys.stderr):  # stdout may be JSON
             print(log_to_wandb(result, pictures, page, title))

@@ -5,12 +5,13 @@ import math
 from pathlib import Path
 from typing import Any
 
-from headlab.commands import common
-from headlab.commands.common import note, positive_int
-from headlab.commands.texts import MAX_TOKENS, add_text_arguments, load_texts
 from headlab.errors import UserError, terminal
-from headlab.tables import format_table
+from headlab.tools.tables import format_table
 from headlab.wording import command_line, size
+
+from . import common
+from .common import note, positive_int
+from .texts import MAX_TOKENS, add_text_arguments, load_texts
 
 TOOLS = ("heads", "latent", "bits")
 RATIO_TOKENS = 8192
@@ -92,10 +93,10 @@ def to_ratio(args: argparse.Namespace, name: str, out: Path) -> tuple[dict[str, 
         raise UserError("--ratio needs --text PATH: some text like the model's data")
 
     from headlab import checkpoint
-    from headlab.compress import report, search
-    from headlab.compress.bits import with_cache_bits
     from headlab.devices import to_device
     from headlab.model import cache_bytes_per_token, keep_freed_memory
+    from headlab.tools.compress import report, search
+    from headlab.tools.compress.bits import with_cache_bits
 
     keep_freed_memory()
     model, tokenizer = checkpoint.load(name)
@@ -125,10 +126,10 @@ def to_ratio(args: argparse.Namespace, name: str, out: Path) -> tuple[dict[str, 
 
 def to_kv_heads(args: argparse.Namespace, name: str, out: Path) -> tuple[dict[str, Any], str]:
     from headlab import checkpoint
-    from headlab.compress.regroup.methods import convert, converted_config
     from headlab.devices import to_device
-    from headlab.evaluation import mean_loss
+    from headlab.heads.regroup.methods import convert, converted_config
     from headlab.model import cache_elements_per_token
+    from headlab.tools.evaluation import mean_loss
 
     model, tokenizer = checkpoint.load(name)
     config = converted_config(model.config, args.kv_heads)

@@ -4,7 +4,10 @@ import math
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from headlab.commands.common import (
+from headlab.errors import UserError, terminal
+from headlab.tools.tables import format_table
+
+from .common import (
     add_cache_bits_argument,
     add_device_arguments,
     add_model_argument,
@@ -15,8 +18,6 @@ from headlab.commands.common import (
     print_json,
     ready_model,
 )
-from headlab.errors import UserError, terminal
-from headlab.tables import format_table
 
 if TYPE_CHECKING:
     from headlab.data import Tokenizer
@@ -82,7 +83,7 @@ def totals(
     from tqdm import tqdm
 
     from headlab.data import iter_tokens
-    from headlab.evaluation import mean_loss, stretches
+    from headlab.tools.evaluation import mean_loss, stretches
 
     nats, tokens, size = 0.0, 0, 0
     bar = tqdm(total=limit, unit="token", delay=2, leave=False, disable=None)

@@ -3,9 +3,10 @@
 import shlex
 from pathlib import Path
 
-from headlab.commands.common import add_model_argument, chosen_model, make_parser, note, print_json
 from headlab.errors import UserError, terminal
 from headlab.wording import size
+
+from .common import add_model_argument, chosen_model, make_parser, note, print_json
 
 
 def main() -> None:

@@ -8,10 +8,11 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from headlab.commands import common
-from headlab.commands.common import note, positive_int
 from headlab.errors import UserError, terminal
 from headlab.files import write_text
+
+from . import common
+from .common import note, positive_int
 
 if TYPE_CHECKING:
     from headlab.data import Tokenizer

@@ -3,10 +3,11 @@
 import argparse
 from dataclasses import replace
 
-from headlab.commands.common import make_parser, positive_int, print_json
 from headlab.errors import UserError, terminal
-from headlab.plan.limits import check_limit
+from headlab.tools.plan.limits import check_limit
 from headlab.wording import parse_size
+
+from .common import make_parser, positive_int, print_json
 
 CONTEXT = 4096  # where the model gives none
 FLAGS = {
@@ -92,8 +93,8 @@ def main(argv: list[str] | None = None) -> None:
         check_limit(flag, getattr(args, name) or 0, name.rpartition("_")[2])
 
     from headlab.model import CACHE_BITS, UNQUANTISED
-    from headlab.plan import budget, planner, sources
-    from headlab.target import Target
+    from headlab.tools.plan import budget, planner, sources
+    from headlab.tools.target import Target
 
     if not set(bits) <= {None, *CACHE_BITS, UNQUANTISED}:
         raise UserError(f"--cache-bits must be among {CACHE_BITS}, or {UNQUANTISED} for none")

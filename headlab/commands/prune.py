@@ -10,12 +10,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from headlab.commands import common
-from headlab.commands.common import note, positive_int
-from headlab.commands.texts import Texts, add_text_arguments, load_texts
 from headlab.errors import UserError, terminal
 from headlab.files import write_text
 from headlab.wording import command_line
+
+from . import common
+from .common import note, positive_int
+from .texts import Texts, add_text_arguments, load_texts
 
 if TYPE_CHECKING:
     from headlab.data import Tokenizer

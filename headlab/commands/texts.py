@@ -10,8 +10,9 @@ from contextlib import redirect_stderr
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
-from headlab.commands.common import note, positive_int
 from headlab.errors import UserError
+
+from .common import note, positive_int
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from headlab.files import atomic_write
-from headlab.tables import format_table
+from headlab.tools.tables import format_table
 from headlab.wording import size
 
 

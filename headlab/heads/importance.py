@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headlab.known_kinds import require_known
 from headlab.model import GPT
+from headlab.tools.known_kinds import require_known
 
 from .probes import frozen, gated, heads_per_layer
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-from headlab.tables import format_table
+from headlab.tools.tables import format_table
 
 from .survey import NO_ROLE, SCORES
 from .syntax import ENOUGH_ARCS, MARGIN

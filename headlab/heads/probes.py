@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from headlab.errors import UserError
-from headlab.known_kinds import require_known
 from headlab.model import GPT
+from headlab.tools.known_kinds import require_known
 
 Head = tuple[int, int]  # layer, head
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from headlab.errors import UserError
-from headlab.evaluation import mean_loss
 from headlab.model import GPT, cache_elements_per_token, count_parameters
+from headlab.tools.evaluation import mean_loss
 
 from .importance import sensitivity, within_layers
 from .probes import Head, head_names

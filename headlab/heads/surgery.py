@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from headlab.errors import UserError
-from headlab.known_kinds import require_known
 from headlab.model import GPT, ModelConfig
+from headlab.tools.known_kinds import require_known
 
 from .probes import Head, head_names
 

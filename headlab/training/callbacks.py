@@ -15,11 +15,11 @@ from headlab import checkpoint
 from headlab.data import Corpus
 from headlab.devices import peak_flops
 from headlab.errors import UserError
+from headlab.launch.ranks import stop_signals
 from headlab.model import forward_flops
 
 from .job import Job
 from .module import LanguageModel
-from .ranks import stop_signals
 
 WARM_UP_STEPS = 2  # of each process: compilation, kernel choice and first allocations
 

@@ -106,7 +106,7 @@ def plan_job(request: Request) -> Job:
     if typed_momentum and settings.optimizer.kind != "muon":
         raise UserError("optimizer.momentum is Muon's. Add optimizer=muon, or set optimizer.betas")
     if settings.wandb.mode == "online":
-        from headlab.tracking import require_login
+        from .tracking import require_login
 
         require_login()
     config, hardware = planned_config(settings), Hardware("cpu", 1, 1, "32-true", 1)

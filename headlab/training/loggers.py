@@ -14,7 +14,7 @@ from tqdm import tqdm
 from headlab.data import Corpus
 from headlab.model import GPT, Generation, Sampling
 from headlab.run_folder import RunFolder
-from headlab.speed import eager_step
+from headlab.tools.speed import eager_step
 
 from .callbacks import StepCallback, Throughput, is_logged
 from .module import LanguageModel
@@ -71,7 +71,7 @@ class WandbRun(Logger):
     def start(self, name: str, job_type: str, config: Mapping[str, Any]) -> None:
         if self.settings.mode == "disabled":
             return
-        from headlab import tracking
+        from . import tracking
 
         options: dict[str, Any] = vars(self.settings) | {"name": self.settings.name or name}
         options["job_type"] = job_type

@@ -15,10 +15,10 @@ from torch.utils.checkpoint import checkpoint
 from headlab.data import Corpus
 from headlab.errors import UserError
 from headlab.model import GPT
-from headlab.schedule import learning_rate
 
 from .job import Job
 from .optimizer import MuonAdamW, full_tensor, shard_like
+from .schedule import learning_rate
 
 MOST_OVERFLOWS = 30  # each halves fp16's loss scale, so after these the scale is not the cause
 

@@ -12,6 +12,7 @@ import torch
 
 from headlab import checkpoint
 from headlab.errors import UserError
+from headlab.launch.ranks import exit_by
 from headlab.model import (
     Generation,
     Sampling,
@@ -28,7 +29,6 @@ from .hardware import is_first_rank
 from .job import Job
 from .loggers import MetricsFile, WandbRun
 from .module import LanguageModel
-from .ranks import exit_by
 from .shape import head_config
 from .start import Start
 

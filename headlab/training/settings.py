@@ -6,7 +6,7 @@ from typing import Any
 
 from headlab.data import DataConfig, TokenizerConfig
 from headlab.errors import UserError
-from headlab.study_plan import MARGIN, TARGET_KEYS
+from headlab.tools.study_plan import MARGIN, TARGET_KEYS
 
 Flat = dict[str, Any]  # settings with dotted keys, as they are typed
 

@@ -9,7 +9,7 @@ from headlab import checkpoint
 from headlab.commands.compare import main
 from headlab.data import DataConfig, TokenizerConfig, prepare
 from headlab.errors import UserError
-from headlab.studies import charts, throughput
+from headlab.tools.studies import charts, throughput
 from tests.helpers import ROOT, python, random_model, wandb_records
 from tests.studies.folders import write_group, write_run
 

@@ -9,7 +9,7 @@ from headlab.commands import convert
 from headlab.commands.texts import add_text_arguments, load_texts
 from headlab.data import Tokenizer
 from headlab.errors import UserError
-from headlab.evaluation import mean_loss
+from headlab.tools.evaluation import mean_loss
 from tests.helpers import python, random_model, run_main
 
 TEXT = "".join(f"{n} squared is {n * n}. " for n in range(400))

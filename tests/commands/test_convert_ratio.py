@@ -6,12 +6,12 @@ import torch
 
 from headlab import api, checkpoint
 from headlab.commands import convert, export, plan
-from headlab.compress import compressor, report, search
-from headlab.compress.bits import with_cache_bits
 from headlab.data import Tokenizer
 from headlab.errors import UserError
-from headlab.evaluation import mean_loss
 from headlab.model import cache_bytes, cache_bytes_per_token
+from headlab.tools.compress import compressor, report, search
+from headlab.tools.compress.bits import with_cache_bits
+from headlab.tools.evaluation import mean_loss
 from tests.helpers import random_ids, random_model, run_main
 
 TEXT = "".join(f"{n} squared is {n * n}. " for n in range(400))

@@ -7,13 +7,13 @@ from hypothesis import given, settings, strategies as st
 
 from headlab import checkpoint
 from headlab.commands.plan import main
-from headlab.compress.bits import with_cache_bits
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.model import count_parameters, forward_flops, skeleton
-from headlab.plan.configs import from_config
-from headlab.plan.verification import CACHE_KEYS
 from headlab.pretrained.configs import import_config
+from headlab.tools.compress.bits import with_cache_bits
+from headlab.tools.plan.configs import from_config
+from headlab.tools.plan.verification import CACHE_KEYS
 from tests.helpers import ALL_KINDS, KINDS, random_model
 from tests.pretrained.support import layout_model
 from tests.training.support import SMALL as TINY_RUN, summary, train, write_text

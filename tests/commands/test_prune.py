@@ -7,8 +7,8 @@ from headlab import checkpoint
 from headlab.commands import prune
 from headlab.data import Tokenizer
 from headlab.errors import UserError
-from headlab.evaluation import mean_loss
 from headlab.heads import head_names, remove_heads
+from headlab.tools.evaluation import mean_loss
 from tests.helpers import ROOT, python, random_model, run_main
 
 TEXT = "".join(f"{n} squared is {n * n}. " for n in range(400))

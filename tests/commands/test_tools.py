@@ -13,16 +13,17 @@ from pathlib import Path
 import pytest
 import torch
 
-from headlab import checkpoint, devices, speed
+from headlab import checkpoint, devices
 from headlab.commands import bench, convert, evaluate, heads, prune, texts
-from headlab.compress.regroup.methods import METHODS
 from headlab.data import Tokenizer
 from headlab.errors import UserError
-from headlab.evaluation import mean_loss
 from headlab.heads import attention_patterns, head_importance, regroup, remove_heads
 from headlab.heads.gates import gate_order
 from headlab.heads.probes import residual_stream
 from headlab.heads.pruning import importance_order
+from headlab.heads.regroup.methods import METHODS
+from headlab.tools import speed
+from headlab.tools.evaluation import mean_loss
 from tests.helpers import ALL_KINDS, OWN_KINDS, ROOT, random_ids, random_model, run_main
 
 FIT = "--text text.txt --max-tokens 64 --eval-tokens 32 --out new"

@@ -6,12 +6,12 @@ import torch.nn.functional as F
 
 from headlab import checkpoint
 from headlab.commands import bench, evaluate, export
-from headlab.compress.bits import calibrate, with_cache_bits
 from headlab.data import Tokenizer
-from headlab.evaluation import mean_loss
 from headlab.heads.probes import attention_patterns
 from headlab.model import GroupedAttention, ModelError, Span, attend
 from headlab.model.attention import ATTENTION
+from headlab.tools.compress.bits import calibrate, with_cache_bits
+from headlab.tools.evaluation import mean_loss
 from tests.helpers import random_ids, random_model, run_main
 from tests.training.support import run_script, summary, train, write_text
 
@@ -112,7 +112,7 @@ def test_a_kind_with_its_own_state_is_declined_unless_that_is_fixed():
 def saved(tmp_path, monkeypatch):
     """Folders `plain` and `packed`."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("headlab.speed.machine_limits", lambda _: {})
+    monkeypatch.setattr("headlab.tools.speed.machine_limits", lambda _: {})
     models = {"plain": random_model(head_dim=32)}
     models["packed"] = with_cache_bits(models["plain"], (8, 3))
     for name, model in models.items():

@@ -4,12 +4,12 @@ import random
 import pytest
 import torch
 
-from headlab.compress import bits, formats
-from headlab.compress.compressor import Compressor, smallest
-from headlab.compress.formats import Format, allocate
-from headlab.compress.rounding import noise
 from headlab.heads import remove_heads
 from headlab.model import cache_bytes_per_token
+from headlab.tools.compress import bits, formats
+from headlab.tools.compress.compressor import Compressor, smallest
+from headlab.tools.compress.formats import Format, allocate
+from headlab.tools.compress.rounding import noise
 from tests.helpers import IMPORTED, random_ids, random_model
 
 WINDOWS, UNSEEN = random_ids(8, 33), random_ids(4, 32, seed=1)

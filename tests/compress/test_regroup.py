@@ -3,11 +3,11 @@ from itertools import chain, combinations
 import pytest
 import torch
 
-from headlab.compress.regroup.calibrated import embed
-from headlab.compress.regroup.merge import partition
 from headlab.errors import UserError
 from headlab.heads import remove_heads
 from headlab.heads.regroup import convert
+from headlab.heads.regroup.calibrated import embed
+from headlab.heads.regroup.merge import partition
 from headlab.model import GPT
 from tests.helpers import random_ids, random_model
 

@@ -8,10 +8,10 @@ from torch.testing import assert_close
 from headlab import checkpoint
 from headlab.data import Tokenizer
 from headlab.errors import UserError
-from headlab.evaluation import mean_loss
 from headlab.heads import head_names, remove_heads
 from headlab.heads.gates import gate_order, open_probability, sample_gates
 from headlab.heads.pruning import importance_order, measure, schedule
+from headlab.tools.evaluation import mean_loss
 from tests.helpers import KINDS, random_ids, random_model
 
 

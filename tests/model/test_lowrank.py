@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from headlab.compress.bits import with_cache_bits
 from headlab.model import GPT, Generation, LayerSpec, ModelError, Sampling, cache_bytes
+from headlab.tools.compress.bits import with_cache_bits
 from tests.helpers import IMPORTED, random_ids, small_config
 
 CENTRED = LayerSpec("lowrank", {"rank": 20, "rotary": 6, "centred": True})

@@ -5,11 +5,11 @@ from dataclasses import asdict
 import pytest
 
 from headlab.commands.plan import main
+from headlab.launch.compose import Command, hydra_session, plan_jobs, study_plan
 from headlab.model import cache_bytes
 from headlab.run_folder import flatten
-from headlab.studies.comparison import at_target
-from headlab.studies.groups import Group
-from headlab.training.compose import Command, hydra_session, plan_jobs, study_plan
+from headlab.tools.studies.comparison import at_target
+from headlab.tools.studies.groups import Group
 from headlab.training.settings import from_flat
 from headlab.training.shape import fill_heads, layout_settings, model_config
 from tests.training.support import planned

@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 
-from headlab.plan.configs import from_config
-from headlab.plan.families import FAMILIES
-from headlab.plan.fields import NESTED_DEFAULTS
-from headlab.plan.verification import GPT2, SIZES, VERIFIED
+from headlab.tools.plan.configs import from_config
+from headlab.tools.plan.families import FAMILIES
+from headlab.tools.plan.fields import NESTED_DEFAULTS
+from headlab.tools.plan.verification import GPT2, SIZES, VERIFIED
 
 pytestmark = pytest.mark.slow  # it imports some twenty of transformers' families
 

@@ -2,10 +2,10 @@ import pytest
 from gguf import GGUFReader
 
 from headlab.checkpoint import load
-from headlab.compress.bits import with_cache_bits
 from headlab.model import LayerSpec, RopeScaling
 from headlab.pretrained import export_gguf
 from headlab.pretrained.gguf_export import cache_flags
+from headlab.tools.compress.bits import with_cache_bits
 from tests.helpers import random_model
 
 from . import llama_cpp

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import yaml
 
-from headlab.studies.comparison import compare
-from headlab.studies.runs import Run, find_runs
+from headlab.tools.studies.comparison import compare
+from headlab.tools.studies.runs import Run, find_runs
 
 KV_HEADS = {"gqa": 2, "mqa": 1, "mla": None}
 

@@ -4,8 +4,8 @@ import shlex
 import pytest
 
 from headlab.errors import UserError
-from headlab.studies.comparison import compare
-from headlab.studies.reruns import commands
+from headlab.tools.studies.comparison import compare
+from headlab.tools.studies.reruns import commands
 from tests.studies.folders import compared, fake_run, write_group, write_run
 
 BASE = [3.00, 3.10, 2.90]

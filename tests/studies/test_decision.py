@@ -3,12 +3,12 @@ import math
 import numpy as np
 import pytest
 
-from headlab.studies.comparison import compare
-from headlab.studies.decision import decide, extra_training
-from headlab.studies.measure import recall_against_loss
-from headlab.studies.reruns import commands
-from headlab.studies.tables import as_json, as_text
-from headlab.study_plan import StudyPlan
+from headlab.tools.studies.comparison import compare
+from headlab.tools.studies.decision import decide, extra_training
+from headlab.tools.studies.measure import recall_against_loss
+from headlab.tools.studies.reruns import commands
+from headlab.tools.studies.tables import as_json, as_text
+from headlab.tools.study_plan import StudyPlan
 from tests.studies.folders import compared, fake_run, write_group
 
 LUCK = [0.0, 0.1, -0.1]

@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 from headlab.errors import UserError
-from headlab.studies.comparison import compare
-from headlab.study_plan import StudyPlan
+from headlab.tools.studies.comparison import compare
+from headlab.tools.study_plan import StudyPlan
 from tests.studies.folders import compared, fake_run, write_group
 
 KINDS = ("mha", "gqa", "mqa", "mla")

@@ -7,14 +7,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from headlab import speed
 from headlab.model import GPT
 from headlab.model.generate import GRAPH_TOKENS
 from headlab.model.gpt import ATTENTION
-from headlab.studies import throughput
-from headlab.studies.comparison import Row
-from headlab.studies.measure import measure_decoding
-from headlab.studies.recall import distances, recall
+from headlab.tools import speed
+from headlab.tools.studies import throughput
+from headlab.tools.studies.comparison import Row
+from headlab.tools.studies.measure import measure_decoding
+from headlab.tools.studies.recall import distances, recall
 from tests.helpers import KINDS, fake_cards, needs_gcc, random_ids, random_model
 
 VOCABULARY = 100_000

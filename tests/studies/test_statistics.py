@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from headlab.studies.comparison import compare
-from headlab.studies.statistics import Estimate, difference, seeds_needed, verdict
+from headlab.tools.studies.comparison import compare
+from headlab.tools.studies.statistics import Estimate, difference, seeds_needed, verdict
 from tests.studies.folders import fake_run
 
 KINDS = ("mha", "gqa", "mqa", "mla")

@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 import torch
 
-from headlab.training.compose import Command, hydra_session, plan_jobs
+from headlab.launch.compose import Command, hydra_session, plan_jobs
 from tests.helpers import ROOT
 
 SMALL = [

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from headlab.schedule import learning_rate
 from headlab.training.optimizer import MuonAdamW
+from headlab.training.schedule import learning_rate
 from headlab.training.settings import Optimizer
 from tests.helpers import python, random_model
 from tests.training.support import free_port

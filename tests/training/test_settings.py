@@ -9,9 +9,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given, strategies as st
 from omegaconf import OmegaConf
 
+from headlab.launch.overrides import quote
 from headlab.model import cache_elements_per_token, count_parameters
 from headlab.training.hardware import find_cluster
-from headlab.training.overrides import quote
 from headlab.training.shape import head_config, model_config
 from tests.helpers import ROOT
 from tests.training.support import planned, refusal, summary, train, write_text

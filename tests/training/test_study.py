@@ -9,8 +9,8 @@ import pytest
 
 from headlab import devices
 from headlab.commands import compare
-from headlab.studies.decision import decide
-from headlab.training import workers
+from headlab.launch import workers
+from headlab.tools.studies.decision import decide
 from tests.helpers import ROOT, python
 from tests.studies.folders import compared
 from tests.training.support import (
@@ -32,7 +32,7 @@ def unmeasured(monkeypatch):
     """The study's closing comparison, without what loads checkpoints or draws."""
     main = compare.main
     monkeypatch.setattr(compare, "main", lambda words: main([*words, "--no-measure"]))
-    monkeypatch.setattr("headlab.studies.charts.CHARTS", {})
+    monkeypatch.setattr("headlab.tools.studies.charts.CHARTS", {})
 
 
 def outcome(folder):
@@ -139,7 +139,7 @@ def test_workers_hold_a_gpu_each(tmp_path):
 import os, time
 from pathlib import Path
 from joblib import Parallel, delayed
-from headlab.training.workers import Crew, join
+from headlab.launch.workers import Crew, join
 def card(crew):
     join(crew)
     time.sleep(1)

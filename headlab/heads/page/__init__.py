@@ -10,11 +10,10 @@ from typing import Any
 import torch
 
 from headlab.data import Tokenizer
+from headlab.heads.leaders import worth_showing
+from headlab.heads.probes import attention_patterns, residual_stream
+from headlab.heads.survey import SCORES
 from headlab.model import GPT
-
-from ..leaders import worth_showing
-from ..probes import attention_patterns, residual_stream
-from ..survey import SCORES
 
 LONGEST_PROMPT = 256  # tokens; the page grows with the square
 

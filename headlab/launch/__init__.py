@@ -1,0 +1,1 @@
+"""From a command line to running jobs: Hydra, sweeps, ranks and clusters."""

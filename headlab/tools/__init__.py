@@ -1,0 +1,1 @@
+"""What stands beside training and sampling. It calls them, and they never call it."""

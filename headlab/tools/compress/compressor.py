@@ -1,0 +1,165 @@
+"""Each method's best model for a given size of cache. All share one pass over the text."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from headlab.heads.regroup.calibrated import calibrate
+from headlab.heads.regroup.methods import convert
+from headlab.heads.regroup.sensitivity import Sensitivity
+from headlab.model import (
+    CACHE_BITS,
+    GPT,
+    UNQUANTISED,
+    LayerSpec,
+    ModelConfig,
+    cache_bytes_per_token,
+    divisors,
+    layer_costs,
+)
+
+from . import bits, formats, rounding
+from .formats import Format
+from .latent import Factors
+from .statistics import Sample, observe
+
+METHODS = ("heads", "heads+bits", "latent", "bits", "latent+bits")
+SAFE_BITS = 4  # with fewer KV heads, the cut is the mildest that needs no fewer bits than this
+REFIT_STRIDE = 4
+
+
+def is_plain(config: ModelConfig) -> bool:
+    """Whether each layer is MHA or GQA with no option, and has groups of one size."""
+    return all(
+        config.spec(layer) == LayerSpec("grouped") and len(set(config.group_sizes(layer))) == 1
+        for layer in range(config.layers)
+    )
+
+
+def fewer_heads(config: ModelConfig) -> list[int]:
+    """The counts of KV heads that it can be cut to, the largest first."""
+    return divisors(config.kv_heads or 1)[-2::-1] if config.is_stock and not config.groups else []
+
+
+def smallest(config: ModelConfig, using: Collection[str]) -> dict[str, int]:
+    """The methods that apply and are made of `using`, with the fewest bytes that each can reach."""
+    layers, least = layer_costs(config), min(CACHE_BITS)
+    sizes = {"bits": sum(formats.token_bytes(cost, least) for cost in layers)}
+    if fewer_heads(config):
+        sizes["heads"] = cache_bytes_per_token(replace(config, kv_heads=1))
+        sizes["heads+bits"] = cache_bytes_per_token(
+            replace(config, kv_heads=1, cache_bits=(least,))
+        )
+    if is_plain(config):
+        for name, each in ("latent", UNQUANTISED), ("latent+bits", least):
+            sizes[name] = sum(formats.latent_bytes(formats.rank_step(c), each) for c in layers)
+    return {m: sizes[m] for m in METHODS if m in sizes and set(m.split("+")) <= set(using)}
+
+
+class Compressor:
+    def __init__(self, model: GPT, windows: Tensor, thorough: bool = True) -> None:
+        """`model` is not quantised. Unless `thorough`, merged heads are refitted on less text."""
+        self.model, self.config, self.windows = model, model.config, windows
+        self.refit_windows = windows if thorough else windows[::REFIT_STRIDE]
+        self.costs = layer_costs(model.config)
+
+    @torch.no_grad()
+    def make(self, method: str, budget: int) -> GPT:
+        """A model with at most `budget` bytes per token, which is no less than `smallest` gives."""
+        if method.startswith("heads"):
+            return self.with_fewer_heads(budget, quantised=method != "heads")
+        if not is_plain(self.config):
+            return spread_bits(self.model, budget, self.calibration)
+        menus = [self.menu(layer, method) for layer in range(self.config.layers)]
+        return self.build(formats.allocate(menus, budget))
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        return observe(self.model, self.windows)
+
+    @cached_property
+    def calibration(self) -> bits.Calibration:
+        return bits.calibrate(self.model, self.windows)
+
+    @cached_property
+    def factors(self) -> list[Factors]:
+        layers = list(zip(self.model.attentions, self.samples, strict=True))
+        progress = tqdm(layers, "pricing ranks", leave=False, disable=None)
+        return [Factors(*layer, self.config.rotary_dim) for layer in progress]
+
+    @cached_property
+    def plain_fits(self) -> list[list[tuple[rounding.Fit, float]]]:
+        layers = zip(self.model.attentions, self.samples, strict=True)
+        return [rounding.fit_plain(self.config, *layer) for layer in layers]
+
+    def menu(self, layer: int, method: str) -> list[Format]:
+        cost, choices = self.costs[layer], [UNQUANTISED]
+        menu = [formats.unchanged(cost)]
+        if "bits" in method:
+            menu += formats.quantised(cost, [price for _, price in self.plain_fits[layer]])
+            choices += CACHE_BITS
+        for spectrum in self.factors[layer].spectra.values() if "latent" in method else ():
+            menu += formats.latents(spectrum, formats.rank_step(cost), choices)
+        return menu
+
+    def build(self, chosen: list[Format]) -> GPT:
+        weights = {name: weight.cpu() for name, weight in self.model.state_dict().items()}
+        pattern = [LayerSpec("grouped")] * len(chosen)
+        for layer, each in enumerate(chosen):
+            if each.rank:
+                rotary = {"rotary": each.rotary, "centred": True} if each.rotary else {}
+                pattern[layer] = LayerSpec("lowrank", {"rank": each.rank, **rotary})
+                made = self.factors[layer].weights(each.rank, each.rotary)
+                weights |= {f"blocks.{layer}.attn.{name}": made[name] for name in made}
+        any_latent = any(each.rank for each in chosen)
+        config = replace(self.config, pattern=tuple(pattern) if any_latent else ())
+        model = GPT.from_weights(config, weights)
+        calibration: dict[str, Tensor] = {}
+        for layer, (each, attention) in enumerate(zip(chosen, model.attentions, strict=True)):
+            if each.bits == UNQUANTISED:
+                continue
+            if each.rank:
+                fits = [rounding.fit_latent(config, attention, self.samples[layer])]
+            else:
+                fits = [fit for fit, _ in self.plain_fits[layer]]
+            for part, fit in enumerate(fits):
+                calibration |= {f"blocks.{layer}.attn.quantiser.{part}.{k}": fit[k] for k in fit}
+        model = bits.with_cache_bits(model, [each.bits for each in chosen], calibration)
+        return model.to(self.model.head_weight.device)
+
+    def with_fewer_heads(self, budget: int, quantised: bool) -> GPT:
+        """The same count in every layer, since the merit of this method is that it exports."""
+        config = replace(self.config, cache_bits=(SAFE_BITS,) if quantised else ())
+        counts = fewer_heads(self.config)
+        count = next(
+            (n for n in counts if cache_bytes_per_token(replace(config, kv_heads=n)) <= budget), 1
+        )
+        sensitivities = []
+        for sample in self.samples:
+            g = sample.gradients[:, 1:, [0, -1]].float()
+            sensitivities.append(Sensitivity(*torch.einsum("ntpgi,ntpgj->pgij", g, g)))
+        merged = convert(self.model, count, "mean")
+        calibrate(self.model, merged, self.refit_windows, sensitivities)
+        return spread_bits(merged, budget, None) if quantised else merged
+
+
+def spread_bits(model: GPT, budget: int, calibration: bits.Calibration | None) -> GPT:
+    """With no prices to go by, each cached element counts the same."""
+    layers = layer_costs(model.config)
+    menus = [
+        formats.worthwhile([formats.unchanged(cost), *formats.quantised(cost, [cost.per_token])])
+        for cost in layers
+    ]
+    least = [menu[0].nbytes for menu in menus]
+    room = [menu[-1].nbytes - menu[0].nbytes for menu in menus]
+    spare, chosen = budget - sum(least), dict[int, Format]()
+    # A ring stops growing, so each window gets its own share: the ratio then holds at any context.
+    for window in {cost.window for cost in layers}:
+        own = [n for n, cost in enumerate(layers) if cost.window == window]
+        share = sum(least[n] for n in own) + spare * sum(room[n] for n in own) // max(1, sum(room))
+        chosen |= zip(own, formats.allocate([menus[n] for n in own], share), strict=True)
+    return bits.with_cache_bits(model, [chosen[n].bits for n in sorted(chosen)], calibration)
