@@ -32,9 +32,10 @@ def train(job: "Job", callbacks: Sequence[Any] = (), loggers: Sequence[Any] = ()
 
         from headlab.training.batches import Batches
         from headlab.training.callbacks import Checkpoints, StopOnSignal, Throughput
-        from headlab.training.loggers import LogMetrics, ProgressLine, SampleTable
+        from headlab.training.loggers import LogMetrics, ProgressLine
         from headlab.training.module import LanguageModel
         from headlab.training.record import RunRecord
+        from headlab.training.tracking import SampleTable
         from headlab.training.trainer import resume_at, trainer_options
 
     module = LanguageModel(job, model, corpus, start.saved)  # the training and validation steps
@@ -51,7 +52,7 @@ def train(job: "Job", callbacks: Sequence[Any] = (), loggers: Sequence[Any] = ()
         # In this order after each step, so that saving comes before logging and printing.
         callbacks=[
             *(stop, throughput, checkpoints),
-            *(LogMetrics(), SampleTable(corpus, record.wandb, throughput), ProgressLine()),
+            *(LogMetrics(), SampleTable(corpus, record.wandb), ProgressLine()),
             *callbacks,
         ],
         logger=record.loggers,  # those given, metrics.csv and W&B

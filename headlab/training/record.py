@@ -27,16 +27,11 @@ from headlab.wording import command_line, offline_hint, short_path, size
 from .callbacks import Checkpoints, StopOnSignal
 from .hardware import is_first_rank
 from .job import Job
-from .loggers import MetricsFile, WandbRun
+from .loggers import MetricsFile
 from .module import LanguageModel
 from .shape import head_config
 from .start import Start
-
-IN_WANDB_CONFIG = ("head_config", "params", "kv_elements_per_token", "data_hash")
-IN_WANDB_SUMMARY = (
-    *("status", "val_loss", "val_bpb", "params", "flops_per_token", "train_flops"),
-    *("kv_bytes_per_token", "kv_cache_bytes", "tokens_per_second"),
-)
+from .tracking import WandbRun, wandb_config
 
 
 class RunRecord:
@@ -72,8 +67,9 @@ class RunRecord:
             self.folder.rewind_metrics(self.start.step, self.start.saved.get("metrics"))
             self.update("running")
             print(opening(self.job, self.start, self.summary), flush=True)
-            config, name = wandb_config(self.job, self.summary), self.summary["head_config"]
-            self.wandb.start(self.folder.path.name if self.job.sweep else name, name, config)
+            config = wandb_config(asdict(self.job.settings), self.summary)
+            name = self.folder.path.name if self.job.sweep else config["head_config"]
+            self.wandb.start(name, config)
             for logger in self.loggers:
                 logger.log_hyperparams(config)
             self.lock = held.pop_all()
@@ -94,8 +90,7 @@ class RunRecord:
                 ):  # it must not hide the first error
                     self.update(status, message or None)
             finally:
-                summary = {key: self.summary[key] for key in IN_WANDB_SUMMARY}
-                self.wandb.finish(summary, failed=status in ("failed", "interrupted"))
+                self.wandb.finish(self.summary)
         if exhausted:
             raise UserError(message) from error
         if isinstance(error, SystemExit):  # Lightning met a signal first, and would exit with 0
@@ -159,15 +154,6 @@ def facts(job: Job, module: LanguageModel) -> dict[str, Any]:
         "passes": settings.train.steps * module.tokens_per_step / len(corpus.train),
         "device": f"{hardware.ranks} x {device}, {hardware.precision}",
     }
-
-
-def wandb_config(job: Job, summary: dict[str, Any]) -> dict[str, Any]:
-    """`attn` is a plain name here, with its options beside it, so that W&B can group by each."""
-    config, data = asdict(job.settings), job.settings.data
-    options = config.pop("attn")
-    config["data"]["name"] = data.path or data.hub or data.name
-    facts = {key: summary[key] for key in IN_WANDB_CONFIG}
-    return {"attn": options.pop("kind"), **options, **config, **facts}
 
 
 def opening(job: Job, start: Start, facts: dict[str, Any]) -> str:
