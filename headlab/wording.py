@@ -1,11 +1,44 @@
-"""Sizes and commands as a person reads and types them."""
+"""Sizes, paths and commands as a person reads and types them."""
 
+import os
 import re
 import shlex
+import sys
 from decimal import Decimal
 from pathlib import Path
 
 IN_CHECKOUT = not (Path(__file__).parent / "model").is_dir()
+# Control characters, which steer a terminal, and the bytes of a file name that are not UTF-8
+UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text on one line, with escapes such as \\x1b in place of control characters."""
+    return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def show(message: str) -> None:
+    """`print`, for a message that may hold a path or another name of the user's."""
+    print(printable_lines(message), flush=True)
+
+
+def note(message: str) -> None:
+    """As `show`, to stderr, which leaves stdout to the result."""
+    print(printable_lines(message), file=sys.stderr)
+
+
+def quote(word: object) -> str:
+    """One word for a shell. As in `ls`, a control character is spelled $'\\x1b'."""
+
+    def spelled(found: re.Match[str]) -> str:
+        escape = ascii(os.fsencode(found[0])).removeprefix("b")
+        return f"'${escape}'"  # it closes shlex's quotes, and opens them again
+
+    return UNPRINTABLE.sub(spelled, shlex.quote(str(word)))
 
 
 def command_line(command: str, *arguments: object) -> str:
@@ -17,7 +50,7 @@ def command_line(command: str, *arguments: object) -> str:
         program = ["python", short_path(script)]
     else:
         program = ["python", "-m", "headlab", command]
-    return shlex.join([*program, *map(str, arguments)])
+    return " ".join(map(quote, [*program, *arguments]))
 
 
 def short_path(path: Path) -> str:
@@ -25,9 +58,9 @@ def short_path(path: Path) -> str:
 
 
 def offline_hint(folder: Path, pattern: str) -> str:
-    runs = f"{shlex.quote(short_path(folder))}/{pattern}/offline-run-*"
+    runs = f"{quote(short_path(folder))}/{pattern}/offline-run-*"
     first = short_path(min(folder.glob(f"{pattern}/offline-run-*")))
-    return f"W&B is offline. Upload: wandb sync {runs}  View: wandb leet {shlex.quote(first)}"
+    return f"W&B is offline. Upload: wandb sync {runs}  View: wandb leet {quote(first)}"
 
 
 def size(count: float) -> str:
@@ -42,5 +75,7 @@ def size(count: float) -> str:
 def parse_size(text: str) -> int:
     """The bytes of 24GB or 24GiB. 0 if it is no size."""
     match = re.fullmatch(r"([0-9]*\.?[0-9]+) *(?:([KMGT])(I?))?B", text.strip().upper())
-    power = " KMGT".index(match[2] or " ") if match else 0
-    return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power) if match else 0
+    if not match:
+        return 0
+    number, prefix, binary = match.groups()
+    return int(Decimal(number) * (1024 if binary else 1000) ** " KMGT".index(prefix or " "))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from headlab.errors import UserError
 from headlab.files import write_text
+from headlab.wording import note as note
 
 if TYPE_CHECKING:
     from headlab.model import GPT, Bits
@@ -135,10 +136,6 @@ def writing_to(folder: Path) -> Iterator[None]:
     finally:
         if finished or holds_only(folder, ()):
             (folder / UNFINISHED).unlink(missing_ok=True)
-
-
-def note(message: str) -> None:
-    print(message, file=sys.stderr)
 
 
 def print_json(result: Mapping[str, Any]) -> None:

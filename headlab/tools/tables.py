@@ -1,7 +1,8 @@
 """Tables that line up in a terminal and can be pasted into Markdown."""
 
-import re
 from collections.abc import Collection
+
+from headlab.wording import printable
 
 Table = dict[str, list[str]]  # columns by title; the first names the rows
 
@@ -16,11 +17,6 @@ def format_table(table: Table, words: Collection[str] = ()) -> str:
         head, *body = (text.ljust(width) if left else text.rjust(width) for text in texts)
         columns.append([head, "-" * (width - 1) + ("-" if left else ":"), *body])
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
-
-
-def printable(text: str) -> str:
-    """A name cannot break a line or steer the terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
 
 
 def count(value: float | None) -> str:

@@ -11,8 +11,8 @@ from headlab.data import Tokenizer
 from headlab.files import atomic_write
 from headlab.model import GPT, Generation, Sampling
 from headlab.tools.evaluation import mean_loss
-from headlab.tools.tables import format_table, printable
-from headlab.wording import size
+from headlab.tools.tables import format_table
+from headlab.wording import printable, size
 
 LARGE_LOSS = 0.2  # nats per token
 PROMPT_TOKENS, SAMPLE_TOKENS = 24, 40

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullLocator
 
-from headlab.tools.tables import count, printable
-from headlab.wording import size
+from headlab.tools.tables import count
+from headlab.wording import printable, size
 
 from .decision import decide
 from .rows import Comparison, Row

@@ -12,7 +12,7 @@ import jinja2
 
 from headlab.errors import UserError
 from headlab.files import atomic_write, write_text
-from headlab.tools.tables import printable
+from headlab.wording import printable
 
 from .charts import CHARTS, Chart
 from .decision import decide

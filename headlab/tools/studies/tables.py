@@ -5,8 +5,8 @@ from statistics import fmean
 from textwrap import fill
 from typing import Any
 
-from headlab.tools.tables import Table, count, format_table, printable
-from headlab.wording import size
+from headlab.tools.tables import Table, count, format_table
+from headlab.wording import printable, size
 
 from .decision import decide
 from .groups import differing
