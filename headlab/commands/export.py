@@ -21,9 +21,9 @@ def main() -> None:
     )
     args = parser.parse_args()
     from headlab.checkpoint import load  # these load torch, which --help does not need
-    from headlab.pretrained import export_gguf, export_huggingface
-    from headlab.pretrained.gguf_export import cache_flags
-    from headlab.pretrained.hf_export import require_unused
+    from headlab.tools.export import export_gguf, export_huggingface
+    from headlab.tools.export.gguf import cache_flags
+    from headlab.tools.export.huggingface import require_unused
 
     out = Path(args.out).expanduser()
     form = args.format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")

@@ -8,7 +8,7 @@ from headlab.checkpoint import load, save
 from headlab.commands import export
 from headlab.data import Tokenizer
 from headlab.errors import UserError
-from headlab.pretrained.hf_export import STAGING
+from headlab.tools.export.huggingface import STAGING
 from tests.helpers import python, random_model, run_main
 
 
@@ -65,9 +65,9 @@ def test_half_precision_halves_the_weights(run):
 # One export per step that changes the disk, killed just before that step. Prints their number.
 KILLS = """
 import itertools, os, signal, sys
-from headlab import checkpoint, pretrained
+from headlab import checkpoint
 from headlab.commands import export
-import gguf
+import gguf, headlab.tools.export
 for fatal in itertools.count():
     sys.argv[1:] = ["--ckpt", "runs/a", "--out", f"killed/{fatal}/{os.environ['OUT']}"]
     if (child := os.fork()) == 0:

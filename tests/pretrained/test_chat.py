@@ -16,7 +16,7 @@ from headlab.checkpoint import load
 from headlab.commands import convert
 from headlab.data import DataError, Tokenizer
 from headlab.errors import UserError
-from headlab.pretrained import export_gguf, export_huggingface
+from headlab.tools.export import export_gguf, export_huggingface
 from tests.helpers import run_main
 from tests.training.support import refusal, run_script
 

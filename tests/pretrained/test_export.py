@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from headlab.checkpoint import load
 from headlab.data import Tokenizer
 from headlab.errors import UserError
-from headlab.pretrained import export_gguf, export_huggingface
+from headlab.tools.export import export_gguf, export_huggingface
 from tests.helpers import OWN_KINDS, random_ids, random_model
 
 from .support import AWKWARD, CORPUS, KINDS, assert_same_logits, greedy, make_tokenizer

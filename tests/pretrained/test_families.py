@@ -18,9 +18,9 @@ from headlab.checkpoint import load
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.model import LayerSpec, ModelConfig, RopeScaling
-from headlab.pretrained import export_gguf, export_huggingface
 from headlab.pretrained.configs import import_config, language_model
 from headlab.pretrained.families import FAMILIES
+from headlab.tools.export import export_gguf, export_huggingface
 from tests.helpers import random_ids, run_main
 from tests.training.support import summary, train, write_text
 

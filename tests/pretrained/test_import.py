@@ -7,7 +7,8 @@ from safetensors.torch import load_file, save_file
 
 from headlab.checkpoint import load
 from headlab.errors import UserError
-from headlab.pretrained import export_huggingface, read_config
+from headlab.pretrained import read_config
+from headlab.tools.export import export_huggingface
 from tests.helpers import random_ids
 
 from .support import assert_same_logits, edit_json, make_tokenizer, save_theirs, their_model

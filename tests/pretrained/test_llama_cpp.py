@@ -3,9 +3,9 @@ from gguf import GGUFReader
 
 from headlab.checkpoint import load
 from headlab.model import LayerSpec, RopeScaling
-from headlab.pretrained import export_gguf
-from headlab.pretrained.gguf_export import cache_flags
 from headlab.tools.compress.bits import with_cache_bits
+from headlab.tools.export import export_gguf
+from headlab.tools.export.gguf import cache_flags
 from tests.helpers import random_model
 
 from . import llama_cpp

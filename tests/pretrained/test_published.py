@@ -13,7 +13,7 @@ from headlab.commands import evaluate
 from headlab.completion import Completions
 from headlab.data.bpe import BpeTokenizer
 from headlab.model import Sampling
-from headlab.pretrained import export_gguf, export_huggingface
+from headlab.tools.export import export_gguf, export_huggingface
 from tests.helpers import needs_gcc, random_model, run_main
 from tests.training.support import run_script
 

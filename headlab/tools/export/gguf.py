@@ -11,12 +11,12 @@ from torch import Tensor
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.model import GPT, ModelConfig, RopeScaling
+from headlab.pretrained.configs import full_every
+from headlab.pretrained.families import WINDOW, Abilities
+from headlab.pretrained.weights import cast, links
 
-from .configs import full_every
-from .families import WINDOW, Abilities
 from .gguf_vocabulary import add_vocabulary
 from .layers import Layers, describe_layers, uniform
-from .weights import cast, links
 
 FILE_TYPES = {"fp32": "ALL_F32", "fp16": "MOSTLY_F16", "bf16": "MOSTLY_BF16"}
 # llama.cpp's llama and qwen3 ignore a window. With dense layers and none of their optional tensors,

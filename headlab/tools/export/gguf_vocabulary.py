@@ -7,8 +7,7 @@ from typing import Any
 
 from headlab.data import Tokenizer
 from headlab.errors import UserError
-
-from .tokens import special_tokens
+from headlab.pretrained.tokens import special_tokens
 
 LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"

@@ -15,11 +15,11 @@ from headlab.devices import DTYPES
 from headlab.errors import UserError
 from headlab.files import write_text
 from headlab.model import GPT, ModelConfig
+from headlab.pretrained.families import DELTA, FAMILIES, LINEAR, ROPE_SCALING
+from headlab.pretrained.tokens import special_tokens
+from headlab.pretrained.weights import cast, links
 
-from .families import DELTA, FAMILIES, LINEAR, ROPE_SCALING
 from .layers import describe_layers, uniform
-from .tokens import special_tokens
-from .weights import cast, links
 
 WEIGHTS = "model.safetensors"
 # In the order that they appear. With config.json last, a part is never taken for a model.

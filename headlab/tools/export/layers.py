@@ -6,9 +6,8 @@ from typing import TypeVar
 
 from headlab.errors import UserError
 from headlab.model import BUILT_IN, GroupedAttention, ModelConfig
-
-from .configs import delta_sizes
-from .families import FEATURES, FULL, LINEAR, WINDOW, Abilities
+from headlab.pretrained.configs import delta_sizes
+from headlab.pretrained.families import FEATURES, FULL, LINEAR, WINDOW, Abilities
 
 T = TypeVar("T")
 
