@@ -15,6 +15,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import yaml
 
@@ -53,7 +54,8 @@ def convert_run(run: Path, out: Path, kv_heads: int, method: str, seed: int) -> 
         model, tokenizer = checkpoint.load(run)
         data = yaml.safe_load((run / "config.yaml").read_bytes())["data"]
         corpus, context = prepare(DataConfig(**data), tokenizer), model.config.context
-        windows = train_batch(corpus.train, seed, 0, CALIBRATION_TOKENS // context, context)
+        inputs, targets = train_batch(corpus.train, seed, 0, CALIBRATION_TOKENS // context, context)
+        windows = np.hstack([inputs[:, :1], targets])
         converted = convert(model, kv_heads, method, windows=torch.from_numpy(windows), seed=seed)
         checkpoint.save(out / "last.ckpt", converted, tokenizer)
         write_text(record, json.dumps({"val_loss": mean_loss(converted, corpus.val, context)}))

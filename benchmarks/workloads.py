@@ -190,11 +190,10 @@ def bare_loop(folder: str) -> Figures:
     optimizer, took, loss = MuonAdamW(model, settings.optimizer), 0.0, 0.0
     for index in range(train.steps):
         began = time.perf_counter()
-        batch = torch.from_numpy(
-            train_batch(corpus.train, settings.seed, index, train.batch_size, context)
-        )
+        batch = train_batch(corpus.train, settings.seed, index, train.batch_size, context)
+        inputs, targets = map(torch.from_numpy, batch)
         optimizer.zero_grad()
-        (model(batch[:, :-1], targets=batch[:, 1:])[0] / (train.batch_size * context)).backward()
+        (model(inputs, targets=targets)[0] / (train.batch_size * context)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), train.clip)
         for group in optimizer.param_groups:
             group["lr"] = learning_rate(train, index + 1)

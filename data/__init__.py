@@ -1,24 +1,33 @@
-"""Text to batches: sources → spool → tokenizer → token store → windows."""
+"""Text to batches: sources → spool → tokenizer → corpus → windows.
 
-from .cache import entry as cache_entry
-from .config import DataConfig, TokenizerConfig
-from .corpus import Corpus, prepare
-from .messages import DataError
-from .streams import iter_text, iter_tokens, read_text
-from .tokenizer import Tokenizer
-from .windows import eval_windows, train_batch
+A name's module is imported when the name is first used, so sampling loads no corpus code.
+"""
 
-__all__ = [
-    "Corpus",
-    "DataConfig",
-    "DataError",
-    "Tokenizer",
-    "TokenizerConfig",
-    "cache_entry",
-    "eval_windows",
-    "iter_text",
-    "iter_tokens",
-    "prepare",
-    "read_text",
-    "train_batch",
-]
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # `x as x` marks a name as exported
+    from .cache import cache_entry as cache_entry
+    from .config import DataConfig as DataConfig, TokenizerConfig as TokenizerConfig
+    from .corpus import Corpus as Corpus, prepare as prepare
+    from .messages import DataError as DataError
+    from .streams import iter_text as iter_text, iter_tokens as iter_tokens, read_text as read_text
+    from .tokenizer import Tokenizer as Tokenizer
+    from .windows import Task as Task, eval_windows as eval_windows, train_batch as train_batch
+
+_NAMES = {
+    "cache": ["cache_entry"],
+    "config": ["DataConfig", "TokenizerConfig"],
+    "corpus": ["Corpus", "prepare"],
+    "messages": ["DataError"],
+    "streams": ["iter_text", "iter_tokens", "read_text"],
+    "tokenizer": ["Tokenizer"],
+    "windows": ["Task", "eval_windows", "train_batch"],
+}
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _NAMES.items():
+        if name in names:
+            return getattr(import_module(f".{module}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

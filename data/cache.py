@@ -33,7 +33,7 @@ def digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def entry(name: str, build: Callable[[Path], None]) -> Path:
+def cache_entry(name: str, build: Callable[[Path], None]) -> Path:
     """The folder `name`. If it is missing or damaged, one process builds it and the others wait."""
     folder = root() / name
     if _intact(folder):
@@ -136,5 +136,5 @@ def content_hash(files: Sequence[Path]) -> str:
     # File clocks are coarse: a file written just now could change again and keep its stamp.
     if any(abs(now - changed / 1e9) < 2 for *_, changed in stamps):
         return compute()
-    folder = entry(f"stamps/{digest(list(map(str, files)), stamps)}", remember)
+    folder = cache_entry(f"stamps/{digest(list(map(str, files)), stamps)}", remember)
     return (folder / "hash").read_text()

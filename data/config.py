@@ -27,6 +27,9 @@ class DataConfig:
     format: str | None = None  # None: from each file's extension
     val_fraction: float | None = None  # None: 10%, and at most 1 MB of whole documents
     max_tokens: int | None = None  # of training text; None: the preset's limit, if it has one
+    revision: str | None = None  # of a Hub data set; None: its newest
+    find_splits: bool = True  # False: a folder's test and validation files are training text too
+    allow_overlap: bool = False  # train although much validation text is in the training text
 
     def __post_init__(self) -> None:
         if self.name not in PRESETS:

@@ -4,9 +4,9 @@ import hashlib
 import json
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from .messages import DataError, Notes, no_text, progress, say
 from .sources import Source, open_sources
 from .spool import SEPARATOR, Split, Spool
 from .tokenizer import CharTokenizer, Ids, Tokenizer
+from .windows import Batch, eval_windows, train_batch
 
 VERSION = 3  # raise it when the same input would give other tokens
 BYTES_PER_TOKEN = 5  # read for each of `max_tokens`; fixed, so that all tokenizers share a split
@@ -41,6 +42,16 @@ class Corpus:
     documents: int  # in both splits
     bytes: int  # of UTF-8, in both splits
     val_bytes: int
+    facts: dict[str, Any] = field(default_factory=dict)  # for the run's summary
+
+    def train_batch(self, seed: int, step: int, size: int, context: int, rows: slice) -> Batch:
+        return train_batch(self.train, seed, step, size, context, rows)
+
+    def val_rows(self, context: int) -> int:
+        return len(range(0, len(self.val) - 1, context))
+
+    def val_batch(self, context: int, rows: Sequence[int]) -> Batch:
+        return eval_windows(self.val, context, [row * context for row in rows])
 
     def require(self, context: int) -> None:
         """Refuse a corpus that cannot fill one window of each split."""
@@ -60,7 +71,7 @@ def prepare(data: DataConfig, tokenizer: TokenizerConfig | Tokenizer) -> Corpus:
     settings = asdict(data) | {"path": None, "val_path": None}
     recipe = tokenizer.to_dict() if isinstance(tokenizer, Tokenizer) else asdict(tokenizer)
     key = cache.digest(VERSION, train.key, val and val.key, settings, recipe)
-    folder = cache.entry(f"tokens/{key}", lambda to: _build(to, train, val, data, tokenizer))
+    folder = cache.cache_entry(f"tokens/{key}", lambda to: _build(to, train, val, data, tokenizer))
 
     facts = json.loads((folder / "corpus.json").read_bytes())
     say(*train.remarks, *(val.remarks if val else ()), *facts.pop("notes"))

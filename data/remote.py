@@ -40,7 +40,7 @@ def read_shakespeare(notes: Notes) -> Iterator[list[str]]:
 
     file = cache.root() / "downloads/shakespeare/input.txt"
     if not file.is_file() or hashlib.sha256(file.read_bytes()).hexdigest() != SHAKESPEARE_SHA256:
-        cache.entry("downloads/shakespeare", download)
+        cache.cache_entry("downloads/shakespeare", download)
     yield [file.read_text("utf-8")]
 
 

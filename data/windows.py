@@ -3,62 +3,63 @@
 import hashlib
 import struct
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .messages import DataError
 
+IGNORE = -1  # a target that does not count towards the loss
+Batch = tuple[NDArray[np.int64], NDArray[np.int64]]  # inputs and targets, each (rows, context)
+
+
+class Task(Protocol):
+    """All that the training loop asks of its data. A corpus is one task: predict the next token."""
+
+    def train_batch(self, seed: int, step: int, size: int, context: int, rows: slice) -> Batch:
+        """These rows of a step's batch. It keeps no state, so any device can start at any step."""
+
+    def val_rows(self, context: int) -> int:
+        """How many rows there are to validate on."""
+
+    def val_batch(self, context: int, rows: Sequence[int]) -> Batch:
+        """In a row past the last one, no target counts."""
+
 
 def train_batch(
-    tokens: NDArray[Any],
-    seed: int,
-    step: int,
-    batch_size: int,
-    context: int,
-    rows: slice = slice(None),
-) -> NDArray[np.int64]:
-    """These rows of batch `step`. Each pass visits its windows once, in an order of its own."""
+    tokens: NDArray[Any], seed: int, step: int, size: int, context: int, rows: slice = slice(None)
+) -> Batch:
+    """Each pass over the tokens visits its windows once, in an order of its own."""
     if len(tokens) <= context:
         raise DataError(f"A context of {context} needs {context + 1} tokens, not {len(tokens)}.")
     # One window fewer than would fit, so that each pass can move the windows' edges.
     windows = max(1, len(tokens) // context - 1)
     offsets = len(tokens) - windows * context
     starts = []
-    for row in range(batch_size)[rows]:
-        epoch, index = divmod(step * batch_size + row, windows)
-        offset, keys = _keys(seed, epoch)
+    for row in range(size)[rows]:
+        epoch, index = divmod(step * size + row, windows)
+        # Seven random numbers for this pass.
+        offset, *keys = struct.unpack("<7Q8x", hashlib.blake2b(f"{seed} {epoch}".encode()).digest())
         starts.append(offset % offsets + _permute(index, windows, keys) * context)
-    positions = np.array(starts, np.int64)[:, None] + np.arange(context + 1)
-    return np.asarray(tokens).take(positions).astype(np.int64)
+    return eval_windows(tokens, context, starts)
 
 
-def eval_windows(
-    tokens: NDArray[Any], context: int, starts: Sequence[int] | NDArray[Any]
-) -> NDArray[np.int64]:
-    """The windows that begin at these offsets, padded with -1 past the end."""
-    batch = np.full((len(starts), context + 1), -1, np.int64)
-    for row, start in zip(batch, map(int, starts), strict=True):
+def eval_windows(tokens: NDArray[Any], context: int, starts: Sequence[int]) -> Batch:
+    """The windows that begin at these offsets. Past the end, inputs are 0 and no target counts."""
+    windows = np.full((len(starts), context + 1), IGNORE, np.int64)
+    for row, start in zip(windows, starts, strict=True):
         window = tokens[start : start + context + 1]
         row[: len(window)] = window
-    return batch
+    return windows[:, :-1].clip(min=0), windows[:, 1:]
 
 
-@lru_cache(maxsize=16)
-def _keys(seed: int, epoch: int) -> tuple[int, tuple[tuple[int, int], ...]]:
-    offset, *keys = struct.unpack("<7Q8x", hashlib.blake2b(f"{seed} {epoch}".encode()).digest())
-    return offset, tuple((a | 1, b) for a, b in zip(keys[:3], keys[3:], strict=True))
-
-
-def _permute(index: int, size: int, keys: tuple[tuple[int, int], ...]) -> int:
-    """A keyed permutation of range(size) that needs no table, whatever the corpus's size."""
+def _permute(index: int, size: int, keys: list[int]) -> int:
+    """A shuffle of range(size), chosen by six keys, that needs no table however large it is."""
     bits = size.bit_length()
-    mask, shift = (1 << bits) - 1, (bits + 1) // 2
-    while True:  # each round permutes range(2**bits); walk on until back in range(size)
-        for odd, add in keys:
-            index = (index * odd + add) & mask
-            index ^= index >> shift
+    while True:  # each round shuffles range(2**bits); go on until back in range(size)
+        for factor, term in zip(keys[:3], keys[3:], strict=True):
+            index = (index * (factor | 1) + term) % 2**bits
+            index ^= index >> (bits + 1) // 2
         if index < size:
             return index

@@ -21,9 +21,9 @@ def mean_loss(model: GPT, ids: Sequence[int] | Tokens, context: int) -> float:
     starts, rows = range(0, predicted, context), max(1, BATCH_TOKENS // context)
     total = 0.0  # a tensor kept from each batch would pin the freed memory around it
     for first in range(0, len(starts), rows):
-        windows = eval_windows(tokens, context, starts[first : first + rows])  # -1 past the end
-        batch = torch.from_numpy(windows).to(model.head_weight.device)
-        total += model(batch[:, :-1].clamp(min=0), targets=batch[:, 1:])[1].item()
+        batch = eval_windows(tokens, context, starts[first : first + rows])
+        inputs, targets = (torch.from_numpy(x).to(model.head_weight.device) for x in batch)
+        total += model(inputs, targets=targets)[1].item()
     return total / predicted
 
 

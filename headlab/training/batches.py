@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningDataModule
-from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from headlab.data import Corpus, eval_windows, train_batch
+from headlab.data import Corpus
 
 from .job import Job
 
@@ -40,16 +38,16 @@ class Batches(LightningDataModule):
         pinned = self.job.hardware.accelerator == "cuda"
         return DataLoader(Stream(batches), batch_size=None, pin_memory=pinned)
 
-    def training(self) -> Iterator[Tensor]:
-        """This rank's micro-batches, (rows, context + 1). Their sizes may differ by one."""
+    def training(self) -> Iterator[Any]:
+        """This rank's micro-batches, (inputs, targets). Their sizes may differ by one."""
         assert self.trainer
-        tokens, seed, size = self.corpus.train, self.job.settings.seed, self.size
+        seed, size = self.job.settings.seed, self.size
         for step in count(self.trainer.global_step):
             for piece in range(self.trainer.global_rank, self.pieces, self.trainer.world_size):
                 rows = slice(piece * size // self.pieces, (piece + 1) * size // self.pieces)
-                yield torch.from_numpy(train_batch(tokens, seed, step, size, self.context, rows))
+                yield self.corpus.train_batch(seed, step, size, self.context, rows)
 
-    def validation(self) -> Iterator[tuple[Tensor, int]]:
+    def validation(self) -> Iterator[Any]:
         """(windows, 0) spread over train.eval_tokens. The last step adds (windows, 1) over all."""
         assert self.trainer
         tokens, ranks = self.corpus.val, self.trainer.world_size
@@ -60,5 +58,5 @@ class Batches(LightningDataModule):
             # FSDP needs as many calls on each rank, so the last ones get a window past the end.
             mine = range(self.trainer.global_rank, windows + -windows % ranks, ranks)
             for first in range(0, len(mine), rows := self.size // self.pieces):
-                starts = [index * self.context * every for index in mine[first : first + rows]]
-                yield torch.from_numpy(eval_windows(tokens, self.context, starts)), part
+                chosen = [index * every for index in mine[first : first + rows]]
+                yield self.corpus.val_batch(self.context, chosen), part

@@ -65,14 +65,14 @@ class LanguageModel(LightningModule):
                 self.scaler.load_state_dict(self.saved["scaler"])
         return self.optimizer
 
-    def training_step(self, batch: Tensor, index: int) -> Tensor:
+    def training_step(self, batch: list[Tensor], index: int) -> Tensor:
         self.metrics, self.trainer.limit_val_batches = {}, 0  # until the step is complete
         # Seeded by its place in the run, so there is no random state to save.
         if self.model.config.dropout or not self.model.config.is_built_in:
             place = self.settings.seed, self.global_step, self.global_rank, len(self.losses)
             torch.manual_seed(zlib.crc32(repr(place).encode()))
         smoothing = self.settings.train.label_smoothing
-        sums = self.run_model(batch[:, :-1], targets=batch[:, 1:], label_smoothing=smoothing)
+        sums = self.run_model(batch[0], targets=batch[1], label_smoothing=smoothing)
         objective, loss = (sums / self.tokens_per_step).unbind()
         self.losses.append(loss.detach())
         # Lightning averages over micro-batches and ranks, and this is already a share of the mean.
@@ -103,10 +103,10 @@ class LanguageModel(LightningModule):
     def on_validation_start(self) -> None:
         self.val_sums = torch.zeros(2, 2, dtype=torch.float64)  # each part's nats and tokens
 
-    def validation_step(self, batch: tuple[Tensor, int], index: int) -> None:
-        windows, part = batch
-        nats = self.model(windows[:, :-1].clamp(min=0), targets=windows[:, 1:])[1]
-        self.val_sums[part] += torch.stack([nats, (windows[:, 1:] >= 0).sum()]).cpu()
+    def validation_step(self, batch: tuple[list[Tensor], int], index: int) -> None:
+        (inputs, targets), part = batch
+        nats = self.model(inputs, targets=targets)[1]
+        self.val_sums[part] += torch.stack([nats, (targets >= 0).sum()]).cpu()
 
     def on_validation_epoch_end(self) -> None:
         if self.device_mesh:

@@ -173,7 +173,7 @@ ADDED_KEYS = ("layout", "on_existing", "wandb.name", "wandb.tags")  # older runs
 
 
 def missing_keys(flat: Flat) -> list[str]:
-    return [key for key in KEYS if key not in flat and key not in ADDED_KEYS]
+    return [k for k in KEYS if k not in flat and k not in ADDED_KEYS and not k.startswith("data.")]
 
 
 def from_flat(flat: Mapping[str, Any]) -> Settings:

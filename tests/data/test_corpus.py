@@ -55,7 +55,7 @@ def test_each_split_needs_a_context_and_one_token(tmp_path, train, val):
     found = load(write(tmp_path / "train.txt", "t" * train), val_path=val_path)
     if min(train, val) > 8:
         found.require(8)
-        assert train_batch(found.train, 0, 0, 2, 8).shape == (2, 9)
+        assert train_batch(found.train, 0, 0, 2, 8)[0].shape == (2, 8)
     else:
         with pytest.raises(DataError, match=f"{train} training and {val} validation .* needs 9"):
             found.require(8)
@@ -74,7 +74,7 @@ def test_large_ids_are_stored_intact(tmp_path, largest):
     found = load(write(tmp_path / "a.jsonl", jsonl(texts)), CharTokenizer(alphabet))
     assert found.train[[0, 2]].tolist() == [largest - 1, largest]
     assert found.train.itemsize == (2 if largest == 65_535 else 4)
-    assert train_batch(found.train, 0, 0, 1, 8).max() == largest
+    assert train_batch(found.train, 0, 0, 1, 8)[1].max() == largest
 
 
 @pytest.mark.parametrize("kind", ["bytes", "char", "bpe"])
@@ -214,7 +214,7 @@ def test_a_large_entry_is_sampled_unless_it_was_touched(monkeypatch):
 
     def start():
         blocks.clear()
-        return store.entry("large", lambda folder: write(folder / "a", data)) / "a"
+        return store.cache_entry("large", lambda folder: write(folder / "a", data)) / "a"
 
     file = start()
     assert start() and len(blocks) == 16
@@ -231,7 +231,7 @@ def test_a_large_entry_is_sampled_unless_it_was_touched(monkeypatch):
 
 def test_an_entry_with_no_checksums_is_not_trusted(cache):
     write(cache / "old" / "a", "wrong"), write(cache / "old" / "sizes.json", '{"a": 5}')
-    folder = store.entry("old", lambda folder: write(folder / "a", "right"))
+    folder = store.cache_entry("old", lambda folder: write(folder / "a", "right"))
     assert (folder / "a").read_text() == "right"
 
 
