@@ -18,7 +18,7 @@ from headlab.plugins import load_plugins
 
 __all__ = ["load", "save"]
 
-FORMAT_VERSION = 2  # adds the config's `extras`; a model without any is written as format 1
+FORMAT_VERSION = 3
 StrPath = str | os.PathLike[str]
 
 
@@ -39,13 +39,19 @@ def unpack(saved: Mapping[str, Any], path: Path) -> tuple[GPT, Tokenizer]:
         model = GPT.from_weights(config, saved["weights"])
         return require_finite(model, path), Tokenizer.from_dict(saved["tokenizer"])
     except (KeyError, TypeError, AttributeError, RuntimeError) as error:
-        cause = "is damaged" if config.is_built_in else f"was saved with another attn={config.kind}"
-        raise UserError(f"{path} {cause}: its parts do not fit together ({error})") from error
+        raise UserError(
+            f"{path} is damaged, or the code of attn={config.layout.kind} has changed since it "
+            f"was saved: its parts do not fit together ({error})"
+        ) from error
 
 
 def config_of(saved: Mapping[str, Any], path: Path) -> ModelConfig:
     load_plugins()  # a checkpoint names its kinds of attention, and never imports them
     try:
+        if saved["format_version"] < FORMAT_VERSION:
+            from headlab import migrate
+
+            return ModelConfig(**migrate.model_config(saved["config"]))
         return ModelConfig(**saved["config"])
     except (KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged: its config cannot be read ({error})") from error
@@ -98,7 +104,7 @@ def pack(
     config: ModelConfig, weights: Mapping[str, Tensor], tokenizer: Tokenizer
 ) -> dict[str, Any]:
     return {
-        "format_version": FORMAT_VERSION if config.extras else 1,
+        "format_version": FORMAT_VERSION,
         "config": config.to_dict(),
         "tokenizer": tokenizer.to_dict(),
         "weights": {name: compact(tensor.detach().cpu()) for name, tensor in weights.items()},

@@ -13,7 +13,8 @@ class UserError(ValueError):
 
 def is_user_error(error: BaseException) -> bool:
     # model/ and data/ have error classes of their own, and importing those would load torch.
-    ours = isinstance(error, ValueError) and type(error).__module__.startswith("headlab.")
+    package = type(error).__module__.partition(".")[0]
+    ours = isinstance(error, ValueError) and package in ("headlab", "model", "data")
     return ours or isinstance(error, OSError)
 
 

@@ -7,7 +7,8 @@ import sys
 from decimal import Decimal
 from pathlib import Path
 
-IN_CHECKOUT = not (Path(__file__).parent / "model").is_dir()
+from headlab import IN_CHECKOUT
+
 # Control characters, which steer a terminal, and the bytes of a file name that are not UTF-8
 UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 

@@ -1,36 +1,13 @@
-"""A causal decoder in plain PyTorch. Read config.py, attention.py, cache.py, gpt.py, generate.py.
+"""A causal decoder in plain PyTorch. Read gpt.py, kinds/grouped.py, cache.py, generate.py.
 
 Shapes: B batch, T new tokens, S tokens attended to, D width, H query heads, G KV heads,
 d head size, V vocabulary.
 """
 
-from . import (
-    delta as delta,  # registers Gated DeltaNet
-    latent as latent,  # registers MLA
-    lowrank as lowrank,  # registers the linear latent
-)
-from .attention import (
-    Attention,
-    Cost,
-    GroupedAttention,
-    attend,
-    attention_class as attention_class,
-    with_attention,
-)
+from .attention import Attention, Cost, attend
 from .cache import KVCache, LayerState, Span
-from .config import (
-    BUILT_IN as BUILT_IN,
-    CACHE_BITS as CACHE_BITS,
-    UNQUANTISED as UNQUANTISED,
-    Bits as Bits,
-    LayerSpec,
-    ModelConfig,
-    ModelError,
-    RopeScaling,
-    default_kv_heads,
-    default_latent_sizes,
-    divisors,
-)
+from .check import check_model
+from .config import CACHE_BITS, UNQUANTISED, Bits, ModelConfig, RopeScaling, with_attention
 from .cost import (
     cache_bytes,
     cache_bytes_per_token,
@@ -39,49 +16,14 @@ from .cost import (
     forward_flops,
     layer_costs,
     match_mha_parameters,
-    skeleton as skeleton,
+    skeleton,
 )
+from .errors import ModelError
+from .fast.kernels import keep_freed_memory
+from .fast.loss import linear_cross_entropy
 from .generate import Generation, Sampling
 from .gpt import GPT
-from .kernels import keep_freed_memory
-from .layout import Layout as Layout
-from .loss import linear_cross_entropy as linear_cross_entropy
-from .lowrank import Ranks as Ranks
-from .quantise import (
-    BLOCK as BLOCK,
-    TRIES as TRIES,
-    Codec as Codec,
-    Packed as Packed,
-    mixing as mixing,
-    row_bytes as row_bytes,
-)
-from .rope import Rotation as Rotation, rotate as rotate, rotation as rotation
-
-__all__ = [
-    "GPT",
-    "Attention",
-    "Cost",
-    "Generation",
-    "GroupedAttention",
-    "KVCache",
-    "LayerSpec",
-    "LayerState",
-    "ModelConfig",
-    "ModelError",
-    "RopeScaling",
-    "Sampling",
-    "Span",
-    "attend",
-    "cache_bytes",
-    "cache_bytes_per_token",
-    "cache_elements_per_token",
-    "count_parameters",
-    "default_kv_heads",
-    "default_latent_sizes",
-    "divisors",
-    "forward_flops",
-    "keep_freed_memory",
-    "layer_costs",
-    "match_mha_parameters",
-    "with_attention",
-]
+from .kinds import attention_class
+from .kinds.grouped import GroupedAttention
+from .layout import LayerSpec, Layout, default_kv_heads, divisors
+from .rope import Rotation, rotate, rotation

@@ -1,14 +1,14 @@
 """The KV cache: a state for each layer, allocated once, and a length for each row."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from .config import ModelError
-from .kernels import upload
+from .errors import ModelError
+from .fast.kernels import upload
 from .rope import Rotation
 
 
@@ -19,7 +19,7 @@ class Span:
     positions: Tensor  # (B, T), or (1, T) when all rows share them
     visible: int  # S: how many slots are read
     start: int | None  # the first position, when all rows share it
-    rotation: Rotation | None = None  # None with learned positions
+    rotation: Rotation | None = None  # None in a layer without RoPE
     mask: Tensor | None = None
     shared: list[Tensor] | None = None  # K and V: the first layer of a run fills it for the rest
 
@@ -66,21 +66,13 @@ class KVBuffer(LayerState):
 class KVCache:
     """Made by `GPT.new_cache`. Each row fills its own slots from 0, so no row is padded."""
 
-    layers: Sequence[Tensor | LayerState]  # a plain KVBuffer is held as its tensor
+    layers: list[LayerState]
     lengths: list[int]  # tokens held, for each row
-    capacity: int = 0  # by default, the first buffer's
-
-    def __post_init__(self) -> None:
-        self.layers = [s.tensors[0] if type(s) is KVBuffer else s for s in self.layers]
-        self.capacity = self.capacity or self.tensors[0].size(3)
-
-    def state(self, layer: int) -> LayerState:
-        held = self.layers[layer]
-        return KVBuffer(held) if isinstance(held, Tensor) else held
+    capacity: int
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [t for layer in range(len(self.layers)) for t in self.state(layer).tensors]
+        return [t for state in self.layers for t in state.tensors]
 
     @property
     def nbytes(self) -> int:
@@ -106,7 +98,7 @@ class KVCache:
 
     def restart(self, first: int, last: int) -> "KVCache":
         """An empty cache on the memory of rows `first` to `last` - 1, to prefill them alone."""
-        states = [self.state(i).restart(slice(first, last)) for i in range(len(self.layers))]
+        states = [state.restart(slice(first, last)) for state in self.layers]
         return KVCache(states, [0] * (last - first), self.capacity)
 
     def rejoin(self, first: int, part: "KVCache") -> None:

@@ -5,8 +5,10 @@ from dataclasses import replace
 import torch
 
 from .attention import Cost
-from .config import ModelConfig, ModelError
+from .config import ModelConfig
+from .errors import ModelError
 from .gpt import GPT
+from .layout import Layout
 
 
 def skeleton(config: ModelConfig) -> GPT:
@@ -14,8 +16,9 @@ def skeleton(config: ModelConfig) -> GPT:
         return GPT(config, seed=None)
 
 
-def count_parameters(config: ModelConfig) -> int:
-    return sum(parameter.numel() for parameter in skeleton(config).parameters())
+def count_parameters(config: ModelConfig, unused: int = 0) -> int:
+    """Less the `unused` ones, which `check_model` finds."""
+    return sum(parameter.numel() for parameter in skeleton(config).parameters()) - unused
 
 
 def layer_costs(config: ModelConfig) -> list[Cost]:
@@ -45,23 +48,12 @@ def forward_flops(config: ModelConfig, tokens: int) -> int:
     return tokens * (2 * (weights + model.head_weight.numel()) + mixing)
 
 
-def match_mha_parameters(config: ModelConfig) -> ModelConfig:
+def match_mha_parameters(config: ModelConfig, unused: int = 0) -> ModelConfig:
     """Resize the MLP so that the total is MHA's at this width, where attention has 4·D² weights."""
-    one_head = replace(
-        config,
-        attention="grouped",
-        pattern=(),
-        heads=1,
-        kv_heads=1,
-        head_dim=config.width,
-        latent_dim=None,
-        rope_dim=None,
-        rope_features=None,
-        qkv_bias=False,
-    )
-    target = count_parameters(one_head)
-    now = count_parameters(config)
-    per_unit = count_parameters(replace(config, mlp_width=config.mlp_width + 1)) - now
+    one_head = Layout.parse("mha", config.width, heads=1)
+    target = count_parameters(replace(config, **vars(one_head), rope_features=None, qkv_bias=False))
+    now = count_parameters(config, unused)
+    per_unit = count_parameters(replace(config, mlp_width=config.mlp_width + 1), unused) - now
     exact = config.mlp_width + (target - now) / per_unit
     if exact < 1:
         raise ModelError(

@@ -9,12 +9,12 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from . import kernels
 from .cache import KVCache
-from .config import ModelError
+from .errors import ModelError
+from .fast import kernels
 from .gpt import GPT
-from .step import StaticStep, Step, static_logits
 
+Step = Callable[[Tensor], Tensor]  # ids (B, 1) to logits (B, V); it advances the cache
 GRAPH_TOKENS = 32  # on CUDA, a generation this long repays the recording of a graph
 
 
@@ -50,13 +50,14 @@ class Sampling:
             p = p.scatter(-1, order, ranked / ranked.sum(-1, keepdim=True))
         return p
 
-    def choose(self, logits: Tensor, generators: Sequence[torch.Generator]) -> list[int]:
+    def choose(self, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+        """A token (B,) for each row of logits (B, V)."""
         if self.temperature == 0:
-            return logits.argmax(-1).tolist()
+            return logits.argmax(-1)
         # One draw from the row's own generator, so that its neighbours cannot change its text.
         draws = torch.cat([1 - torch.rand(1, 1, generator=generator) for generator in generators])
         total = self.probabilities(logits).cumsum(-1)
-        return (total < kernels.upload(draws, total.device) * total[:, -1:]).sum(-1).tolist()
+        return (total < kernels.upload(draws, total.device) * total[:, -1:]).sum(-1)
 
 
 class Generation:
@@ -90,9 +91,11 @@ class Generation:
         on_cuda = self.device.type == "cuda"
         capacity += -capacity % kernels.ALIGNMENT if on_cuda else 0
         self.cache = cache = model.new_cache(len(prompts), capacity) if use_cache else None
-        replayed = on_cuda and max_new_tokens >= GRAPH_TOKENS and model.config.is_built_in
+        replayed = on_cuda and max_new_tokens >= GRAPH_TOKENS and model.capturable
         self.step = make_step(model, cache) if make_step and cache and not compiled else None
         if cache and not self.step and (compiled or replayed):
+            from .fast.step import StaticStep
+
             with kernels.no_cudnn_attention():
                 self.step = StaticStep(model, cache, compiled)
         self.prefill_tokens, self.prefill_seconds = 0, 0.0
@@ -110,7 +113,11 @@ class Generation:
             began = time.perf_counter()
             with torch.inference_mode(), kernels.no_cudnn_attention():
                 logits = self.next_logits()[:, : self.vocab_size]
-                tokens = self.sampling.choose(logits, generators)  # the one wait for the device
+                chosen = self.sampling.choose(logits, generators)
+                # The one wait for the device. It brings -1 for a row that has overflowed.
+                tokens = chosen.where(logits.sum(-1).isfinite(), -1).tolist()
+            if any(tokens[row] < 0 for row in self.active):
+                raise overflow_error(self.model)
             if step == 0:
                 self.prefill_tokens = sum(map(len, self.windows))
                 self.prefill_seconds = time.perf_counter() - began
@@ -160,7 +167,8 @@ class Generation:
     def upload(self, ids: list[list[int]]) -> Tensor:
         return kernels.upload(torch.tensor(ids), self.device)
 
-    def static_step(self, ids: Tensor, positions: Tensor) -> Tensor:
-        """A step over the whole cache whose shapes never change, for a compiler of your own."""
-        assert self.cache is not None
-        return static_logits(self.model, self.cache, ids, positions, self.cache.capacity)
+
+def overflow_error(model: GPT) -> ModelError:
+    if model.head_weight.dtype == torch.float16:
+        return ModelError("this model overflows in fp16. Use --dtype bf16 or fp32")
+    return ModelError("the logits are not finite: this model overflows, or is damaged")

@@ -9,12 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import kernels
-from .attention import ATTENTION as ATTENTION, Attention, attention_class, make_quantiser
+from .attention import Attention
 from .cache import KVCache, LayerState, Span
-from .config import ModelConfig, ModelError
+from .config import ModelConfig
+from .errors import ModelError
+from .fast import kernels
+from .fast.loss import linear_cross_entropy
+from .kinds import attention_class
 from .layers import MLP, Embedding, Linear, make_norm
-from .loss import linear_cross_entropy
 from .rope import Rotation, rotation
 
 
@@ -25,8 +27,11 @@ def drop(x: Tensor, rate: float, training: bool) -> Tensor:
 def make_attention(config: ModelConfig, layer: int, seed: int | None) -> Attention:
     """Whatever torch modules a kind is made of, they follow the seed and are saved whole."""
     torch.default_generator.manual_seed(zlib.crc32(f"{seed}/blocks.{layer}.attn".encode()))
-    attention = attention_class(config.spec(layer).kind)(config, layer)
-    attention.quantiser = make_quantiser(attention)
+    attention: Attention = attention_class(config.spec(layer).kind)(config, layer)
+    if config.cache_bits:
+        from .quantise import add_quantiser
+
+        add_quantiser(attention)
     for module in attention.modules():
         for name, buffer in list(module.named_buffers(recurse=False)):
             module.register_buffer(name, buffer, persistent=True)
@@ -79,12 +84,12 @@ class GPT(nn.Module):
             self.blocks = nn.ModuleList()
             for layer in range(config.layers):
                 attention = make_attention(config, layer, seed)
-                self.blocks.append(
-                    (SharingBlock if attention.shares_kv else Block)(config, attention)
-                )
+                block = SharingBlock if attention.shares_kv else Block
+                self.blocks.append(block(config, attention))
             self.norm = make_norm(config)
             self.head = None if config.tie_embeddings else Embedding(rows, width)
         self.needs_mask = any(attention.reads_mask for attention in self.attentions)
+        self.rotary_dims = [attention.rotary_dim for attention in self.attentions]
         if seed is not None:
             self.seed_weights(seed)
 
@@ -102,8 +107,18 @@ class GPT(nn.Module):
         return [block.attn for block in self.blocks if isinstance(block, Block)]
 
     @property
-    def linears(self) -> list[Linear]:
-        return [module for module in self.modules() if isinstance(module, Linear)]
+    def matrices(self) -> list[tuple[Tensor, tuple[int, ...]]]:
+        """The weights that Muon trains, each with the rows of the matrices stacked in it."""
+        left_out = [getattr(a, name) for a in self.attentions for name in a.adamw_modules]
+        return [
+            (m.weight, tuple(m.parts.values()) if isinstance(m, Linear) else (m.out_features,))
+            for m in self.blocks.modules()
+            if isinstance(m, Linear | nn.Linear) and m not in left_out
+        ]
+
+    @property
+    def capturable(self) -> bool:
+        return all(attention.capturable for attention in self.attentions)
 
     @property
     def head_weight(self) -> Tensor:
@@ -135,28 +150,27 @@ class GPT(nn.Module):
         if length > config.context:
             raise ModelError(f"{length} tokens do not fit a context of {config.context}")
         span = span or Span(torch.arange(length, device=ids.device)[None], length, 0)
-        x, turn = self.inputs(ids, span.positions)
-        mask = span.causal_mask() if self.needs_mask else None
-        span = Span(span.positions, span.visible, span.start, turn, mask)
+        x, rotations = self.inputs(ids, span.positions)
         x = drop(x, config.dropout, self.training)
-        kv: list[Tensor] = []
+        mask = span.causal_mask() if self.needs_mask else None
+        spans = {dim: replace(span, rotation=by, mask=mask) for dim, by in rotations.items()}
+        shared: dict[int, list[Tensor]] = {}  # K and V, by the layer that made them
         for layer, block in enumerate(self.blocks):
-            state = None if cache is None else cache.state(layer)
+            span = spans[self.rotary_dims[layer]]
+            state = None if cache is None else cache.layers[layer]
             if not isinstance(block, SharingBlock):
                 x = block(x, span, state)
-            elif block.attn.borrows_kv:
-                x, *_ = block(x, span, state, *kv)
             else:
-                x, *kv = block(x, span, state)
+                x, *shared[layer] = block(x, span, state, *shared.get(block.attn.owner, ()))
         return x
 
-    def inputs(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Rotation | None]:
-        """Embeddings (B, T, D). Learned positions are added in; rotary ones come beside them."""
+    def inputs(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, dict[int, Rotation | None]]:
+        """Embeddings (B, T, D) with any learned positions, and RoPE for each `rotary_dim`."""
+        x, base, scaling = self.embed(ids), self.config.rope_base, self.config.rope_scaling
         if self.embed_positions is not None:
-            return self.embed(ids) + self.embed_positions(positions), None
-        config = self.config
-        turn = rotation(positions, config.rotary_dim, config.rope_base, config.rope_scaling)
-        return self.embed(ids), turn
+            x = x + self.embed_positions(positions)
+        sizes = dict.fromkeys(self.rotary_dims)
+        return x, {dim: rotation(positions, dim, base, scaling) if dim else None for dim in sizes}
 
     def logits(self, features: Tensor) -> Tensor:
         """In fp32 for a 16-bit model, whose rounding would often tie the two likeliest tokens."""

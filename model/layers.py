@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import kernels
 from .config import ModelConfig
+from .fast import kernels
 
 
 def matrix(rows: int, columns: int) -> nn.Parameter:

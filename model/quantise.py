@@ -3,7 +3,7 @@
 `ModelConfig.cache_bits` gives a layer an `attention.quantiser`: one `Codec` for each part of its
 `cache_shape()`, so K and V, or one latent. `mix` is then always handed a state, even with no
 cache, and must attend over what `state.extend` returns. The model's weights do not change.
-headlab/compress/bits.py gives a model a format (`with_cache_bits`) and fits it (`calibrate`).
+headlab/tools/compress/bits.py gives a model a format (`with_cache_bits`) and fits it (`calibrate`).
 
 A vector x of KV head g is stored as y = (x - centre[g]) @ basis[g], and read back as
 y @ inverse[g] + centre[g]. So attention can run on the stored y: a query becomes inverse[g] @ q,
@@ -29,9 +29,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .attention import BLOCK, Attention, row_bytes
 from .cache import KVBuffer, LayerState, Span
+from .errors import ModelError
 
-BLOCK = 32
 # Fitted by Lloyd's method to blocks of Gaussian entries. The peak takes the longer, negative side.
 LEVELS: dict[int, Sequence[int]] = {
     2: (-127, -43, 19, 89),
@@ -47,10 +48,6 @@ TRIES = {  # where a block's peak may land among the levels
     6: (-120, -124, -128, -131),
     8: (-127,),  # fp32 could not tell which of several is best
 }
-
-
-def row_bytes(features: int, bits: int) -> int:
-    return -(-features * bits // 8) + 2 * -(-features // BLOCK)
 
 
 def mixing(n: int) -> Tensor:
@@ -168,6 +165,9 @@ class Quantiser(nn.Module):
     def extend(self, span: Span, *parts: Tensor) -> tuple[Tensor, ...]:
         return tuple(codec(x) for codec, x in zip(self.codecs, parts, strict=True))
 
+    def new_state(self, buffer: type[KVBuffer], batch: int, slots: int) -> "Packed":
+        return Packed(self, buffer, batch, slots)
+
 
 class Packed(LayerState):
     """Rows of bytes, in the slots that `buffer`, a `KVBuffer` or a `Ring`, would give vectors."""
@@ -189,3 +189,21 @@ class Packed(LayerState):
     def extend(self, span: Span, *parts: Tensor) -> tuple[Tensor, ...]:
         seen = zip(self.codecs, self.store(span, *parts), parts, strict=True)
         return tuple(codec.restore(y).type_as(x) for codec, y, x in seen)
+
+
+def add_quantiser(attention: Attention) -> None:
+    """For a layer with `cache_bits`. One that keeps nothing for each token gets none."""
+    bits, cost = attention.cache_bits, attention.cost()
+    if not (bits and cost.per_token):
+        return
+    if cost.bits:
+        parts, heads, features = attention.cache_shape()
+        each = bits if isinstance(bits, tuple) else (bits,) * parts
+        if len(each) != parts:
+            raise ModelError("K and V are not cached apart here: give --cache-bits one number")
+        attention.quantiser = Quantiser(heads, features, each)
+    if not isinstance(attention.new_state(1, 1), Packed):
+        raise ModelError(
+            f"attn={attention.kind} has its own new_state or cost, so it cannot be quantised. "
+            "Leave out --cache-bits, or have the kind define cache_shape and use state.extend"
+        )

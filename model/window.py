@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import kernels
 from .cache import KVBuffer, Span
+from .fast import kernels
 
 
 class Ring(KVBuffer):

@@ -10,8 +10,7 @@ import pytest
 import torch
 
 from headlab import devices
-from headlab.model import GPT, ModelConfig, RopeScaling, with_attention
-from headlab.model.attention import ATTENTION
+from headlab.model import GPT, Layout, ModelConfig, RopeScaling, kinds
 from headlab.plugins import load, load_plugins
 
 ROOT = Path(__file__).parent.parent
@@ -21,17 +20,12 @@ needs_gcc = pytest.mark.skipif(
     reason="the C step needs Linux and gcc",
 )
 
-KINDS = {
-    "mha": {"kv_heads": 8},
-    "gqa": {"kv_heads": 2},
-    "mqa": {"kv_heads": 1},
-    "mla": {"kv_heads": None, "attention": "latent", "latent_dim": 12, "rope_dim": 4},
-}
-# GQA with options. The windows are far shorter than the tests' texts.
+KINDS = {"mha": "mha", "gqa": "gqa-kv2", "mqa": "mqa", "mla": "mla-c12-r4"}
+# With options. The windows are far shorter than the tests' texts.
 LAYOUTS = {
-    "window-mix": {"window": 6, "full_every": 2},
-    "shared": {"share": 2},
-    "shared-window-norm-gate": {"share": 2, "window": 3, "qk_norm": True, "gate": True},
+    "window-mix": "gqa-window6-full_every2",
+    "shared": "gqa-share2",
+    "shared-window-norm-gate": "gqa-share2-window3-qk_norm-gate",
 }
 # The config's fields that only imported models set
 IMPORTED = {"rope_scaling": RopeScaling(8.0, 1.0, 4.0, 64), "rope_features": 6, "qkv_bias": True}
@@ -40,17 +34,15 @@ PLUGINS = [ROOT / "tests/kinds.py", ROOT / "examples/custom_attention.py"]
 for plugin in PLUGINS:
     load(plugin)
 load_plugins()
-OWN_KINDS = [kind for kind in ATTENTION if kind not in ("grouped", "latent")]
+OWN_KINDS = sorted({*kinds.FILES, *kinds.KINDS} - {"grouped", "latent"})
 ALL_KINDS = [*KINDS, *LAYOUTS, *OWN_KINDS]
 
 
 def small_config(kind="gqa", **changes):
+    """`kind` is a key of KINDS or LAYOUTS, or any layout's name. `changes` override it."""
     shape = {"vocab_size": 257, "context": 32, "layers": 2, "width": 32, "mlp_width": 48}
-    shape |= {"heads": 8, "head_dim": 8} | KINDS.get(kind, KINDS["gqa"]) | changes
-    config = ModelConfig(**shape)
-    if kind in LAYOUTS:
-        return with_attention(config, "grouped", **LAYOUTS[kind])
-    return config if kind in KINDS else with_attention(config, kind)
+    layout = Layout.parse((KINDS | LAYOUTS).get(kind, kind), 32, 8, kv_heads=2, head_dim=8)
+    return ModelConfig(**shape | vars(layout) | changes)
 
 
 def random_model(kind="gqa", seed=0, **changes):

@@ -15,7 +15,7 @@ from headlab.commands import convert, evaluate, heads, prune
 from headlab.data import Tokenizer
 from headlab.devices import DTYPES, cuda_cards, has_bf16
 from headlab.model import Generation, Sampling
-from headlab.model.step import StaticStep
+from headlab.model.fast.step import StaticStep
 from headlab.tools import speed
 from headlab.tools.studies import throughput
 from tests.helpers import ALL_KINDS, KINDS, random_ids, random_model, run_main

@@ -38,8 +38,8 @@ def register_schema() -> None:
             OmegaConf.update(schema, key, value)
     ConfigStore.instance().store(name="schema", node=schema)
     load_plugins()
-    if attention := sys.modules.get("headlab.model.attention"):  # or no kind can have been added
-        for kind in attention.ATTENTION.keys() - set(attention.BUILT_IN):
+    if kinds := sys.modules.get("headlab.model.kinds") or sys.modules.get("model.kinds"):
+        for kind in kinds.KINDS.keys() - set(kinds.FILES):
             ConfigStore.instance().store(group="attn", name=kind, node={"kind": kind})
 
 

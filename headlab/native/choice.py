@@ -6,7 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from headlab.model import GPT, KVCache, LayerState, Packed
+from headlab.model import GPT, KVCache, LayerState
+from headlab.model.quantise import Packed
 
 from .build import compiler, library
 from .shapes import has_stock_weights

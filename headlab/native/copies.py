@@ -8,7 +8,8 @@ from torch import Tensor, UntypedStorage
 
 from headlab.devices import memory_bytes
 from headlab.errors import UserError
-from headlab.model import BLOCK, GPT
+from headlab.model import GPT
+from headlab.model.attention import BLOCK
 
 from .build import built
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
-from headlab.model import GPT, TRIES, Layout, ModelConfig, Ranks
+from headlab.model import GPT, Layout, ModelConfig, Ranks
+from headlab.model.quantise import TRIES
 
 Shapes = dict[str, tuple[int, ...]]
 

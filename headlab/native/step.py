@@ -6,7 +6,9 @@ from operator import is_not
 import torch
 from torch import Tensor
 
-from headlab.model import GPT, KVCache, Packed, rotation, row_bytes
+from headlab.model import GPT, KVCache, rotation
+from headlab.model.attention import row_bytes
+from headlab.model.quantise import Packed
 
 from .build import built
 from .copies import smallest, weight_bits

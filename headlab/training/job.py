@@ -88,11 +88,6 @@ class Job:
 
 def plan_job(request: Request) -> Job:
     flat, chosen = absolute_paths(request.flat, request.local), request.chosen
-    if flat["layout"]:
-        spelled = shape.layout_settings(flat["layout"])
-        typed = [key for key in spelled if {key, key.removesuffix(".kind")} & request.typed.keys()]
-        resume.refuse_changes(f"layout={flat['layout']}", spelled, flat, typed, "Keep one of them")
-        flat, chosen = flat | spelled, chosen | spelled.keys()
     if flat["on_existing"] == "resume" and not (flat["out"] or flat["resume"]):
         raise UserError("on_existing=resume needs out=, so that a repeat finds the same folder")
     if flat["resume"] and request.sweep:
@@ -173,7 +168,6 @@ def planned_config(settings: Settings) -> ModelConfig:
         return resume.inspect_model(settings.init)[0]
     vocab_size = VOCAB_SIZES.get(settings.tokenizer.kind, settings.tokenizer.vocab_size)
     config = shape.model_config(settings, vocab_size)
-    shape.check_costs(config)
     return config
 
 

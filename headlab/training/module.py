@@ -51,7 +51,7 @@ class LanguageModel(LightningModule):
             for module in (*model.blocks, model):
                 fully_shard(module, mesh=mesh, mp_policy=policy)
         if self.settings.compile:  # one graph with the loss; FSDP cuts it where it gathers a block
-            one_graph = model.config.is_built_in and not mesh
+            one_graph = model.capturable and not mesh
             self.run_model = torch.compile(self.run_model, fullgraph=one_graph, dynamic=False)
 
     def configure_optimizers(self) -> MuonAdamW:
@@ -68,7 +68,7 @@ class LanguageModel(LightningModule):
     def training_step(self, batch: list[Tensor], index: int) -> Tensor:
         self.metrics, self.trainer.limit_val_batches = {}, 0  # until the step is complete
         # Seeded by its place in the run, so there is no random state to save.
-        if self.model.config.dropout or not self.model.config.is_built_in:
+        if self.model.config.dropout or not self.model.capturable:
             place = self.settings.seed, self.global_step, self.global_rank, len(self.losses)
             torch.manual_seed(zlib.crc32(repr(place).encode()))
         smoothing = self.settings.train.label_smoothing

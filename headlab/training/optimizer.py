@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim.adamw import adamw
 
 from headlab.devices import has_bf16
-from headlab.model import BUILT_IN, GPT
+from headlab.model import GPT
 
 from . import settings
 
@@ -52,14 +52,9 @@ class MuonAdamW(torch.optim.Optimizer):
         self.config, self.ranks = config, ranks
         self.named = {k: p for k, p in model.named_parameters() if p.numel() and p.requires_grad}
         stacks = defaultdict(list)  # (rows of each logical matrix, columns) -> weights
-        # In a kind of your own, torch's Linear counts too. The built-in kinds use it to opt out.
-        own = [layer for layer in model.attentions if layer.kind not in BUILT_IN]
-        theirs = [m for layer in own for m in layer.modules() if isinstance(m, nn.Linear)]
-        linears: list[Any] = [*model.linears, *theirs]
-        for module in linears if config.kind == "muon" else ():
-            if (weight := module.weight).numel() and weight.requires_grad:
-                parts = getattr(module, "parts", {"all": len(weight)})
-                stacks[tuple(parts.values()), weight.size(1)].append(weight)
+        for weight, parts in model.matrices if config.kind == "muon" else ():
+            if weight.numel() and weight.requires_grad:
+                stacks[parts, weight.size(1)].append(weight)
         groups: list[dict[str, Any]] = []
         for (parts, _), weights in stacks.items():
             count = max(1, STACK_ELEMENTS // weights[0].numel()) * min(ranks, 8)

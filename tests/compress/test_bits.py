@@ -9,7 +9,7 @@ from headlab.commands import bench, evaluate, export
 from headlab.data import Tokenizer
 from headlab.heads.probes import attention_patterns
 from headlab.model import GroupedAttention, ModelError, Span, attend
-from headlab.model.attention import ATTENTION
+from headlab.model.kinds import KINDS as ATTENTION
 from headlab.tools.compress.bits import calibrate, with_cache_bits
 from headlab.tools.evaluation import mean_loss
 from tests.helpers import random_ids, random_model, run_main

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from headlab.model import kernels
+from headlab.model.fast import kernels
 from tests.helpers import KINDS, random_ids, random_model
 
 # Compute capability, precision, and whether the build has the flash kernel

@@ -22,8 +22,8 @@ from headlab.model import (
     Sampling,
     with_attention,
 )
-from headlab.model.attention import ATTENTION
-from headlab.model.step import StaticStep
+from headlab.model.fast.step import StaticStep
+from headlab.model.kinds import KINDS as ATTENTION
 from tests.helpers import IMPORTED, LAYOUTS, random_ids, random_model, small_config
 from tests.model.test_cards import fake_card
 from tests.model.test_gpt import gradients

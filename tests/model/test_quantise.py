@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch.profiler import profile
 
-from headlab.model import GPT, Generation, ModelError, Sampling, cache_bytes, step, with_attention
+from headlab.model import GPT, Generation, ModelError, Sampling, cache_bytes, with_attention
 from headlab.model.config import CACHE_BITS
+from headlab.model.fast import step
 from headlab.model.quantise import LEVELS, TRIES, Codec, mixing
 from headlab.tools.compress.bits import calibrate, with_cache_bits
 from tests.helpers import KINDS, LAYOUTS, random_ids, random_model, small_config

@@ -18,7 +18,7 @@ from headlab.model import (
     match_mha_parameters,
     with_attention,
 )
-from headlab.model.attention import ATTENTION
+from headlab.model.kinds import KINDS as ATTENTION
 from tests.helpers import ALL_KINDS, random_ids, random_model, small_config
 
 

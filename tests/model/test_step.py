@@ -9,8 +9,9 @@ from torch._dynamo.testing import CompileCounter
 from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
-from headlab.model import Generation, Sampling, kernels, step
-from headlab.model.step import StaticStep
+from headlab.model import Generation, Sampling
+from headlab.model.fast import kernels, step
+from headlab.model.fast.step import StaticStep
 from tests.helpers import ALL_KINDS, KINDS, random_ids, random_model
 
 GREEDY = Sampling(temperature=0)

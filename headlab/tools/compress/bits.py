@@ -12,14 +12,13 @@ from torch import Tensor
 from headlab.model import (
     GPT,
     Bits,
-    Codec,
     GroupedAttention,
     ModelError,
     Span,
     linear_cross_entropy,
-    mixing,
     skeleton,
 )
+from headlab.model.quantise import Codec, mixing
 
 Calibration = Mapping[str, Tensor]  # each codec's centre, basis and inverse, by their saved names
 FITTED = ("centre", "basis", "inverse")

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headlab.model import BLOCK, Codec, ModelConfig, Rotation, rotate, rotation
+from headlab.model import ModelConfig, Rotation, rotate, rotation
+from headlab.model.attention import BLOCK
+from headlab.model.quantise import Codec
 
 from .bits import Moments
 from .statistics import Sample

@@ -4,40 +4,25 @@ Unlike MLA it has no norm on the latent, and it keeps the model's own heads and 
 rank it can compute exactly what MHA or GQA does. Further shapes: c the rank.
 """
 
-from dataclasses import asdict, dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .attention import Attention, attend, attend_latent
-from .cache import Span
-from .config import LIMITS, LayerSpec, ModelConfig, ModelError
-from .kernels import product_in_fp32
-from .layers import Linear
-from .quantise import Packed
-from .rope import Rotation, rotate, rotation
+from ..attention import Attention, attend
+from ..cache import Span
+from ..config import ModelConfig
+from ..errors import LIMITS, ModelError, require_range
+from ..fast.kernels import product_in_fp32
+from ..layers import Linear
+from ..quantise import Packed
+from ..rope import Rotation, rotate, rotation
+from .latent import attend_latent
 
 
-@dataclass(frozen=True)
-class Ranks:
-    rank: int | None = None  # features cached per token; by default half of K and V
-    rotary: int | None = None  # how many of them RoPE turns; by default half, if there is RoPE
-    centred: bool = False  # a learned mean is added to the keys before RoPE, and is not cached
-
-    def __post_init__(self) -> None:
-        for name, least in ("rank", 1), ("rotary", 0):
-            value, most = getattr(self, name), LIMITS["latent_dim"]
-            if value is not None and not (type(value) is int and least <= value <= most):
-                raise ModelError(
-                    f"{name} must be a whole number from {least} to {most:,}, not {value!r}"
-                )
-        if not isinstance(self.centred, bool):
-            raise ModelError(f"centred must be true or false, not {self.centred!r}")
-
-
-class LowRankAttention(Attention, kind="lowrank"):
+class LowRankAttention(Attention, kind="lowrank", capturable=True):
     """Keys and values are linear in the latent.
 
     With RoPE, the latent's first `rotary` features are pairs that turn, each at one of the model's
@@ -45,7 +30,16 @@ class LowRankAttention(Attention, kind="lowrank"):
     Most of a trained key's power can be its mean, which `centred` keeps out of the cache.
     """
 
-    Options: ClassVar[type[Any]] = Ranks
+    @dataclass(frozen=True)
+    class Options:
+        rank: int | None = None  # features cached per token; by default half of K and V
+        rotary: int | None = None  # how many of them RoPE turns; by default half, if there is RoPE
+        centred: bool = False  # a learned mean is added to the keys before RoPE, and is not cached
+
+        def __post_init__(self) -> None:
+            require_range(self, "rank", 2 * LIMITS["width"])
+            require_range(self, "rotary", 2 * LIMITS["width"], least=0)
+
     frequencies: Tensor
 
     def __init__(self, config: ModelConfig, layer: int) -> None:
@@ -73,11 +67,6 @@ class LowRankAttention(Attention, kind="lowrank"):
             self.register_buffer("frequencies", pairs % (config.rotary_dim // 2))
         self.key_mean = nn.Parameter(torch.zeros(keys)) if self.options.centred else None
         self.rope = config.rotary_dim, config.rope_base, config.rope_scaling
-
-    @classmethod
-    def pattern(cls, options: Any) -> tuple[LayerSpec, ...]:
-        given = {k: v for k, v in asdict(options).items() if v is not None and v is not False}
-        return (LayerSpec(cls.kind, given),)
 
     def cache_shape(self) -> tuple[int, int, int]:
         return 1, 1, self.rank

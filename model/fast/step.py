@@ -5,10 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .cache import KVCache, Span
-from .gpt import GPT
-
-Step = Callable[[Tensor], Tensor]  # ids (B, 1) to logits (B, V); it advances the cache
+from ..cache import KVCache, Span
+from ..gpt import GPT
 
 SMALLEST_BUCKET = 256  # slots
 
@@ -28,7 +26,7 @@ class StaticStep:
 
     def __init__(self, model: GPT, cache: KVCache, compiled: bool) -> None:
         self.model, self.cache = model, cache  # a graph holds only their addresses
-        device, built_in = model.head_weight.device, model.config.is_built_in
+        device = model.head_weight.device
         self.ids = torch.zeros(len(cache.lengths), 1, dtype=torch.long, device=device)
         self.positions = torch.zeros_like(self.ids)
 
@@ -38,11 +36,11 @@ class StaticStep:
 
         if compiled:  # a code object of its own, or a ninth model would meet the recompile limit
             step.__code__ = step.__code__.replace()
-            step = torch.compile(step, fullgraph=built_in, dynamic=False)
+            step = torch.compile(step, fullgraph=model.capturable, dynamic=False)
         sizes = [SMALLEST_BUCKET << n for n in range(cache.capacity.bit_length())]
         sizes = [*(size for size in sizes if size < cache.capacity), cache.capacity]
         self.pool = None
-        if device.type == "cuda" and built_in:  # a graph cannot replay a kind that branches
+        if device.type == "cuda" and model.capturable:
             self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
         self.buckets: dict[int, Callable[[], Tensor]] = {}
         for size in sizes:

@@ -9,29 +9,34 @@ Further shapes: N chunks of C tokens, dk and dv the sizes of a key and a value.
 
 import math
 import operator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .attention import Attention, Cost
-from .cache import LayerState, Span
-from .config import LIMITS, LayerSpec, ModelConfig, ModelError
-from .layers import Linear, RMSNorm
+from ..attention import Attention, Cost
+from ..cache import LayerState, Span
+from ..config import ModelConfig
+from ..errors import LIMITS, ModelError, require_range
+from ..layers import Linear, RMSNorm
+from ..layout import LayerSpec
+from .grouped import SoftmaxOptions
 
 UNIT_EPS = 1e-6  # under the root of a query's or key's length, as in Qwen3.5
 LOG_FLOOR = -30.0  # a smaller decay is as good as 0, and leads to denormals, which are slow
+FOR_FULL_LAYERS = [option.name for option in fields(SoftmaxOptions)]
 
 
-class DeltaAttention(Attention, kind="delta"):
-    reads_mask = False
+class DeltaAttention(Attention, kind="delta", capturable=True):
+    has_kv_heads = reads_mask = False
+    adamw_modules = ("beta", "step")  # each row serves one head: there is nothing to orthogonalise
 
     @dataclass(frozen=True)
-    class Options:
-        full_every: int | None = None  # with K, layers K − 1, 2K − 1, … are full attention
-        qk_norm: bool = False  # these two are for the full layers
-        gate: bool = False
+    class Options(SoftmaxOptions):
+        """With `full_every`, the inherited options are for the layers of full attention."""
+
         value_heads: int | None = None  # `heads`
         key_heads: int | None = None  # `value_heads`; each serves a run of value heads
         key_dim: int | None = None  # `head_dim`
@@ -39,24 +44,35 @@ class DeltaAttention(Attention, kind="delta"):
         conv_width: int | None = None  # 4
 
         def __post_init__(self) -> None:
-            bounds = {"full_every": (2, LIMITS["layers"]), "conv_width": (1, 64)}
-            bounds |= dict.fromkeys(["value_heads", "key_heads"], (1, LIMITS["heads"]))
-            bounds |= dict.fromkeys(["key_dim", "value_dim"], (1, LIMITS["head_dim"]))
-            for name, (low, high) in bounds.items():
-                value = getattr(self, name)
-                if value is not None and not (type(value) is int and low <= value <= high):
-                    raise ValueError(f"{name} must be from {low} to {high:,}, not {value!r}")
-            if (self.qk_norm or self.gate) and not self.full_every:
-                raise ValueError("qk_norm and gate act on the full layers: give full_every too")
+            super().__post_init__()
+            require_range(self, "full_every", LIMITS["layers"], least=2)
+            require_range(self, "conv_width", 64)
+            for name in "value_heads", "key_heads":
+                require_range(self, name, LIMITS["heads"])
+            for name in "key_dim", "value_dim":
+                require_range(self, name, LIMITS["head_dim"])
+            if self.window:
+                raise ValueError(
+                    "a state of fixed size has no window. To mix the two, write a pattern such as "
+                    f"layout=3xdelta+gqa-window{self.window}"
+                )
+            given = [name for name in FOR_FULL_LAYERS if getattr(self, name)]
+            if given and not self.full_every:
+                raise ValueError(
+                    f"{given[0]} acts on softmax attention, and DeltaNet has none: "
+                    "give full_every too, for the layers between"
+                )
 
     @classmethod
-    def pattern(cls, options: Options) -> tuple[LayerSpec, ...]:
-        chosen = {name: value for name, value in asdict(options).items() if value}
-        linear = LayerSpec(cls.kind, chosen)
-        if not options.full_every:
-            return (linear,)
-        full = LayerSpec("grouped", {name: True for name in ("qk_norm", "gate") if name in chosen})
-        return (linear,) * (options.full_every - 1) + (full,)
+    def layer_options(cls) -> list[str]:
+        return [name for name in super().layer_options() if name not in FOR_FULL_LAYERS]
+
+    @classmethod
+    def pattern(cls, options: Any) -> tuple[LayerSpec, ...]:
+        given = dict(cls.spec(options).options)
+        linear = LayerSpec(cls.kind, {k: given.pop(k) for k in cls.layer_options() if k in given})
+        every = given.pop("full_every", None)
+        return (linear,) * (every - 1) + (LayerSpec("grouped", given),) if every else (linear,)
 
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__(config, layer)
@@ -64,7 +80,7 @@ class DeltaAttention(Attention, kind="delta"):
         self.key_heads: int = self.options.key_heads or H
         self.key_dim = self.options.key_dim or config.head_dim
         self.head_dim = self.options.value_dim or config.head_dim
-        self.scale = self.key_dim**-0.5
+        self.scale, self.rotary_dim = self.key_dim**-0.5, 0
         if H % self.key_heads:
             raise ModelError(f"key_heads={self.key_heads} must divide the {H} value heads")
         keys, values = self.key_heads * self.key_dim, H * self.head_dim
@@ -72,8 +88,6 @@ class DeltaAttention(Attention, kind="delta"):
         self.gate = Linear(config.width, config.bias, gate=values)
         self.norm = RMSNorm(self.head_dim, config.norm_eps)
         self.out = Linear(values, config.bias, out=config.width)
-        # Each row of these serves one channel or one head, so Muon has nothing to orthogonalise.
-        # As torch's own modules they go to AdamW.
         channels, taps = 2 * keys + values, self.options.conv_width or 4
         self.conv = nn.Conv1d(channels, channels, taps, groups=channels, bias=False)
         self.beta = nn.Linear(config.width, H, bias=False)
