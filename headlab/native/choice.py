@@ -33,6 +33,8 @@ def why_not(model: GPT, batch: int) -> str | None:
         return "the C step is for a CPU, and for weights that are all fp32, bf16 or fp16"
     if unknown := model.config.kinds - set(KINDS):
         return f"the C step does not know attention {min(unknown)!r}"
+    if len(model.config.kinds) > 1 or len(set(model.rotary_dims)) > 1:
+        return "the C step does not know this pattern"
     if model.training:
         return "the model is in training mode"
     if batch > MOST_ROWS:

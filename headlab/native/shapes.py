@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
-from headlab.model import GPT, Layout, ModelConfig, Ranks
+from headlab.model import GPT, ModelConfig
+from headlab.model.kinds.grouped import SoftmaxOptions, find_owner
+from headlab.model.kinds.lowrank import LowRankAttention
 from headlab.model.quantise import TRIES
 
 Shapes = dict[str, tuple[int, ...]]
@@ -16,7 +18,7 @@ class LayerShape:
     parts: int  # K and V, or one latent
     features: int  # of a cached vector
     bits: tuple[int, ...] = ()  # for each part, if packed
-    layout: Layout = field(default_factory=Layout)
+    layout: SoftmaxOptions = field(default_factory=SoftmaxOptions)
     latent_dim: int = 0
     rope_dim: int = 0
     expansions: int = 0  # heads in each part of a latent's expansion
@@ -26,15 +28,15 @@ class LayerShape:
 def layer_shape(config: ModelConfig, layer: int) -> LayerShape:
     spec, groups = config.spec(layer), config.group_sizes(layer)
     if spec.kind == "grouped":
-        layout = Layout.of(config, layer)
-        owner = layout.owner(config, layer)
+        layout = SoftmaxOptions(**spec.options)
+        owner = find_owner(config, layer, layout.share or 1)
         shape = LayerShape(spec.kind, groups, owner, 2, config.head_dim, layout=layout)
     elif spec.kind == "latent":
-        c, r = config.latent_dim or 0, config.rope_dim or 0
+        c, r = spec.options["latent_dim"], spec.options["rope_dim"]
         shape = LayerShape(spec.kind, groups, layer, 1, c + r)
         shape = replace(shape, latent_dim=c, rope_dim=r, expansions=sum(groups))
     else:
-        ranks = Ranks(**spec.options)
+        ranks = LowRankAttention.Options(**spec.options)
         c = ranks.rank or len(groups) * config.head_dim
         r = c // 4 * 2 * bool(config.rotary_dim) if ranks.rotary is None else ranks.rotary
         shape = LayerShape(spec.kind, (sum(groups),), layer, 1, c)

@@ -61,12 +61,12 @@ class Step:
             layer_count=config.layers,
             width=config.width,
             head_dim=config.head_dim,
-            rotary_dim=config.rotary_dim,
+            rotary_dim=model.rotary_dims[0],
             gpt2=config.block == "gpt2",
             norm_eps=config.norm_eps,
             scale=model.attentions[0].scale,
         )
-        if config.attention == "latent":
+        if config.kinds == {"latent"}:
             self.struct.latent_eps = model.get_submodule("blocks.0.attn.latent_norm").eps
         layers = self.struct.layers[: config.layers]
         self.fewest_slots = min(layer.slots for layer in layers)
@@ -126,7 +126,7 @@ class Step:
 
     def parts(self, shape: LayerShape, slots: int) -> list[Part]:
         """C checks no bounds, so a cache that was made for another model must end here."""
-        state = self.cache.state(shape.owner) if shape.owner < len(self.states) else None
+        state = self.cache.layers[shape.owner] if shape.owner < len(self.states) else None
         stored, rows = state.tensors if state else (), (self.batch, len(shape.groups), slots)
         expected: list[tuple[int, ...]]
         if isinstance(state, Packed):
@@ -180,7 +180,8 @@ class Step:
 
     def run(self, ids: Tensor, positions: Tensor, first: int) -> Tensor:
         positions = positions.expand_as(ids).contiguous()
-        x, turn = self.model.inputs(ids, positions)
+        x, turns = self.model.inputs(ids, positions)
+        turn = turns[self.model.rotary_dims[0]]
         if (turn[0].numel() if turn else 0) != ids.numel() * self.struct.rotary_dim:
             raise ValueError("the C step turns as many features as the config says")
         x = x.float()
