@@ -1,24 +1,32 @@
 """config.json to ModelConfig. What headlab would compute differently is refused."""
 
+import copy
 import json
+import re
 from dataclasses import replace
 from typing import Any
 
+from transformers import CONFIG_MAPPING, AutoConfig
+
 from headlab.errors import UserError
-from headlab.model import LayerSpec, ModelConfig, ModelError, RopeScaling, with_attention
+from headlab.model import LIMITS, LayerSpec, ModelConfig, RopeScaling
 
 from .families import (
     DELTA,
     FAMILIES,
+    FIXED,
     FULL,
-    GPT2,
+    GPT2_SIZES,
+    LATENT,
     LINEAR,
-    LLAMA,
     ROPE_SCALING,
+    SIZES,
     WINDOW,
-    WRAPPERS,
     Family,
 )
+
+Settings = dict[str, Any]
+COUNTS = re.compile(r"(n|num|num_hidden|num_attention)_(layer|head)s?")
 
 
 def unsupported(feature: str, key: str, value: object, cure: str = "") -> UserError:
@@ -26,67 +34,60 @@ def unsupported(feature: str, key: str, value: object, cure: str = "") -> UserEr
     return UserError(f"headlab does not support {feature} ({key} is {json.dumps(value)}). {cure}")
 
 
-def language_model(theirs: dict[str, Any]) -> dict[str, Any]:
-    """The settings of the text model, under the model_type that transformers would build."""
-    name = theirs.get("model_type")
-    if name == "mistral" and "layer_types" in theirs:
-        return theirs | {"model_type": "ministral"}
-    if not isinstance(name, str) or name not in FAMILIES | WRAPPERS:
-        cure = f"It loads {', '.join(FAMILIES | WRAPPERS)}"
-        raise unsupported("this family", "model_type", name, cure)
-    if name in FAMILIES:
-        return theirs
-    if not isinstance(text := theirs.get("text_config"), dict):
-        raise UserError(f"text_config must hold the text model's settings, not {json.dumps(text)}")
-    tied = any(typed(level, "tie_word_embeddings", False) for level in (theirs, text))
-    return theirs | text | {"model_type": WRAPPERS[name], "tie_word_embeddings": tied}
-
-
-def import_config(theirs: dict[str, Any]) -> ModelConfig:
-    """For what `language_model` returns."""
-    name = theirs["model_type"]
-    family = FAMILIES[name]
-    refuse_other_arithmetic(theirs, name)
-    theirs = theirs | (gpt2_aliases(theirs) if name == "gpt2" else rope_settings(theirs, family))
-    ours = {field: typed(theirs, *entry) for field, entry in family.fields.items()}
-    ours["kv_heads"] = ours.get("kv_heads") or ours["heads"]
-    ours["head_dim"] = ours.get("head_dim") or ours["width"] // ours["heads"]
-    ours["mlp_width"] = ours["mlp_width"] or 4 * ours["width"]
-    ours["qkv_bias"] = "qkv_bias" in family.abilities.always
-    if name == "deepseek_v3":
-        refuse_other_mla(theirs, ours)
-        ours |= {"attention": "latent", "kv_heads": None}
+def their_config(settings: Settings) -> Any:
+    """transformers' own class for the model_type, which fills in defaults. No remote code runs."""
+    for key, value in settings.items():  # some classes make a list as long as these
+        if COUNTS.fullmatch(key) and isinstance(value, int) and not 1 <= value <= LIMITS["layers"]:
+            raise UserError(f"{key} must be from 1 to {LIMITS['layers']:,}, not {value}")
+    if settings["model_type"] == "mistral" and "layer_types" in settings:
+        settings = settings | {"model_type": "ministral"}  # as AutoConfig.from_pretrained does
     try:
-        config = ModelConfig(**ours, block="gpt2" if name == "gpt2" else "llama")
-        if name != "gpt2":
-            config = with_rope(config, theirs, family)
-        return with_layers(config, theirs, family)
-    except ModelError as error:
-        raise UserError(f"its shape cannot work: {error}") from None
+        return AutoConfig.for_model(**copy.deepcopy(settings))
+    except Exception as error:  # its checks raise many types
+        raise UserError(f"transformers refuses a setting: {error}") from None
 
 
-def typed(theirs: dict[str, Any], key: str, default: Any) -> Any:
-    """A setting, checked against the type of its default."""
-    value = theirs.get(key, default)
-    if isinstance(default, bool):
-        wanted, valid = "true or false", isinstance(value, bool)
-    elif isinstance(default, float):
-        wanted, valid = (
-            "a number above 0 that fits fp32",
-            type(value) in (int, float) and 0 < value < 3e38,
-        )
-    else:
-        optional = default is None or key in ("num_key_value_heads", "sliding_window")
-        wanted = "a whole number above 0"
-        valid = (value is None and optional) or (type(value) is int and value > 0)
-    if not valid:
-        raise UserError(f"{key} must be {wanted}, not {json.dumps(value)}")
-    return float(value) if isinstance(default, float) else value
+def language_model(settings: Settings) -> Settings:
+    """The complete settings of the text model, if it is of a family that headlab loads."""
+    name = settings.get("model_type")
+    if name == "qwen3_5":  # a multimodal model
+        if not isinstance(text := settings.get("text_config"), dict):
+            raise UserError("text_config must hold the text model's settings")
+        tied = settings.get("tie_word_embeddings") or text.get("tie_word_embeddings", False)
+        settings = settings | text | {"model_type": "qwen3_5_text", "tie_word_embeddings": tied}
+    elif not isinstance(name, str) or name not in FAMILIES:
+        raise unsupported("this family", "model_type", name, f"It loads {', '.join(FAMILIES)}")
+    return dict(their_config(settings).to_dict())
 
 
-def refuse_other_arithmetic(theirs: dict[str, Any], family: str) -> None:
-    for key, (feature, values) in FAMILIES[family].fixed.items():
-        if theirs.get(key, values[0]) not in values:
+def import_config(theirs: Settings) -> ModelConfig:
+    """For what `language_model` returns."""
+    refuse_other_arithmetic(theirs)
+    family = FAMILIES[theirs["model_type"]]
+    names = GPT2_SIZES if "gpt2" in family.always else SIZES
+    ours: Settings = {field: theirs.get(key) for field, key in names.items()}
+    ours["norm_eps"] = positive(theirs, names["norm_eps"])
+    ours["pattern"] = read_pattern(theirs, family, ours)
+    if "gpt2" in family.always:
+        return ModelConfig(**ours, block="gpt2")
+    if "mla" in family.always:
+        refuse_other_mla(theirs)
+        ours |= {"head_dim": theirs["qk_nope_head_dim"], "kv_heads": None}
+    config = ModelConfig(**ours, qkv_bias="qkv_bias" in family.always)
+    return with_rope(config, theirs["rope_parameters"], family)
+
+
+def positive(settings: Settings, key: str) -> float:
+    value: Any = settings.get(key)
+    if type(value) not in (int, float) or not 0 < value < 3e38:
+        raise UserError(f"{key} must be a number above 0 that fits fp32, not {json.dumps(value)}")
+    return float(value)
+
+
+def refuse_other_arithmetic(theirs: Settings) -> None:
+    for key, (feature, values) in FIXED.items():
+        # A key that is not the family's own is a leftover, which transformers ignores too.
+        if hasattr(CONFIG_MAPPING[theirs["model_type"]], key) and theirs[key] not in (None, *values):
             raise unsupported(feature, key, theirs[key])
     for key, causal in (("is_causal", True), ("use_bidirectional_attention", False)):
         if theirs.get(key) not in (None, causal):
@@ -94,133 +95,78 @@ def refuse_other_arithmetic(theirs: dict[str, Any], family: str) -> None:
     for key in ("quantization_config", "quantization"):
         if theirs.get(key):
             raise UserError(f"headlab does not load quantised weights ({key}). Use the original")
-    for key, feature in (("auto_map", "custom model code"), ("pruned_heads", "pruned_heads")):
-        if theirs.get(key) and family != "deepseek_v3":  # whose code is now transformers' own
+    for key, feature in (("auto_map", "custom model code"), ("pruned_heads", "pruned heads")):
+        if theirs.get(key) and theirs["model_type"] != "deepseek_v3":  # now transformers' own code
             raise unsupported(feature, key, theirs[key])
 
 
-def gpt2_aliases(theirs: dict[str, Any]) -> dict[str, Any]:
-    """transformers lets Llama's names for four sizes override GPT-2's own."""
-    names = {LLAMA[f][0]: GPT2[f][0] for f in ("context", "layers", "width", "heads")}
-    return {name: theirs[alias] for alias, name in names.items() if alias in theirs}
+def refuse_other_mla(theirs: Settings) -> None:
+    if (dense := theirs["first_k_dense_replace"] or 0) < theirs["num_hidden_layers"]:
+        raise unsupported("mixture-of-experts layers", "first_k_dense_replace", dense)
+    for key, other in ("v_head_dim", "qk_nope_head_dim"), (SIZES["kv_heads"], SIZES["heads"]):
+        if theirs[key] != theirs[other]:
+            raise unsupported(f"MLA in which this differs from {other}", key, theirs[key])
 
 
-def rope_settings(theirs: dict[str, Any], family: Family) -> dict[str, Any]:
-    """transformers 5 keeps in rope_parameters what 4 kept in rope_theta and rope_scaling."""
+def with_rope(config: ModelConfig, rope: Settings, family: Family) -> ModelConfig:
+    scaled = rope.get("rope_type") == "llama3" and "rope_scaling" in family.optional
     # M-RoPE gives a token of text the same position on every axis, which is plain RoPE.
-    plain = {"rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}
-    scales = "rope_scaling" in family.abilities.optional
-    found: dict[str, Any] = {"rope_type": "default"}
-    for key in ("rope_parameters", "rope_scaling"):
-        rope = theirs.get(key) or {}
-        kind = rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, dict) else ""
-        scaled = scales and kind == "llama3"
-        known = {"rope_type", "type", *plain, *(ROPE_SCALING.values() if scaled else ())}
-        if not (scaled or kind == "default") or rope.keys() - known:
-            raise unsupported("this RoPE scaling", key, rope)
-        found |= rope and rope | {"rope_type": kind}
-    if (key := ROPE_SCALING["original_context"]) in theirs:  # here it is the outer one that counts
-        found[key] = theirs[key]
-    return found
-
-
-def with_rope(config: ModelConfig, theirs: dict[str, Any], family: Family) -> ModelConfig:
-    key = "partial_rotary_factor"
-    if (share := theirs.get(key, family.rope_share)) not in (None, 1):
-        if "rope_features" not in family.abilities.optional:
-            raise unsupported("partial RoPE in this family", key, share)
-        share = typed(theirs, key, family.rope_share)
-        config = replace(config, rope_features=int(config.head_dim * share))
-    if theirs["rope_type"] == "default":
+    known = {"rope_type", "type", "rope_theta", "partial_rotary_factor", *ROPE_SCALING.values()}
+    known |= {"mrope_section", "mrope_interleaved"}
+    if rope.keys() - known or not (scaled or rope.get("rope_type") == "default"):
+        raise unsupported("this RoPE scaling", "rope_parameters", rope)
+    config = replace(config, rope_base=positive(rope, "rope_theta"))
+    if rope.get(key := "partial_rotary_factor") not in (None, 1):
+        if "rope_features" not in family.optional:
+            raise unsupported("partial RoPE in this family", key, rope[key])
+        config = replace(config, rope_features=int(config.head_dim * positive(rope, key)))
+    if not scaled:
         return config
-    *factors, original = ROPE_SCALING.values()
-    if missing := [key for key in factors if key not in theirs]:
-        raise UserError(f"RoPE scaling of type llama3 needs {', '.join(missing)}")
-    factor, low, high = (typed(theirs, key, 1.0) for key in factors)
-    scaling = RopeScaling(factor, low, high, typed(theirs, original, config.context))
-    return replace(config, rope_scaling=scaling)
+    factor, low, high, original = (positive(rope, key) for key in ROPE_SCALING.values())
+    return replace(config, rope_scaling=RopeScaling(factor, low, high, int(original)))
 
 
-def with_layers(config: ModelConfig, theirs: dict[str, Any], family: Family) -> ModelConfig:
-    """A regular layout is built as `attn=` builds it, and so has the same name."""
-    window = window_of(theirs, family, config.context)
-    types = layer_types(theirs, family, config.layers, window)
-    full: dict[str, Any] = {
-        name: True for name in ("qk_norm", "gate") if name in family.abilities.always
-    }
-    if set(types) == {FULL}:
-        return with_attention(config, "grouped", **full) if full else config
-    kind, options = "grouped", {"window": window, **full}
-    if LINEAR in types:
-        kind, options = "delta", {name: typed(theirs, *entry) for name, entry in DELTA.items()}
-        usual = delta_sizes(config, {"value_heads": options["value_heads"]})
-        usual["value_heads"] = config.heads
-        options = {name: size for name, size in options.items() if size != usual[name]}
-    if FULL not in types:
-        return with_attention(config, kind, **options)
-    if period := full_every(types):
-        return with_attention(config, kind, **options | full, full_every=period)
-    (other,) = with_attention(config, kind, **options).pattern or [LayerSpec(kind)]
-    pattern = tuple(LayerSpec("grouped", full) if name == FULL else other for name in types)
-    return replace(config, attention=kind, pattern=pattern)
+def read_pattern(theirs: Settings, family: Family, ours: Settings) -> tuple[LayerSpec, ...]:
+    if "mla" in family.always:
+        return (LayerSpec("latent", {name: theirs[key] for name, key in LATENT.items()}),)
+    window, count = read_window(theirs, family, ours["context"]), ours["layers"]
+    types = [WINDOW if window else FULL] * count
+    if "mix" in family.optional or "delta" in family.optional:
+        types = theirs["layer_types"]
+    has_rope = theirs["no_rope_layers"] if "nope" in family.optional else [True] * count
+    if len(has_rope) < count:
+        raise UserError(f"no_rope_layers must have an entry for each of the {count} layers")
+    layers = []
+    for name, rope in zip(types, has_rope, strict=False):
+        options: Settings = {key: key in family.always for key in ("qk_norm", "gate")}
+        if not rope:
+            options["nope"] = True
+        if name == FULL:
+            layers.append(LayerSpec("grouped", options))
+        elif name == WINDOW and "window" in family.optional:
+            layers.append(LayerSpec("grouped", options | {"window": window}))
+        elif name == LINEAR and "delta" in family.optional:
+            layers.append(LayerSpec("delta", delta_options(theirs)))
+        else:
+            raise unsupported("such a layer in this family", "one of layer_types", name)
+    # The shortest repeat, so that a regular layout has the name that `attn=` gives it.
+    period = next(n for n in range(1, count + 1) if layers[n:] == layers[:-n])
+    return tuple(layers[:period])
 
 
-def full_every(types: list[str]) -> int | None:
-    """K, if the full layers are K - 1, 2K - 1, … and no others."""
-    if FULL not in types:
+def read_window(theirs: Settings, family: Family, context: int) -> int | None:
+    if theirs.get("sliding_window") is None or positive(theirs, "sliding_window") >= context:
         return None
-    period = types.index(FULL) + 1
-    regular = all((name == FULL) == (n % period == 0) for n, name in enumerate(types, 1))
-    return period if regular else None
-
-
-def delta_sizes(config: ModelConfig, options: dict[str, Any]) -> dict[str, int]:
-    """A linear layer's sizes, with the defaults filled in."""
-    heads, size = options.get("value_heads") or config.heads, config.head_dim
-    usual = {"value_heads": heads, "key_heads": heads, "key_dim": size, "value_dim": size}
-    return {name: options.get(name) or value for name, value in (usual | {"conv_width": 4}).items()}
-
-
-def window_of(theirs: dict[str, Any], family: Family, context: int) -> int | None:
-    has_windows = "window" in family.abilities.optional
-    if family.window_switch and not typed(theirs, "use_sliding_window", False):
-        return None
-    window: int | None = typed(theirs, "sliding_window", 4096 if has_windows else None)
-    if window is None or window >= context:
-        return None
-    if not has_windows:  # transformers would apply it with a cache, and not without one
-        cure = f"In a local copy, remove it, or lower {family.fields['context'][0]} to {window}"
+    window: int = theirs["sliding_window"]
+    if "window" not in family.optional:  # transformers applies it with a cache, and not without
+        cure = f"In a local copy, remove it, or lower the model's context to {window}"
         raise unsupported("a sliding window in this family", "sliding_window", window, cure)
     return window
 
 
-def layer_types(
-    theirs: dict[str, Any], family: Family, layers: int, window: int | None
-) -> list[str]:
-    optional, listed = family.abilities.optional, theirs.get("layer_types")
-    other = LINEAR if "delta" in optional else WINDOW
-    if listed is not None and {"delta", "mix"} & set(optional):
-        if not isinstance(listed, list) or len(listed) != layers:
-            raise UserError(f"layer_types must list the type of each of the {layers} layers")
-        if unknown := [name for name in listed if name not in (FULL, other)]:
-            raise unsupported("such a layer in this family", "one of layer_types", unknown[0])
-        return listed if window or other == LINEAR else [FULL] * layers
-    if other == LINEAR:
-        period = typed(theirs, "full_attention_interval", 4)
-        return [LINEAR if (layer + 1) % period else FULL for layer in range(layers)]
-    first = theirs.get("max_window_layers", 28) if window and family.window_switch else 0
-    if type(first) is not int:
-        raise UserError(f"max_window_layers must be a whole number, not {json.dumps(first)}")
-    return [WINDOW if window and layer >= first else FULL for layer in range(layers)]
-
-
-def refuse_other_mla(theirs: dict[str, Any], ours: dict[str, Any]) -> None:
-    dense = theirs.get("first_k_dense_replace", 3)
-    if not isinstance(dense, int) or dense < ours["layers"]:
-        raise unsupported("mixture-of-experts layers", "first_k_dense_replace", dense)
-    if (rank := theirs.get("q_lora_rank", 1536)) is not None:
-        raise unsupported("compressed queries", "q_lora_rank", rank)
-    if (size := theirs.get("v_head_dim", 128)) != ours["head_dim"]:
-        raise unsupported("values of another size than qk_nope_head_dim", "v_head_dim", size)
-    if ours["kv_heads"] != ours["heads"]:
-        raise unsupported("grouped heads in MLA", "num_key_value_heads", ours["kv_heads"])
+def delta_options(theirs: Settings) -> Settings:
+    """Those that differ from what the layer would take anyway."""
+    sizes = {name: theirs[key] for name, key in DELTA.items()}
+    usual = {"value_heads": theirs[SIZES["heads"]], "key_heads": sizes["value_heads"]}
+    usual |= {"key_dim": theirs["head_dim"], "value_dim": theirs["head_dim"], "conv_width": 4}
+    return {name: size for name, size in sizes.items() if size != usual[name]}
