@@ -9,7 +9,8 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from headlab.errors import UserError
-from headlab.model import LIMITS, LayerSpec, ModelConfig, RopeScaling
+from headlab.model import LayerSpec, ModelConfig, RopeScaling
+from headlab.model.errors import LIMITS
 
 from .families import (
     DELTA,

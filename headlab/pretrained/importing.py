@@ -65,7 +65,7 @@ def weight_files(source: Source) -> list[Path]:
 
 
 def read_weights(source: Source, config: ModelConfig, theirs: dict[str, Any]) -> dict[str, Tensor]:
-    interleaved = config.kind == "mla" and bool(theirs.get("rope_interleave", True))
+    interleaved = "latent" in config.kinds and bool(theirs.get("rope_interleave", True))
     offset = FAMILIES[theirs["model_type"]].gain_offset
     with torch.device("meta"):
         skeleton = GPT(config, seed=None)

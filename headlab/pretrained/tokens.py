@@ -4,10 +4,11 @@ import json
 import re
 from typing import Any, NamedTuple
 
+from transformers import CONFIG_MAPPING
+
 from headlab.data import DataError, Tokenizer
 from headlab.errors import UserError
 
-from .families import FAMILIES
 from .source import MAX_TABLE_BYTES, Source, read_json, read_limited
 
 NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -29,7 +30,7 @@ def read_tokenizer(source: Source, config: dict[str, Any]) -> Tokenizer:
     named = {name: token for name, token in spelled.items() if token}
 
     # A model with a tokenizer of its own often keeps its family's default id, of an ordinary token.
-    default = FAMILIES[config["model_type"]].eos
+    default = CONFIG_MAPPING[config["model_type"]].eos_token_id
     ends = token_ids(source, {"eos_token_id": default} | config, "eos_token_id")
     eot = added.get(ends[0] if ends else None) or named.get("eos_token")
     ends += token_ids(source, generation, "eos_token_id")

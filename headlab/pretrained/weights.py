@@ -127,11 +127,11 @@ def links(model: GPT, interleaved: bool, gain_offset: float = 0.0) -> Iterator[t
 def part_rows(model: GPT, module: str, parts: list[str], interleaved: bool) -> Tensor:
     sizes: dict[str, int] = vars(model.get_submodule(module))["parts"]
     rows = dict(zip(sizes, torch.arange(sum(sizes.values())).split([*sizes.values()]), strict=True))
-    latent = model.config.attention == "latent"
+    latent = "latent" in model.config.kinds
     rotary = ("q_rope", "k_rope") if latent else ("q", "k")
     for part in rotary if interleaved else ():
         if part in parts:
-            rows[part] = rows[part].view(-1, 2, model.config.rotary_dim // 2).mT.flatten()
+            rows[part] = rows[part].view(-1, 2, model.attentions[0].rotary_dim // 2).mT.flatten()
     # Theirs lays out one head's parts together. The latent and its key are one head.
     heads = model.attentions[0].heads if latent and parts[0] in ("q", "k") else 1
     return torch.cat([rows[part].view(heads, -1) for part in parts], 1).flatten()
