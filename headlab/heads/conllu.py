@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from headlab.data import DataError, read_text
+from headlab.data import read_text
 from headlab.errors import UserError
 
 SIZE_LIMIT = 200_000_000  # characters; the parsed words take many times that in memory
@@ -14,7 +14,7 @@ SIZE_LIMIT = 200_000_000  # characters; the parsed words take many times that in
 @dataclass(frozen=True)
 class Word:
     form: str
-    space_before: bool
+    space_before: str  # one space, or none
     governor: int | None  # its index in the sentence; None for the root
     relation: str  # without its subtype: nmod:poss is nmod
 
@@ -27,10 +27,7 @@ def read_conllu(path: str) -> list[Sentence]:
     file = Path(path).expanduser()
     if not file.is_file():
         raise UserError(f"{path} is not a file. Give --conllu a treebank's .conllu file")
-    try:
-        text = read_text(file, SIZE_LIMIT + 1)
-    except DataError as error:
-        raise UserError(str(error)) from None
+    text = read_text(file, SIZE_LIMIT + 1)
     if len(text) > SIZE_LIMIT:
         raise UserError(f"{path} is over the limit of {SIZE_LIMIT:,} characters. Give a part of it")
     sentences = [words for rows in split_sentences(text, path) if (words := parse_sentence(rows))]
@@ -79,7 +76,8 @@ def parse_sentence(rows: list[Row]) -> Sentence:
                     f"{len(forms)} words, not {head!r}"
                 )
             governor = int(head) - 1 if int(head) else None
-            words.append(Word(form, last - 1 not in glued, governor, relation.partition(":")[0]))
+            space = "" if last - 1 in glued else " "
+            words.append(Word(form, space, governor, relation.partition(":")[0]))
         if "SpaceAfter=No" in misc.split("|"):
             glued.add(last)
     return words

@@ -1,32 +1,73 @@
-"""The result of `prune`, as a table and as a picture."""
+"""What a model loses as heads go: measured, as a table and as a picture."""
 
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from tqdm import tqdm
 
-from headlab.files import atomic_write
+from headlab.model import GPT, cache_elements_per_token, count_parameters
+from headlab.tools.evaluation import mean_loss
 from headlab.tools.tables import format_table
 from headlab.wording import size
 
+from .chart import chart
+from .probes import Head, head_names
+from .surgery import remove_heads
 
-def format_curve(result: dict[str, Any]) -> str:
+
+def measure(
+    model: GPT,
+    fitted: GPT,
+    order: list[Head],
+    draws: list[list[Head]],
+    counts: list[int],
+    held_out: list[int],
+    context: int,
+) -> list[dict[str, Any]]:
+    """The whole model, and then `fitted` without the first `count` of `order`, for each count.
+
+    The random `draws` are cut from `model`, since gates trained `fitted` for their own choice.
+    """
+    points = []
+    for count in tqdm([0, *counts], "measuring", leave=False, disable=None):
+        pruned = remove_heads(fitted, order[:count]) if count else model
+        at_random = (remove_heads(model, draw[:count]) for draw in draws if count)
+        points.append(
+            {
+                "removed": count,
+                "share": count / len(head_names(model)),
+                "loss": mean_loss(pruned, held_out, context),
+                "params": count_parameters(pruned.config),
+                # An MLA layer's latent counts as one.
+                "kv_heads": sum(len(attention.groups) for attention in pruned.attentions),
+                "kv_elements_per_token": cache_elements_per_token(pruned.config),
+                "random_losses": [mean_loss(each, held_out, context) for each in at_random],
+            }
+        )
+    return points
+
+
+def describe(result: dict[str, Any]) -> str:
     curve = result["curve"]
     table = {
         "removed": [f"{point['removed']} ({point['share']:.0%})" for point in curve],
         "loss": [f"{point['loss']:.4f}" for point in curve],
         "at random": [mean_and_range(point["random_losses"]) for point in curve],
         "parameters": [f"{point['params']:,}" for point in curve],
+        "KV heads": [str(point["kv_heads"]) for point in curve],
         "cache per token": [size(2 * point["kv_elements_per_token"]) for point in curve],
     }
     lines = [
         format_table(table),
         f"Loss: nats per token on {result['eval_tokens']:,} held-out tokens. Cache: at 16 bits.",
         "",
-        f"Heads: {result['heads_before']} to {result['heads_after']}. {cache_saving(result)}",
+        f"Heads: {result['heads_before']} to {result['heads_after']}.",
     ]
+    if saved := 1 - curve[-1]["kv_elements_per_token"] / curve[0]["kv_elements_per_token"]:
+        lines.append(f"That saves {saved:.0%} of the cache.")
+    else:
+        lines.append("No cache is saved: a KV head or a latent goes only with its last reader.")
     if result["weights_trained"]:
         lines.append(
             "The weights were trained with the gates and not for the random draws, so part of "
@@ -39,34 +80,14 @@ def mean_and_range(losses: list[float]) -> str:
     return f"{fmean(losses):.4f} ({min(losses):.3f} to {max(losses):.3f})" if losses else "-"
 
 
-def cache_saving(result: dict[str, Any]) -> str:
-    before, after = result["curve"][0]["kv_heads"], result["curve"][-1]["kv_heads"]
-    latent = result["attn"] == "mla"
-    if before == after:
-        shared = "a layer's latent" if latent else "a KV head"
-        return f"No cache is saved: {shared} goes only with the last head that reads it."
-    unit = "Layers with a latent" if latent else "KV heads"
-    return f"{unit}: {before} to {after}, which saves {1 - after / before:.0%} of the cache."
-
-
 def plot(result: dict[str, Any], path: Path) -> None:
     curve = result["curve"]
-    shares = [point["share"] for point in curve]
-    figure = Figure(figsize=(6.4, 3.8), layout="constrained")
-    axes = figure.subplots()
-    if count := len(curve[-1]["random_losses"]):
-        draws = [point["random_losses"] or [point["loss"]] * count for point in curve]
-        axes.plot(shares, draws, color="#b9bec7", linewidth=0.8)
-        label = f"at random: {count} draw{'s and their mean' * (count > 1)}"
-        axes.plot(shares, [fmean(losses) for losses in draws], "o--", color="#5f6773", label=label)
-    label = {"random": "the saved random draw"}.get(result["method"], f"by {result['method']}")
-    label += ", weights trained" * result["weights_trained"]
-    axes.plot(shares, [point["loss"] for point in curve], "o-", color="#1d5fc2", label=label)
-    axes.set(xlabel="share of heads removed", ylabel="held-out loss (nats per token)")
-    axes.set_title(Path(result["model"]).name, loc="left", parse_math=False)
-    axes.xaxis.set_major_formatter(PercentFormatter(1, 0))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(axis="y", alpha=0.25)
-    axes.legend(frameon=False)
-    with atomic_write(path) as file:
-        figure.savefig(file, format="png", dpi=120)
+    shares = [100 * point["share"] for point in curve]
+    label = f"by {result['method']}" + (", weights trained" if result["weights_trained"] else "")
+    with chart(path, result["model"], "% of heads removed", "held-out loss (nats)") as axes:
+        if count := len(curve[-1]["random_losses"]):
+            draws = [point["random_losses"] or [point["loss"]] * count for point in curve]
+            axes.plot(shares, draws, color="#b9bec7", linewidth=0.8)
+            means = [fmean(losses) for losses in draws]
+            axes.plot(shares, means, "o--", color="#5f6773", label="random draws and their mean")
+        axes.plot(shares, [point["loss"] for point in curve], "o-", color="#1d5fc2", label=label)

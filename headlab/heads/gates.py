@@ -39,7 +39,7 @@ def gate_order(
     last quarter of the steps the choice is fixed, and the weights adapt to what will be saved.
     """
     names, device = head_names(model), model.head_weight.device
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed % 2**63)
     logits = torch.full((len(names),), START, device=device, requires_grad=True)
     gate_optimizer = torch.optim.Adam([logits], GATE_LR)
     optimizer = torch.optim.Adam(model.parameters(), lr)

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headlab.model import GPT
-from headlab.tools.known_kinds import require_known
 
+from .known import require_known
 from .probes import frozen, gated, heads_per_layer
 
 BATCH_TOKENS = 1024
@@ -14,7 +14,7 @@ BATCH_TOKENS = 1024
 
 def head_importance(model: GPT, windows: Tensor) -> Tensor:
     """Importance (N,) on windows of ids (examples, T + 1), scaled to length 1 in each layer."""
-    require_known(model.config, rewrites=False)
+    require_known(model.config, "heads")
     return within_layers(model, sensitivity(model, windows))
 
 

@@ -31,8 +31,11 @@ def format_survey(result: dict[str, Any]) -> str:
             holders[role].append(name(head))
     lines += [f"{role}: {', '.join(holders[role])}" for role in sorted(holders)]
     lines.append(f"{NO_ROLE}: {sum(not head['roles'] for head in heads)} of {len(heads)} heads")
-    if result["sentences"]:
-        lines += ["", *syntax_table(result["syntax"])]
+    if result["syntax"]:
+        legend = f"* {MARGIN} or more above the best fixed offset, on {ENOUGH_ARCS} arcs or more"
+        lines += ["", format_table(syntax_table(result["syntax"]), words=["looks at"]), legend]
+    elif result["sentences"]:
+        lines.append("No relation has the two arcs that a score needs. Give --conllu more.")
     return "\n".join(lines)
 
 
@@ -44,27 +47,22 @@ def leading(heads: list[dict[str, Any]], score: str) -> str:
 
 
 def name(head: dict[str, Any]) -> str:
-    return f"{head['layer']}.{head['head']}"
+    return "{layer}.{head}".format_map(head)
 
 
-def worth_showing(relations: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [row for row in relations if row["arcs"] >= ENOUGH_ARCS] or relations
-
-
-def syntax_table(relations: list[dict[str, Any]]) -> list[str]:
-    if not relations:
-        return ["No relation has the two arcs that a score needs. Give --conllu more sentences."]
-    rows = worth_showing(relations)
-    table = {
-        "relation": [row["relation"] + " *" * row["clear"] for row in rows],
-        "looks at": [row["looks_at"] for row in rows],
-        "arcs": [str(row["arcs"]) for row in rows],
-        "best head": [name(row) for row in rows],
-        "accuracy": [f"{row['accuracy']:.2f}" for row in rows],
-        "baseline (offset)": [f"{row['baseline']:.2f} (-{row['offset']})" for row in rows],
-        "chance": [f"{row['chance']:.2f}" for row in rows],
+def syntax_table(relations: list[dict[str, Any]]) -> dict[str, list[str]]:
+    """Columns by title, here and on the page. Rare relations are left out, unless all are rare."""
+    rows = [row for row in relations if row["arcs"] >= ENOUGH_ARCS] or relations
+    forms = {
+        "relation": "{relation}{star}",
+        "looks at": "{looks_at}",
+        "arcs": "{arcs}",
+        "best head": "{layer}.{head}",
+        "accuracy": "{accuracy:.2f}",
+        "baseline (offset)": "{baseline:.2f} (-{offset})",
+        "chance": "{chance:.2f}",
     }
-    return [
-        format_table(table, words=["looks at"]),
-        f"* {MARGIN} or more above the best fixed offset, on {ENOUGH_ARCS} arcs or more",
-    ]
+    return {
+        title: [form.format(**row, star=" *" if row["clear"] else "") for row in rows]
+        for title, form in forms.items()
+    }

@@ -1,17 +1,18 @@
 """Hooks that look inside a model. They are gone afterwards, so no other path pays for them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from headlab.errors import UserError
 from headlab.model import GPT
-from headlab.tools.known_kinds import require_known
+
+from .known import require_known
 
 Head = tuple[int, int]  # layer, head
 
@@ -26,19 +27,18 @@ def heads_per_layer(model: GPT) -> list[int]:
     return [attention.heads for attention in model.attentions]
 
 
-def check_model(model: GPT, rewrites: bool = True) -> None:
-    require_known(model.config, rewrites)
-    if not head_names(model):
-        raise UserError("this model has no heads left. Give the one that it was pruned from")
-    if not all(weight.isfinite().all() for weight in model.parameters()):
-        raise UserError("this model has weights that are NaN or infinite. Give an earlier one")
+def hooks(handles: Iterable[RemovableHandle]) -> ExitStack:
+    """These hooks, until the end of a `with` block."""
+    stack = ExitStack()
+    for handle in handles:
+        stack.enter_context(handle)
+    return stack
 
 
 @torch.no_grad()
 def attention_patterns(model: GPT, ids: Tensor) -> Tensor:
     """Attention weights (B, N, T, T) for ids (B, T), on the CPU. A row is one query's weights."""
-    require_known(model.config, rewrites=False)
-    ids = ids.to(model.head_weight.device)
+    require_known(model.config, "heads")
     layers = []
 
     def record(attention: Any, arguments: tuple[Any, ...]) -> None:
@@ -48,42 +48,31 @@ def attention_patterns(model: GPT, ids: Tensor) -> Tensor:
         scores = (q @ k.mT).float() * attention.scale
         layers.append(scores.masked_fill_(~sees, -math.inf).softmax(-1).cpu())
 
-    with ExitStack() as hooks:
-        for attention in model.attentions:
-            if attention.heads:
-                hooks.enter_context(attention.register_forward_pre_hook(record))
-        model(ids, last_only=True)
+    with hooks(a.register_forward_pre_hook(record) for a in model.attentions if a.heads):
+        model(ids.to(model.head_weight.device), last_only=True)
     return torch.cat(layers, 1)
 
 
 @torch.no_grad()
 def residual_stream(model: GPT, ids: Tensor) -> Tensor:
     """The terms of the stream, (1 + 2L, B, T, D): the embedding, then attention and MLP in turn."""
-    terms: list[Tensor] = []
-    with ExitStack() as hooks:
-        first = model.blocks[0]
-        hooks.enter_context(first.register_forward_pre_hook(lambda _, args: terms.append(args[0])))
-        for block in model.blocks:
-            for part in (block.get_submodule("attn"), block.get_submodule("mlp")):
-                hooks.enter_context(part.register_forward_hook(lambda _, __, y: terms.append(y)))
-        model(ids.to(model.head_weight.device), last_only=True)
+    ids = ids.to(model.head_weight.device)
+    terms = [model.inputs(ids, torch.arange(ids.size(1), device=ids.device)[None])[0]]
+    parts = [block.get_submodule(name) for block in model.blocks for name in ("attn", "mlp")]
+    with hooks(part.register_forward_hook(lambda _, __, y: terms.append(y)) for part in parts):
+        model(ids, last_only=True)
     return torch.stack(terms)
 
 
-@contextmanager
-def gated(model: GPT, gates: Tensor) -> Iterator[None]:
+def gated(model: GPT, gates: Tensor) -> ExitStack:
     """Multiply each head's output by its gate. `gates` is (B, N), or (1, N) for all rows."""
 
     def scale(gate: Tensor, _: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
         heads: Tensor = arguments[0].unflatten(-1, (gate.size(1), -1))  # (B, T, H, d)
         return (heads * gate[:, None, :, None]).flatten(2)
 
-    with ExitStack() as hooks:
-        shares = gates.split(heads_per_layer(model), 1)
-        for attention, gate in zip(model.attentions, shares, strict=True):
-            if attention.heads:
-                hooks.enter_context(attention.out.register_forward_pre_hook(partial(scale, gate)))
-        yield
+    layers = zip(model.attentions, gates.split(heads_per_layer(model), 1), strict=True)
+    return hooks(a.out.register_forward_pre_hook(partial(scale, g)) for a, g in layers if a.heads)
 
 
 @contextmanager

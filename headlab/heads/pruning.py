@@ -1,33 +1,19 @@
-"""Orders in which to remove heads, and what a model loses along one."""
+"""Orders in which to remove heads."""
 
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import fmean
 
 from torch import Tensor
 from tqdm import tqdm
 
 from headlab.errors import UserError
-from headlab.model import GPT, cache_elements_per_token, count_parameters
-from headlab.tools.evaluation import mean_loss
+from headlab.model import GPT
 
 from .importance import sensitivity, within_layers
 from .probes import Head, head_names
 from .surgery import remove_heads
-
-
-@dataclass(frozen=True)
-class Point:
-    """A model on the curve."""
-
-    removed: int
-    share: float
-    loss: float
-    params: int
-    kv_heads: int  # over all layers; for MLA, the layers that still cache a latent
-    kv_elements_per_token: int
+from .windows import window_loss
 
 
 def schedule(heads: int, fraction: float, rounds: int) -> list[int]:
@@ -63,22 +49,6 @@ def importance_order(model: GPT, windows: Tensor, counts: Sequence[int]) -> list
     return order
 
 
-def window_loss(model: GPT, windows: Tensor) -> float:
-    return fmean(mean_loss(model, window, len(window) - 1) for window in windows.tolist())
-
-
 def random_order(model: GPT, seed: int, draw: int) -> list[Head]:
     heads = head_names(model)
     return random.Random(f"{seed}/{draw}").sample(heads, len(heads))
-
-
-def measure(model: GPT, removed: Sequence[Head], held_out: Sequence[int], context: int) -> Point:
-    pruned = remove_heads(model, removed) if removed else model
-    return Point(
-        removed=len(removed),
-        share=len(removed) / len(head_names(model)),
-        loss=mean_loss(pruned, held_out, context),
-        params=count_parameters(pruned.config),
-        kv_heads=sum(len(attention.groups) for attention in pruned.attentions),
-        kv_elements_per_token=cache_elements_per_token(pruned.config),
-    )

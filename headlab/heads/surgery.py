@@ -8,8 +8,8 @@ from torch import Tensor
 
 from headlab.errors import UserError
 from headlab.model import GPT, ModelConfig
-from headlab.tools.known_kinds import require_known
 
+from .known import require_known
 from .probes import Head, head_names
 
 
@@ -21,7 +21,7 @@ def kv_head_of(config: ModelConfig, layer: int) -> list[int]:
 def remove_heads(model: GPT, heads: Iterable[Head]) -> GPT:
     """A copy without these (layer, head)s. A KV head goes with the last head that reads it."""
     gone, config = set(heads), model.config
-    require_known(config)
+    require_known(config, "prune")
     if unknown := gone.difference(head_names(model)):
         raise UserError("the model has no head {}.{}".format(*min(unknown)))
     weights = {name: weight.clone() for name, weight in model.state_dict().items()}
@@ -35,8 +35,8 @@ def remove_heads(model: GPT, heads: Iterable[Head]) -> GPT:
         if all(queries):
             continue
         # MLA expands a key and a value for each query head, from a latent that all of them share.
-        keys = queries if config.attention == "latent" else [size > 0 for size in sizes]
-        kept = {"q": queries, "q_rope": queries, "k": keys, "v": keys}
+        keys = queries if attention.kind == "latent" else [size > 0 for size in sizes]
+        kept = {"q": queries, "q_rope": queries, "gate": queries, "k": keys, "v": keys}
         prefix = f"blocks.{layer}.attn"
         for name, module in attention.named_children():
             if parts := getattr(module, "parts", None):

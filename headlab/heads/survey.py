@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from headlab.data import Tokenizer
+from headlab.errors import UserError
 from headlab.model import GPT
 
 from . import roles, syntax
@@ -16,8 +18,10 @@ from .importance import head_importance
 from .probes import attention_patterns, head_names, heads_per_layer
 from .roles import Tally
 from .surgery import kv_head_of
+from .windows import spread_windows
 
-SHORTEST = 8  # tokens of context, and of text
+SAMPLE = Path(__file__).with_name("sample.txt")
+SHORTEST = 8  # tokens in a window
 WINDOW = 128
 REPEATED, REPEAT_ROWS = 50, 8
 BATCH_TOKENS = 512
@@ -49,18 +53,24 @@ def survey(
     seed: int,
 ) -> dict[str, Any]:
     """Every score of every head, as plain values. docs/heads.md lists the keys."""
-    ids, names = torch.tensor(text), head_names(model)
-    length = min(WINDOW, model.config.context, len(text) - 1, max_tokens)
-    windows = ids.unfold(0, length + 1, length)
-    count = min(len(windows), max_tokens // length)
-    windows = windows[torch.arange(count) * len(windows) // count]
+    names, context = head_names(model), model.config.context
+    if not names:
+        raise UserError("this model has no heads left. Give the one that it was pruned from")
+    length = min(WINDOW, context, len(text) - 1, max_tokens)
+    if length < SHORTEST:
+        raise UserError(
+            f"scoring needs windows of {SHORTEST} tokens or more. Give a longer --text, "
+            "a higher --max-tokens, or a model with a longer context"
+        )
+    windows = spread_windows(text, length, max_tokens // length)
+    count = len(windows)
 
-    repeats = attention_patterns(model, repeated_tokens(tokenizer, model.config.context, seed))
+    repeats = attention_patterns(model, repeated_tokens(tokenizer, context, seed))
     tallies = {
         "previous_token": roles.previous_token(repeats),
         "duplicate_token": roles.duplicate_token(repeats),
         "induction": roles.induction(repeats),
-        **score_text(model, tokenizer, windows[:, :-1], ids.bincount()),
+        **score_text(model, tokenizer, windows[:, :-1], torch.tensor(text).bincount()),
     }
     scores = {name: tally.score for name, tally in tallies.items() if tally.cases}
     scores["positional"], offsets = scores["positional"].max(1)
@@ -96,6 +106,14 @@ def survey(
     }
 
 
+def encode_built_in(text: str, tokenizer: Tokenizer) -> list[int]:
+    """Without the characters that a character tokenizer never met."""
+    if tokenizer.kind == "char":
+        alphabet = set(tokenizer.decode(range(tokenizer.vocab_size)))
+        text = "".join(character for character in text if character in alphabet)
+    return tokenizer.encode(text)
+
+
 def repeated_tokens(tokenizer: Tokenizer, context: int, seed: int) -> Tensor:
     """Rows of a start token, then n different random tokens twice."""
     # A model has hardly met control characters and stray bytes, most of a byte vocabulary.
@@ -105,7 +123,7 @@ def repeated_tokens(tokenizer: Tokenizer, context: int, seed: int) -> Tensor:
     ]
     tokens = torch.tensor(pool or range(tokenizer.vocab_size))
     n = min(REPEATED, (context - 1) // 2, max(len(tokens), 3))
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed % 2**63)
     draws = [torch.randperm(max(len(tokens), n), generator=generator) for _ in range(REPEAT_ROWS)]
     once = tokens[torch.stack(draws)[:, :n] % len(tokens)]
     return torch.cat([torch.full((REPEAT_ROWS, 1), tokenizer.eot_id), once, once], 1)

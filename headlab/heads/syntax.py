@@ -15,9 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headlab.data import DataError, Tokenizer
+from headlab.errors import UserError
+from headlab.wording import note
 
 from .conllu import Sentence
 from .probes import Head
+from .windows import spread
 
 BATCH_TOKENS = 512
 MARGIN = 0.1  # of accuracy over the fixed offset, for a syntactic role
@@ -45,18 +48,33 @@ class Relation:
     clear: bool
 
 
+def choose_sentences(
+    treebank: list[Sentence], most: int, tokenizer: Tokenizer, context: int
+) -> list[Aligned]:
+    chosen = [align(treebank[index], tokenizer, context) for index in spread(len(treebank), most)]
+    usable = [sentence for sentence in chosen if sentence and sentence.words]
+    if chosen and not usable:
+        raise UserError("this model's tokenizer can spell no sentence of --conllu. Give another")
+    if lost := len(chosen) - len(usable):
+        note(f"The tokenizer cannot spell {lost:,} of the {len(chosen):,} sentences chosen.")
+    return usable
+
+
 def align(words: Sentence, tokenizer: Tokenizer, context: int) -> Aligned | None:
     """Tokenize the sentence as it is written. None if the tokenizer cannot spell it."""
     try:
-        ids = tokenizer.encode("".join(" " * word.space_before + word.form for word in words))
+        ids = tokenizer.encode("".join(word.space_before + word.form for word in words))
     except DataError:
         return None
     pieces = [tokenizer.decode_bytes([token]) for token in ids]
     text, ends, end = b"".join(pieces), [], 0
     for word in words:
-        if (start := text.find(form := word.form.encode(), end)) < 0:
+        form = word.form.encode()
+        start = text.find(form, end)
+        if start < 0:
             return None
-        ends.append(end := start + len(form))
+        end = start + len(form)
+        ends.append(end)
     owners, start = [], 0
     for piece in pieces:  # a token belongs to the word in which, or just before which, it starts
         owners.append(min(bisect_right(ends, start), len(words) - 1))

@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 from headlab import checkpoint
-from headlab.commands import convert
-from headlab.commands.texts import add_text_arguments, load_texts
+from headlab.commands import convert, inputs
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.tools.evaluation import mean_loss
@@ -36,8 +35,9 @@ def run(monkeypatch, capsys):
 
 def texts(arguments):
     parser = argparse.ArgumentParser()
-    add_text_arguments(parser)
-    fit, held_out, _ = load_texts(parser.parse_args(arguments.split()), Tokenizer.for_bytes(), 32)
+    inputs.add_arguments(parser)
+    args = parser.parse_args(f"--out new {arguments}".split())
+    fit, held_out, _ = inputs.load_texts(args, Tokenizer.for_bytes(), 32)
     return [bytes(window).decode() for window in fit.tolist()], bytes(held_out).decode()
 
 
@@ -57,7 +57,7 @@ def test_the_figures_describe_the_saved_model_and_the_input_is_untouched(run, me
 
 def test_the_report_shows_loss_cache_and_the_next_step(run):
     printed = run("--text text.txt --max-tokens 256 --eval-tokens 100")
-    for part in ["512 B", "128 B", "loss, nats per token", "100 held-out tokens", "init=new"]:
+    for part in ["512 B", "128 B", "nats per token", "100 held-out tokens", "init=new"]:
         assert part in printed
 
 

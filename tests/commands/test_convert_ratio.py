@@ -70,7 +70,7 @@ def test_a_latent_is_an_ordinary_model(run, monkeypatch, capsys):
 
 def test_a_converted_model_can_be_converted_again(run, monkeypatch):
     notes = []
-    monkeypatch.setattr(convert, "note", notes.append)
+    monkeypatch.setattr(search, "note", notes.append)
     first = run("--ratio 2 --using bits --curve 2 --json")
     second = run("--ratio 4 --using bits --curve 4 --json --ckpt new --out again")
     assert second["loss_before"] == first["loss_before"]
@@ -89,7 +89,7 @@ def test_a_window_mix_meets_the_ratio_at_every_context(ratio):
 
 def test_a_layer_that_caches_nothing_has_no_bits_to_describe():
     made = with_cache_bits(random_model("shared"), [3, 16])
-    assert search.describe(made.config).endswith(", 3 bits")
+    assert search.describe(made).endswith(", 3 bits")
 
 
 def test_a_run_from_a_quantised_model_has_its_own_name_and_size(run, capsys):
@@ -105,7 +105,7 @@ def test_a_run_from_a_quantised_model_has_its_own_name_and_size(run, capsys):
 @pytest.mark.parametrize("count", [2, 5, 10, 11])
 def test_the_choice_is_made_on_windows_that_were_not_calibrated_on(count):
     windows = random_ids(count, 9)
-    made = search.Search(random_model(), windows, {}, print)
+    made = search.Search(random_model(), windows, 2, ["bits"])
     assert len(made.choice) and len(made.fit) >= len(made.choice)
     assert sorted(torch.cat([made.compressor.windows, made.choice]).tolist()) == sorted(
         windows.tolist()
@@ -113,8 +113,8 @@ def test_the_choice_is_made_on_windows_that_were_not_calibrated_on(count):
 
 
 def test_only_a_large_loss_is_warned_of():
-    assert report.warning({"loss_before": 3.0, "loss_after": 3.05}) is None
-    assert "2.72 times the perplexity" in report.warning({"loss_before": 3.0, "loss_after": 4.0})
+    assert report.warning(0.05) is None
+    assert "2.72 times the perplexity" in report.warning(1.0)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_a_mistake_is_named_before_any_work(run, monkeypatch, arguments, reason)
     for kind in "mqa", "delta":
         checkpoint.save(f"{kind}/last.ckpt", random_model(kind), Tokenizer.for_bytes())
     Path("short.txt").write_text(TEXT[:40])
-    monkeypatch.delattr(search, "mean_loss")
+    monkeypatch.delattr(search, "window_loss")
     with pytest.raises(UserError, match=reason):
         run(arguments)
     assert not Path("new").exists()

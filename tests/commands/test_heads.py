@@ -39,7 +39,7 @@ def test_uniform_attention_scores_chance_and_has_no_roles(run, kind, tmp_path):
     result = run(model, "--json", "--max-tokens", "1024")
     assert result == json.loads((tmp_path / "runs/heads/heads.json").read_text())
     assert len(result["heads"]) == 16
-    kv_heads = KINDS[kind]["kv_heads"] or 1
+    kv_heads = {"mha": 8, "gqa": 2}.get(kind, 1)
     assert [head["kv_head"] for head in result["heads"][:8]] == [
         h * kv_heads // 8 for h in range(8)
     ]

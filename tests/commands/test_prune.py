@@ -53,7 +53,7 @@ def test_the_figures_describe_the_saved_model(run, tmp_path, kind, method):
 
 @pytest.mark.parametrize(
     ("idle", "expected"),
-    [([0, 1, 2, 4], "No cache is saved"), ([0, 1, 2, 3], "4 to 3, which saves 25% of the cache")],
+    [([0, 1, 2, 4], "No cache is saved"), ([0, 1, 2, 3], "saves 25% of the cache")],
 )
 def test_the_report_claims_cache_only_for_a_whole_group(run, idle, expected):
     model = random_model("gqa")

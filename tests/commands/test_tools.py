@@ -21,7 +21,7 @@ from headlab.heads import attention_patterns, head_importance, regroup, remove_h
 from headlab.heads.gates import gate_order
 from headlab.heads.probes import residual_stream
 from headlab.heads.pruning import importance_order
-from headlab.heads.regroup.methods import METHODS
+from headlab.heads.regroup import METHODS
 from headlab.tools import speed
 from headlab.tools.evaluation import mean_loss
 from tests.helpers import ALL_KINDS, OWN_KINDS, ROOT, random_ids, random_model, run_main

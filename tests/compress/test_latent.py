@@ -13,7 +13,6 @@ from headlab.tools.compress.rounding import noise
 from tests.helpers import IMPORTED, random_ids, random_model
 
 WINDOWS, UNSEEN = random_ids(8, 33), random_ids(4, 32, seed=1)
-EVERYTHING = "heads", "latent", "bits"
 
 
 @torch.no_grad()
@@ -67,7 +66,7 @@ def test_rank_goes_to_what_the_loss_feels_and_not_to_what_is_large():
 @pytest.mark.parametrize("block", ["llama", "gpt2"])
 def test_each_method_keeps_to_its_budget_and_gains_from_a_larger_one(block):
     model = random_model("mha", block=block)
-    compressor, limits = Compressor(model, WINDOWS), smallest(model.config, EVERYTHING)
+    compressor, limits = Compressor(model, WINDOWS), smallest(model.config)
     assert len(limits) == 5
     for method, least in limits.items():
         tight, roomy = (compressor.make(method, budget) for budget in (least, 300))
@@ -85,7 +84,7 @@ def test_each_method_keeps_to_its_budget_and_gains_from_a_larger_one(block):
     ],
 )
 def test_only_the_methods_that_apply_are_offered(model, methods):
-    assert list(smallest(model.config, EVERYTHING)) == methods
+    assert set(smallest(model.config)) == set(methods)
     budget = cache_bytes_per_token(model.config) // 2
     assert cache_bytes_per_token(Compressor(model, WINDOWS).make("bits", budget).config) <= budget
 

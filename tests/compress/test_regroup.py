@@ -1,4 +1,4 @@
-from itertools import chain, combinations
+from itertools import combinations
 
 import pytest
 import torch
@@ -6,10 +6,10 @@ import torch
 from headlab.errors import UserError
 from headlab.heads import remove_heads
 from headlab.heads.regroup import convert
-from headlab.heads.regroup.calibrated import embed
 from headlab.heads.regroup.merge import partition
+from headlab.heads.windows import spread_positions
 from headlab.model import GPT
-from tests.helpers import random_ids, random_model
+from tests.helpers import random_ids, random_model, small_config
 
 blocks = pytest.mark.parametrize("block", ["llama", "gpt2"])
 WINDOWS = random_ids(32, 33, seed=1)
@@ -98,12 +98,8 @@ def test_calibration_stays_closer_than_mean_pooling_and_keeps_the_weights_scale(
 
 
 def test_short_windows_reach_the_late_learned_positions_and_keep_position_zero():
-    model = random_model("mha", block="gpt2").requires_grad_(False)
-    model.embed.weight.zero_()
-    model.embed_positions.weight[:, 0] = torch.arange(32)
-    positions = embed(model, random_ids(4, 12), torch.tensor([5]))[:, 0].tolist()
-    windows = [[0, *range(start + 1, start + 12)] for start in (0, 12, 20, 0)]
-    assert positions == [*chain(*windows), 0]
+    positions = spread_positions(random_ids(4, 12), small_config("mha", block="gpt2"))
+    assert positions.tolist() == [[0, *range(start + 1, start + 12)] for start in (0, 12, 20, 0)]
 
 
 @blocks

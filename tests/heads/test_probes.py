@@ -82,7 +82,7 @@ def test_a_layouts_pattern_is_the_one_that_its_layers_use(layout):
         x, span = arguments[:2]
         own = attention.project(x, span.rotation)[2]
         values.append((span.shared[1] if attention.borrows_kv else own).repeat_interleave(4, 1))
-        gate = attention.gate(x).sigmoid() if attention.layout.gate else 1
+        gate = attention.gate(x).sigmoid() if attention.options.gate else 1
         mixed.append(gate)
 
     def ungate(_, arguments):

@@ -9,8 +9,9 @@ from headlab import checkpoint
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.heads import head_names, remove_heads
+from headlab.heads.curve import measure
 from headlab.heads.gates import gate_order, open_probability, sample_gates
-from headlab.heads.pruning import importance_order, measure, schedule
+from headlab.heads.pruning import importance_order, schedule
 from headlab.tools.evaluation import mean_loss
 from tests.helpers import KINDS, random_ids, random_model
 
@@ -49,7 +50,7 @@ def test_prune_unevenly_save_load_and_prune_again(kind, block, tmp_path):
     twice, _ = checkpoint.load(tmp_path)
     assert_same_logits(twice, masked(original, [*first, (0, 3), *((1, h) for h in range(8))]))
     assert [attention.out.weight.size(1) for attention in twice.attentions] == [32, 0, 32]
-    assert twice.new_cache(1).layers[1].numel() == 0
+    assert twice.new_cache(1).layers[1].tensors[0].numel() == 0
     assert head_names(twice) == [(layer, head) for layer in (0, 2) for head in range(4)]
 
 
@@ -75,10 +76,10 @@ def test_a_head_that_is_not_there_is_refused():
 )
 def test_cache_is_saved_only_with_a_whole_group(kind, heads, parameters, cached):
     model, text = random_model(kind), random_ids(20).tolist()
-    before = measure(model, [], text, 16)
-    after = measure(model, [(1, head) for head in heads], text, 16)
-    assert before.params - after.params == parameters
-    assert before.kv_elements_per_token - after.kv_elements_per_token == cached
+    order = [(1, head) for head in heads]
+    before, after = measure(model, model, order, [], [len(order)], text, 16)
+    assert before["params"] - after["params"] == parameters
+    assert before["kv_elements_per_token"] - after["kv_elements_per_token"] == cached
 
 
 def test_schedule():

@@ -1,60 +1,84 @@
 """One HTML file that holds its own data, style and script, and asks the network for nothing."""
 
 import base64
+import html
 import json
 from collections.abc import Sequence
-from importlib.resources import files
+from pathlib import Path
 from string import Template
 from typing import Any
 
 import torch
 
 from headlab.data import Tokenizer
-from headlab.heads.leaders import worth_showing
-from headlab.heads.probes import attention_patterns, residual_stream
-from headlab.heads.survey import SCORES
+from headlab.errors import UserError
+from headlab.heads import leaders, probes, survey
 from headlab.model import GPT
 
+FILES = Path(__file__).parent
+PROMPT = "The cat sat on the mat because it was tired."
 LONGEST_PROMPT = 256  # tokens; the page grows with the square
+MARKS = str.maketrans(" \n\r\t", "·↵␍⇥")
+LINK = "Weight from the later of the two chosen tokens on the earlier."
+
+
+def encode_prompt(prompt: str | None, tokenizer: Tokenizer, context: int) -> list[int]:
+    limit = min(context, LONGEST_PROMPT)
+    if prompt is None:
+        return survey.encode_built_in(PROMPT, tokenizer)[:limit] or [tokenizer.eot_id]
+    ids = tokenizer.encode(prompt)
+    if not 1 <= len(ids) <= limit:
+        raise UserError(f"--prompt has {len(ids):,} tokens. Give this model's page 1 to {limit}")
+    return ids
 
 
 def render(model: GPT, tokenizer: Tokenizer, prompt: Sequence[int], result: dict[str, Any]) -> str:
-    config, ids = model.config, torch.tensor([prompt])
+    ids, heads = torch.tensor([prompt]), result["heads"]
     queries, keys = torch.tril_indices(len(prompt), len(prompt))
-    weights = attention_patterns(model, ids)[0, :, queries, keys]  # (N, T (T + 1) / 2)
-    packed = (weights * 65535).round().numpy().astype("<u2").tobytes()
-    data = result | {
-        "syntax": worth_showing(result["syntax"]),
-        "scores": SCORES,
-        "attn": config.kind,
-        "groups": [config.group_sizes(layer) for layer in range(config.layers)],
-        "prompt": labels(tokenizer, prompt),
-        "weights": base64.b64encode(packed).decode(),
+    weights = probes.attention_patterns(model, ids)[0, :, queries, keys]  # (N, T (T + 1) / 2)
+    groups = [attention.groups for attention in model.attentions]
+    decoder = tokenizer.stream()  # a character that spans tokens is shown at its last, after dots
+    data = {
+        "heads": [head | {"name": leaders.name(head)} for head in heads],
+        "chance": result["chance"],
+        "syntax": list(zip(*leaders.syntax_table(result["syntax"]).values(), strict=True)),
+        "scores": [(score, score.replace("_", " ")) for score in survey.SCORES],
+        "meanings": survey.SCORES | {"link": LINK},
+        "groups": groups,
+        "widest": max(map(sum, groups)),
+        "tokens": [visible(decoder.push(token) or "…") for token in prompt],
+        "weights": base64.b64encode((weights * 65535).round().numpy().astype("<u2", "C")).decode(),
         "stream": stream(model, tokenizer, ids),
     }
-    assets = files(__name__)
-    return Template((assets / "page.html").read_text("utf-8")).substitute(
-        style=(assets / "page.css").read_text("utf-8"),
-        script=(assets / "page.js").read_text("utf-8"),
+    shared = "shared" if sum(map(len, groups)) < len(heads) else ""
+    return Template((FILES / "page.html").read_text("utf-8")).substitute(
+        model=html.escape(result["model"]),
+        text=html.escape(result["text"] or "a built-in sample"),
+        layout=html.escape(model.config.layout.short_name),
+        layers=len(groups),
+        heads=len(heads),
+        unclear=sum(not head["roles"] for head in heads),
+        tokens=f"{result['tokens']:,}",
+        widest=data["widest"],
+        classes=f"{shared} alike" if len(set(groups)) == 1 else shared,
+        style=(FILES / "page.css").read_text("utf-8"),
+        script=(FILES / "page.js").read_text("utf-8"),
         # Without a "<", no text can close the element that holds it.
         data=json.dumps(data, allow_nan=False).replace("<", "\\u003c"),
     )
 
 
-def labels(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
-    """Each token's text. A character that spans tokens is shown at its last, after dots."""
-    decoder = tokenizer.stream()
-    return [decoder.push(token) or "…" for token in ids]
+def visible(text: str) -> str:
+    return "".join(c if c.isprintable() else "▯" for c in text.translate(MARKS))
 
 
 @torch.no_grad()
-def stream(model: GPT, tokenizer: Tokenizer, ids: torch.Tensor) -> list[dict[str, Any]]:
-    """For each term and token: its length, the stream's after it, and the next token so far."""
-    terms, steps = residual_stream(model, ids)[:, 0], []
-    for term, total in zip(terms, terms.cumsum(0), strict=True):
+def stream(model: GPT, tokenizer: Tokenizer, ids: torch.Tensor) -> list[Any]:
+    """For each layer's attention and MLP: what it adds to each token, and the next token so far."""
+    terms, steps = probes.residual_stream(model, ids)[:, 0], []
+    for term, total in zip(terms[1:], terms.cumsum(0)[1:], strict=True):
         p, best = model.logits(total)[:, : tokenizer.vocab_size].softmax(-1).max(-1)
-        numbers = {"added": term.norm(dim=-1), "length": total.norm(dim=-1), "p": p}
-        step = {key: [float(f"{x:.4g}") for x in row.tolist()] for key, row in numbers.items()}
-        guesses = [tokenizer.decode([token]) or "(end of text)" for token in best.tolist()]
-        steps.append({**step, "next": guesses})
-    return steps
+        share = term.norm(dim=-1) / total.norm(dim=-1).clamp(min=1e-30)
+        guesses = [visible(tokenizer.decode([token])) or "(end of text)" for token in best.tolist()]
+        steps.append({"share": share.tolist(), "p": p.tolist(), "next": guesses})
+    return list(zip(steps[::2], steps[1::2], strict=True))

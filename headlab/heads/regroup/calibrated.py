@@ -15,31 +15,43 @@ from torch import Tensor
 from tqdm import tqdm
 
 from headlab.errors import UserError
+from headlab.heads.probes import hooks
+from headlab.heads.windows import NOT_FINITE, SINK_WEIGHT, choose_openers, spread_positions
 from headlab.model import GPT, Span
-from headlab.tools.compress.statistics import (
-    NOT_FINITE,
-    SINK_WEIGHT,
-    choose_openers,
-    spread_positions,
-)
 
 from .merge import Side, choose_groups, damped_root
-from .sensitivity import Sensitivity, measure
 
 GRADIENT_TOKENS = 4096
 BATCH_TOKENS = 1024
 OPENER_SHARE = 1 / 8  # openers for each token of the windows, at most
 RIDGE_TOKENS = 0.8  # the old output weights count as this many tokens for each unknown
 
-# headlab.model exports neither its blocks' types nor RoPE's.
-Block = Any
-Attention = Any
-Rotation = Any
+
+def measure_sensitivity(model: GPT, windows: Tensor) -> Tensor:
+    """Second moments M of the loss's gradient in each head's key, before RoPE, and in its value.
+
+    They are (layers, 2·G, d, d), the keys first. A small error e in one costs about e·M·e.
+    """
+    d, heads = model.config.head_dim, model.attentions[0].heads
+    projected: list[Tensor] = []
+    moments = model.head_weight.new_zeros(())
+
+    def watch(_module: Any, _inputs: Any, qkv: Tensor) -> None:
+        projected.append(qkv.requires_grad_())
+
+    with hooks(a.get_submodule("qkv").register_forward_hook(watch) for a in model.attentions):
+        for window in windows.split(1):
+            projected.clear()
+            with torch.enable_grad():
+                loss = model(window[:, :-1], targets=window[:, 1:])[0]
+                gradients = torch.autograd.grad(loss, projected)
+            # Position 0 is left out: as the attention sink it would drown all the others.
+            kv = torch.cat(gradients)[:, 1:, heads * d :].unflatten(-1, (-1, d))
+            moments = moments + torch.einsum("ltgi,ltgj->lgij", kv, kv)
+    return moments
 
 
-def calibrate(
-    model: GPT, new: GPT, windows: Tensor, sensitivities: list[Sensitivity] | None = None
-) -> None:
+def calibrate(model: GPT, new: GPT, windows: Tensor, sensitivities: Tensor | None = None) -> None:
     """Overwrite the attention weights of `new`, a copy of `model` with fewer KV heads."""
     # MPS has neither float64 nor complex linear algebra.
     home = model.head_weight.device
@@ -48,20 +60,24 @@ def calibrate(
     old = GPT.from_weights(model.config, model.state_dict()).requires_grad_(False).to(device)
     new, windows = new.to(device), windows.to(device)
     if sensitivities is None:
-        sensitivities = measure(old, windows[:: max(1, windows.numel() // GRADIENT_TOKENS)])
-    if not all(layer.keys.isfinite().all() for layer in sensitivities):
+        sensitivities = measure_sensitivity(
+            old, windows[:: max(1, windows.numel() // GRADIENT_TOKENS)]
+        )
+    if not sensitivities.isfinite().all():
         raise UserError(NOT_FINITE)
     ids = windows[:, :-1]
     openers = choose_openers(ids, math.ceil(OPENER_SHARE * ids.numel()))
-    rotation = capture_rotation(old, ids)
-    actual = wanted = embed(old, ids, openers)
-    layers: list[tuple[Block, Block, Sensitivity]]
-    layers = list(zip(old.blocks, new.blocks, sensitivities, strict=True))
+    positions = spread_positions(ids, model.config)
+    x, rotations = old.inputs(ids, positions[:1] if model.config.rotary_dim else positions)
+    first, _ = old.inputs(openers, openers * 0)
+    actual = wanted = torch.cat([x.flatten(0, 1), first])
+    layers: list[Any] = list(zip(old.blocks, new.blocks, sensitivities, strict=True))
     for before, after, sensitivity in tqdm(layers, "calibrating", leave=False, disable=None):
-        wanted = wanted + before.attn.out(head_outputs(before, wanted, ids.shape, rotation))
+        span = Span(positions[:1], ids.size(1), 0, rotations[before.attn.rotary_dim])
+        wanted = wanted + before.attn.out(head_outputs(before, wanted, ids.shape, span))
         x, first = after.attn_norm(actual).split([ids.numel(), len(openers)])
-        merge_heads(before.attn, after.attn, x, first, sensitivity, bool(rotation))
-        heads = head_outputs(after, actual, ids.shape, rotation)
+        merge_heads(before.attn, after.attn, x, first, sensitivity)
+        heads = head_outputs(after, actual, ids.shape, span)
         # A norm follows, so an error counts for less in a token whose stream is unusually large.
         size = wanted.norm(dim=-1, keepdim=True) + 1e-12
         refit(after.attn.out, heads, wanted - actual, (size.median() / size).clamp(max=1))
@@ -70,9 +86,7 @@ def calibrate(
     new.to(home)
 
 
-def merge_heads(
-    old: Attention, new: Attention, x: Tensor, first: Tensor, sensitivity: Sensitivity, rotary: bool
-) -> None:
+def merge_heads(old: Any, new: Any, x: Tensor, first: Tensor, sensitivity: Tensor) -> None:
     """Set `new` to the merged heads of `old` that suit its inputs: x, and `first` at position 0."""
     d, biased = old.head_dim, old.qkv.bias is not None
     # With biases the mean is free: softmax ignores the keys', and the values' moves to the output.
@@ -83,8 +97,9 @@ def merge_heads(
     qkv = torch.cat([old.qkv.weight, old.qkv(mean)[:, None]], 1)  # the last column is the mean
     q, k, v = qkv.unflatten(0, (-1, d)).split([old.heads, old.kv_heads, old.kv_heads])
     out = old.out.weight.T.unflatten(0, (-1, d))  # (H, d, D)
-    keys = Side(k[..., :-1], root, sensitivity.keys.to(root), rotary)
-    values = Side(v[..., :-1], root, sensitivity.values.to(root), rotary=False)
+    of_keys, of_values = sensitivity.to(root).chunk(2)
+    keys = Side(k[..., :-1], root, of_keys, rotary=old.rotary_dim > 0)
+    values = Side(v[..., :-1], root, of_values, rotary=False)
     groups = choose_groups([keys, values], new.kv_heads)
     new_k, new_q = keys.merge(groups, q)
     new_v, new_out = values.merge(groups, out)
@@ -113,37 +128,16 @@ def refit(linear: Any, x: Tensor, target: Tensor, token_weights: Tensor) -> None
         linear.bias += change[:, -1]
 
 
-def embed(model: GPT, ids: Tensor, openers: Tensor) -> Tensor:
-    x: Tensor = model.embed(torch.cat([ids.flatten(), openers]))
-    if model.embed_positions is None:
-        return x
-    positions = spread_positions(ids, model.config.context)
-    return x + model.embed_positions.weight[F.pad(positions.flatten(), (0, len(openers)))]
-
-
-def capture_rotation(model: GPT, ids: Tensor) -> Rotation:
-    """The RoPE angles that the model gives its blocks. None with learned positions."""
-    passed: list[Rotation] = []
-    with model.blocks[0].register_forward_pre_hook(
-        lambda _, inputs: passed.append(inputs[1].rotation)
-    ):
-        model(ids[:1], last_only=True)
-    return passed[0]
-
-
-def head_outputs(block: Block, stream: Tensor, shape: torch.Size, rotation: Rotation) -> Tensor:
+def head_outputs(block: Any, stream: Tensor, shape: torch.Size, span: Span) -> Tensor:
     """What the output projection reads, (tokens, H·d)."""
     x = block.attn_norm(stream)
     windows, openers = x[: shape.numel()].unflatten(0, shape), x[shape.numel() :, None]
     batches = windows.split(max(1, BATCH_TOKENS // shape[1]))
-    positions = torch.arange(shape[1], device=x.device)[None]
-    heads = [
-        block.attn.mix(batch, Span(positions, shape[1], 0, rotation), None) for batch in batches
-    ]
+    heads = [block.attn.mix(batch, span, None) for batch in batches]
     # RoPE leaves position 0 as it is.
-    heads.append(block.attn.mix(openers, Span(positions[:, :1], 1, 0), None))
+    heads.append(block.attn.mix(openers, Span(span.positions[:, :1], 1, 0), None))
     return torch.cat([batch.transpose(1, 2).flatten(2).flatten(0, 1) for batch in heads])
 
 
-def add_mlp(block: Block, stream: Tensor) -> Tensor:
+def add_mlp(block: Any, stream: Tensor) -> Tensor:
     return torch.cat([x + block.mlp(block.mlp_norm(x)) for x in stream.split(BATCH_TOKENS)])

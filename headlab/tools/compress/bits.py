@@ -44,7 +44,7 @@ def with_cache_bits(
             values |= guess_keys(model, int(prefix.split(".")[1]))
         weights |= {f"{prefix}.{k}": v.to(model.head_weight.device) for k, v in values.items()}
     made = GPT.from_weights(config, weights)
-    if not config.is_built_in:
+    if not config.kinds <= {"grouped", "latent", "lowrank"}:
         require_rounding(made)
     return made.train(model.training)
 
@@ -53,11 +53,15 @@ def with_cache_bits(
 def require_rounding(model: GPT) -> None:
     """A plugin that went past `extend` would be evaluated with no rounding, and decode with it."""
     ids = torch.zeros(1, 1, dtype=torch.long, device=model.head_weight.device)
-    x, rotation = model.inputs(ids, ids)
+    x, rotations = model.inputs(ids, ids)
     poisoned = SimpleNamespace(extend=lambda _, *parts: tuple(part * torch.nan for part in parts))
     for attention in (attention for attention in model.attentions if attention.quantiser):
         with suppress(AttributeError):  # it wants more of a state than `extend`
-            if attention.mix(x, Span(ids, 1, 0, rotation), poisoned).isnan().any():
+            if (
+                attention.mix(x, Span(ids, 1, 0, rotations[attention.rotary_dim]), poisoned)
+                .isnan()
+                .any()
+            ):
                 continue
         raise ModelError(
             f"attn={attention.kind} cannot be quantised, since it does not attend over what "
@@ -77,7 +81,7 @@ def guess_keys(model: GPT, layer: int) -> dict[str, Tensor]:
         return {}
     noise = torch.randn(1, NOISE_ROWS, weight.size(1), generator=torch.Generator().manual_seed(0))
     positions = torch.linspace(0, model.config.context - 1, NOISE_ROWS).long().to(weight.device)
-    _, rotation = model.inputs(positions[None] * 0, positions[None])
+    rotation = model.inputs(positions[None] * 0, positions[None])[1][attention.rotary_dim]
     x = model.blocks[layer].get_submodule("attn_norm")(noise.to(weight))
     q, k, _ = (part[0].cpu().double() for part in attention.project(x, rotation))
     power = torch.stack([group.square().mean((0, 1)) for group in q.split(list(attention.groups))])

@@ -1,6 +1,5 @@
 """Each method's best model for a given size of cache. All share one pass over the text."""
 
-from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 
@@ -8,9 +7,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from headlab.heads import regroup
+from headlab.heads.known import unknown
 from headlab.heads.regroup.calibrated import calibrate
-from headlab.heads.regroup.methods import convert
-from headlab.heads.regroup.sensitivity import Sensitivity
 from headlab.model import (
     CACHE_BITS,
     GPT,
@@ -42,11 +41,13 @@ def is_plain(config: ModelConfig) -> bool:
 
 def fewer_heads(config: ModelConfig) -> list[int]:
     """The counts of KV heads that it can be cut to, the largest first."""
-    return divisors(config.kv_heads or 1)[-2::-1] if config.is_stock and not config.groups else []
+    if config.groups or unknown(config, "convert --kv-heads") or not is_plain(config):
+        return []
+    return divisors(config.kv_heads or 1)[-2::-1]
 
 
-def smallest(config: ModelConfig, using: Collection[str]) -> dict[str, int]:
-    """The methods that apply and are made of `using`, with the fewest bytes that each can reach."""
+def smallest(config: ModelConfig) -> dict[str, int]:
+    """The methods that apply, with the fewest bytes per token that each can reach."""
     layers, least = layer_costs(config), min(CACHE_BITS)
     sizes = {"bits": sum(formats.token_bytes(cost, least) for cost in layers)}
     if fewer_heads(config):
@@ -57,7 +58,7 @@ def smallest(config: ModelConfig, using: Collection[str]) -> dict[str, int]:
     if is_plain(config):
         for name, each in ("latent", UNQUANTISED), ("latent+bits", least):
             sizes[name] = sum(formats.latent_bytes(formats.rank_step(c), each) for c in layers)
-    return {m: sizes[m] for m in METHODS if m in sizes and set(m.split("+")) <= set(using)}
+    return sizes
 
 
 class Compressor:
@@ -115,8 +116,7 @@ class Compressor:
                 pattern[layer] = LayerSpec("lowrank", {"rank": each.rank, **rotary})
                 made = self.factors[layer].weights(each.rank, each.rotary)
                 weights |= {f"blocks.{layer}.attn.{name}": made[name] for name in made}
-        any_latent = any(each.rank for each in chosen)
-        config = replace(self.config, pattern=tuple(pattern) if any_latent else ())
+        config = replace(self.config, pattern=tuple(pattern))
         model = GPT.from_weights(config, weights)
         calibration: dict[str, Tensor] = {}
         for layer, (each, attention) in enumerate(zip(chosen, model.attentions, strict=True)):
@@ -138,12 +138,11 @@ class Compressor:
         count = next(
             (n for n in counts if cache_bytes_per_token(replace(config, kv_heads=n)) <= budget), 1
         )
-        sensitivities = []
-        for sample in self.samples:
-            g = sample.gradients[:, 1:, [0, -1]].float()
-            sensitivities.append(Sensitivity(*torch.einsum("ntpgi,ntpgj->pgij", g, g)))
-        merged = convert(self.model, count, "mean")
-        calibrate(self.model, merged, self.refit_windows, sensitivities)
+        # Of keys and values, (N, T, 2·G, d), without position 0 as in `measure_sensitivity`
+        gradients = (s.gradients[:, 1:, [0, -1]].flatten(2, 3).float() for s in self.samples)
+        moments = torch.stack([torch.einsum("ntgi,ntgj->gij", g, g) for g in gradients])
+        merged = regroup.convert(self.model, count, "mean")
+        calibrate(self.model, merged, self.refit_windows, moments)
         return spread_bits(merged, budget, None) if quantised else merged
 
 

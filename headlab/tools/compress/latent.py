@@ -1,4 +1,4 @@
-"""One layer of MHA or GQA as a linear latent (model/lowrank.py), and the price of each rank.
+"""One layer of MHA or GQA as a linear latent (model/kinds/lowrank.py), and the price of each rank.
 
 Keys and values are W u plus their mean, where u is the layer's input, whitened. With F as in
 statistics.py, the best latent is u along the top eigenvectors of Wᵀ F W, and one that is left out
@@ -14,9 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headlab.heads.regroup.merge import damped_root
+from headlab.heads.windows import SINK_WEIGHT
 
 from .rotary import TINY, RotaryKeys
-from .statistics import SINK_WEIGHT, Sample
+from .statistics import Sample
 
 INPUT_DAMPING = 0.002
 METRIC_DAMPING = 0.01

@@ -1,154 +1,144 @@
 """Try each method at a given size, on windows that none was fitted to, and keep the best."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import asdict, dataclass
-from statistics import fmean
+from collections.abc import Collection
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from headlab.errors import UserError
-from headlab.model import GPT, ModelConfig, cache_bytes_per_token, layer_costs
-from headlab.tools.evaluation import mean_loss
+from headlab.heads.windows import NOT_FINITE, window_loss
+from headlab.model import GPT, UNQUANTISED, ModelConfig, cache_bytes_per_token
 from headlab.tools.speed import time_generation
+from headlab.wording import note, size
 
-from .compressor import Compressor, smallest
-from .statistics import NOT_FINITE
+from .bits import codecs, with_cache_bits
+from .compressor import METHODS, Compressor, smallest
 
 SPARE = 0.25  # windows to choose on, for each one to calibrate on
 CURVE = (0.5, 0.75, 1.5)  # multiples of the ratio that was asked for
 TIMED_STEPS = 24
-ORIGINAL = "original"
-
-
-@dataclass
-class Trial:
-    method: str
-    format: str
-    kv_bytes_per_token: int
-    ratio: float
-    loss: float
-    decode_tokens_per_second: float | None = None
-    decoder: str | None = None
-
-
-def reachable(config: ModelConfig, ratio: float, using: Collection[str]) -> dict[str, int]:
-    """The fewest bytes per token of each method that applies. It refuses what none can reach."""
-    if not (before := cache_bytes_per_token(config)):
-        raise UserError("this model caches nothing for each token, so there is nothing to shrink")
-    limits = smallest(config, using)
-    if not limits:
-        raise UserError(
-            f"--using {','.join(using)} does not apply to this model. Fewer heads need plain MHA "
-            "or GQA with two KV heads or more, and a latent needs plain MHA, GQA or MQA. Allow bits"
-        )
-    if (least := min(limits.values())) > before / ratio:
-        raise UserError(
-            f"--ratio {ratio:g} is out of reach: by {', '.join(limits)}, this cache of {before:,} "
-            f"bytes per token cannot go below {least:,}. "
-            f"Give --ratio {math.floor(100 * before / least) / 100:g} or less"
-        )
-    return limits
-
-
-def describe(config: ModelConfig) -> str:
-    """As in "rank 192 to 256, 3 to 4 bits"."""
-
-    def spread(values: Sequence[int]) -> str:
-        return " to ".join(map(str, sorted({min(values), max(values)})))
-
-    specs = [config.spec(layer) for layer in range(config.layers)]
-    ranks = [spec.options["rank"] for spec in specs if "rank" in spec.options]
-    heads = [len(config.group_sizes(n)) for n, spec in enumerate(specs) if spec.kind == "grouped"]
-    chosen = [cost.bits or 16 for cost in layer_costs(config) if cost.per_token]
-    bits = [each for both in chosen for each in (both if isinstance(both, tuple) else (both,))]
-    parts = [f"{spread(heads)} KV head{'s' * (max(heads) > 1)}"] if heads else []
-    if ranks:
-        parts.append(
-            f"rank {spread(ranks)}" + f" in {len(ranks)} of {len(specs)} layers" * bool(heads)
-        )
-    return ", ".join([*parts, f"{spread(bits)} bits"])
+NEEDS = (
+    "fewer heads need plain MHA or GQA with two KV heads or more, "
+    "and a latent needs plain MHA, GQA or MQA"
+)
+Trial = dict[str, Any]
 
 
 class Search:
-    def __init__(
-        self, model: GPT, windows: Tensor, limits: dict[str, int], note: Callable[[str], None]
-    ) -> None:
-        """`windows` are token ids (N, context + 1), and `limits` is what `reachable` gave."""
-        if len(windows) < 2 or windows.size(1) < 3:
+    def __init__(self, model: GPT, windows: Tensor, ratio: float, using: Collection[str]) -> None:
+        """`windows` are token ids (N, context + 1). What cannot work is refused here, at once."""
+        self.model, self.ratio = with_cache_bits(model, UNQUANTISED), ratio
+        self.before = cache_bytes_per_token(self.model.config)
+        if not self.before:
+            raise UserError("this model caches nothing for each token: there is nothing to shrink")
+        if model.config.cache_bits:
+            note(f"The cache's format is replaced: --ratio counts from {size(self.before)}.")
+        self.methods = [method for method in METHODS if set(method.split("+")) <= set(using)]
+        sizes = smallest(self.model.config)
+        # The highest ratio of each method that applies
+        self.limits = {m: self.before / sizes[m] for m in self.methods if m in sizes}
+        if not self.limits:
+            raise UserError(f"--using does not apply to this model: {NEEDS}. Allow bits")
+        if ratio > (most := max(self.limits.values())):
+            raise UserError(
+                f"--ratio {ratio:g} is out of reach by {', '.join(self.limits)}. "
+                f"Give --ratio {math.floor(100 * most) / 100:g} or less"
+            )
+        total, self.context = len(windows), windows.size(1) - 1
+        if total < 2 or self.context < 2:
             raise UserError(
                 "--ratio needs a window of text to calibrate on and another to choose on, each of "
                 "2 tokens or more. Give more --text, or change --context"
             )
-        count = math.ceil(len(windows) * SPARE / (1 + SPARE))
-        spare = torch.zeros(len(windows), dtype=torch.bool)
-        spare[(2 * torch.arange(count) + 1) * len(windows) // (2 * count)] = True
-        self.fit, self.choice, self.context = windows[~spare], windows[spare], windows.size(1) - 1
-        self.model, self.limits, self.note = model, limits, note
-        self.before = cache_bytes_per_token(model.config)
+        count = math.ceil(total * SPARE / (1 + SPARE))
+        spare = [(2 * index + 1) * total // (2 * count) for index in range(count)]
+        self.choice, self.fit = windows[spare], windows[sorted(set(range(total)) - set(spare))]
         # A latent can hold whatever merged heads hold, so beside one they get less of the time.
-        self.compressor = Compressor(model, self.fit, thorough="latent" not in limits)
+        self.compressor = Compressor(self.model, self.fit, thorough="latent" not in self.limits)
         self.candidates: list[Trial] = []
         self.curve: list[Trial] = []
 
-    def choose(self, ratio: float) -> tuple[Trial, GPT]:
-        original = self.measure(ORIGINAL, self.model, timed=True)
-        self.candidates.append(original)
-        self.note(f"Calibrating on {len(self.fit) * self.context:,} tokens")
-        methods = [method for method in self.limits if self.reaches(method, ratio)]
-        best, seen = None, set()
-        for index, method in enumerate(methods, 1):
-            model = self.compressor.make(method, int(self.before / ratio))
-            if model.config in seen:  # a mix that came out as one of its parts
+    def choose(self) -> GPT:
+        """The model with the lowest loss. Only the best so far stays in memory."""
+        self.original = self.measure("original", self.model) | self.speed(self.model)
+        note(f"Calibrating on {len(self.fit) * self.context:,} tokens")
+        made_by: dict[ModelConfig, str] = {}
+        lowest = math.inf
+        for index, method in enumerate(self.methods, 1):
+            step = f"Method {index} of {len(self.methods)}, {method}:"
+            if method not in self.limits:
+                note(f"{step} skipped, since {NEEDS}")
                 continue
-            seen.add(model.config)
-            self.candidates.append(trial := self.measure(method, model, timed=True))
-            self.report(f"Method {index} of {len(methods)}", trial)
-            if best is None or trial.loss < best[0].loss:
-                best = trial, model
-        assert best
-        return best
+            if self.ratio > self.limits[method]:
+                note(f"{step} skipped, since it reaches {self.limits[method]:.1f}× at most")
+                continue
+            model = self.compressor.make(method, int(self.before / self.ratio))
+            if model.config in made_by:
+                note(f"{step} skipped, since it came out the same as {made_by[model.config]}")
+                continue
+            made_by[model.config] = method
+            trial = self.measure(method, model) | self.speed(model)
+            self.candidates.append(trial)
+            self.report(step, trial)
+            if trial["loss"] < lowest:
+                lowest, self.best, best_model = trial["loss"], method, model
+        return best_model
 
-    def trace(self, best: Trial, ratio: float, others: Sequence[float] | None) -> None:
-        """More sizes for the curve: those given for each method, or a few for the best one."""
-        methods = [m for m in self.limits if "heads" not in m or m == best.method]
-        sizes = sorted(set(others or [ratio * factor for factor in CURVE]) - {ratio})
-        points = [(m, size) for m in (methods if others else [best.method]) for size in sizes]
-        points = [point for point in points if self.reaches(*point)]
-        for index, (method, size) in enumerate(points, 1):
-            model = self.compressor.make(method, int(self.before / size))
-            self.curve.append(trial := self.measure(method, model, timed=False))
-            self.report(f"Curve point {index} of {len(points)}", trial)
+    def trace(self, ratios: list[float]) -> None:
+        """More points for the curve: each method at these ratios, or the best at a few."""
+        methods = [m for m in self.limits if m == self.best or (ratios and "heads" not in m)]
+        others = sorted(set(ratios or [self.ratio * factor for factor in CURVE]) - {self.ratio})
+        points = [(m, ratio) for m in methods for ratio in others if 1 < ratio <= self.limits[m]]
+        for index, (method, ratio) in enumerate(points, 1):
+            trial = self.measure(method, self.compressor.make(method, int(self.before / ratio)))
+            self.curve.append(trial | {"decode_tokens_per_second": None, "decoder": None})
+            self.report(f"Curve point {index} of {len(points)}, {method}:", trial)
 
-    def reaches(self, method: str, ratio: float) -> bool:
-        return ratio > 1 and self.limits[method] <= self.before / ratio
-
-    def measure(self, method: str, model: GPT, timed: bool) -> Trial:
-        loss = fmean(mean_loss(model, window, self.context) for window in self.choice.numpy())
+    def measure(self, method: str, model: GPT) -> Trial:
+        loss, nbytes = window_loss(model, self.choice), cache_bytes_per_token(model.config)
         if not math.isfinite(loss):
             raise UserError(NOT_FINITE)
-        nbytes = cache_bytes_per_token(model.config)
-        trial = Trial(method, describe(model.config), nbytes, self.before / nbytes, loss)
-        if timed:  # one row, near the end of a window
-            steps = min(TIMED_STEPS, self.context // 2)
-            timing = time_generation(model, [[0] * (self.context - steps)], steps, prefill=False)
-            trial.decode_tokens_per_second, trial.decoder = timing.decode_rate, timing.decoder
-        return trial
+        return {
+            "method": method,
+            "format": describe(model),
+            "kv_bytes_per_token": nbytes,
+            "ratio": self.before / nbytes,
+            "loss": loss,
+        }
+
+    def speed(self, model: GPT) -> Trial:
+        """Of one row, near the end of a window."""
+        steps = min(TIMED_STEPS, self.context // 2)
+        timing = time_generation(model, [[0] * (self.context - steps)], steps, prefill=False)
+        return {"decode_tokens_per_second": timing.decode_rate, "decoder": timing.decoder}
 
     def report(self, step: str, trial: Trial) -> None:
-        added = trial.loss - self.candidates[0].loss
-        self.note(f"{step}: {trial.method}, {trial.ratio:.1f}× for {added:+.4f} nats")
+        note(f"{step} {trial['ratio']:.1f}× for {trial['loss'] - self.original['loss']:+.4f} nats")
 
-    def summary(self, best: Trial) -> dict[str, Any]:
+    def summary(self) -> dict[str, Any]:
         return {
-            "method": best.method,
+            "ratio": self.ratio,
+            "method": self.best,
             "calibration_tokens": len(self.fit) * self.context,
             "choice_tokens": len(self.choice) * self.context,
-            "kv_bytes_per_token_before": self.before,
-            "kv_bytes_per_token_after": best.kv_bytes_per_token,
-            "candidates": [asdict(trial) for trial in self.candidates[1:]],
-            "original": asdict(self.candidates[0]),
-            "curve": [asdict(trial) for trial in self.curve],
+            "original": self.original,
+            "candidates": self.candidates,
+            "curve": self.curve,
         }
+
+
+def describe(model: GPT) -> str:
+    """The least and the most over the layers, as in "rank 192 to 256, 3 to 4 bits"."""
+    layers = [layer for layer in model.attentions if layer.cost().per_token]
+    found = {
+        "KV heads {}": [len(layer.groups) for layer in layers if layer.kind == "grouped"],
+        "rank {}": [layer.cost().per_token for layer in layers if layer.kind == "lowrank"],
+        "{} bits": [codec.bits for codec in codecs(model).values()]
+        + [UNQUANTISED for layer in layers if not layer.quantiser],
+    }
+    return ", ".join(
+        form.format(" to ".join(map(str, sorted({min(values), max(values)}))))
+        for form, values in found.items()
+        if values
+    )

@@ -4,7 +4,6 @@ An error e in one token's keys and values costs about e·F·e / 2, where F is th
 the loss's gradient. Every way to shrink the cache is priced from that, without running it.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,33 +13,10 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from headlab.errors import UserError
+from headlab.heads.windows import NOT_FINITE, choose_openers, spread_positions
 from headlab.model import GPT, Span, attend, linear_cross_entropy, rotate
 
 OPENERS = 256
-# Position 0 is one token in hundreds, but most heads park their attention on it.
-SINK_WEIGHT = 0.1
-NOT_FINITE = "the model's loss on this text is not finite. Its weights may be damaged"
-
-
-def choose_openers(ids: Tensor, count: int) -> Tensor:
-    """Distinct tokens, each to stand alone at position 0.
-
-    A model turns whatever comes first into its attention sink. Fitted on the windows' few first
-    tokens, it fails to do so for some others, and is then lost for the whole sequence.
-    """
-    distinct = ids.unique()
-    order = torch.randperm(len(distinct), generator=torch.Generator().manual_seed(0), device="cpu")
-    chosen: Tensor = distinct[order[:count]]
-    return chosen
-
-
-def spread_positions(ids: Tensor, context: int) -> Tensor:
-    """Short windows take turns at the later learned positions, or those would never be fitted."""
-    N, T = ids.shape
-    starts = torch.arange(N, device=ids.device) % math.ceil(context / T) * T
-    positions = starts.clamp(max=context - T)[:, None] + torch.arange(T, device=ids.device)
-    positions[:, 0] = 0
-    return positions
 
 
 class Probe(nn.Module):
@@ -92,7 +68,7 @@ def observe(model: GPT, windows: Tensor) -> list[Sample]:
         )
         for probe in probes
     ]
-    positions = spread_positions(ids, ids.size(1) if config.rotary_dim else config.context)
+    positions = spread_positions(ids, config)
     for row in tqdm(range(len(ids)), "calibrating", leave=False, disable=None):
         with torch.enable_grad():
             x = copy.features(ids[row, None], None, Span(positions[row, None], ids.size(1), 0))

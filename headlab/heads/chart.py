@@ -1,0 +1,24 @@
+"""The frame that the pictures of `prune` and `convert` share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from headlab.files import atomic_write
+
+
+@contextmanager
+def chart(path: Path, model: str, xlabel: str, ylabel: str) -> Iterator[Axes]:
+    """Axes to draw on. Afterwards they are saved as a PNG, with a legend."""
+    figure = Figure(figsize=(7.2, 4.6), layout="constrained")
+    axes = figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
+    axes.set_title(Path(model).name, loc="left", parse_math=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    yield axes
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    with atomic_write(path) as file:
+        figure.savefig(file, format="png", dpi=130)
