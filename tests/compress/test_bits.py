@@ -152,7 +152,8 @@ def test_the_flag_names_what_it_takes(bits, monkeypatch, capsys):
 
 
 def test_export_keeps_the_weights_and_names_llama_cpps_flags(saved, monkeypatch, capsys):
-    run_script("headlab/commands/export.py", "--ckpt=packed", "--out=hf")
+    monkeypatch.setattr("sys.argv", ["headlab", "--ckpt=packed", "--out=hf"])
+    export.main()
     assert "cannot be exported" in capsys.readouterr().err
     torch.testing.assert_close(checkpoint.load("hf")[0].state_dict(), saved["plain"].state_dict())
     shown = run_main(export, monkeypatch, capsys, "--ckpt=packed", "--out=m.gguf")

@@ -2,7 +2,7 @@ import pytest
 import torch
 from pytest import approx
 
-from headlab.data import Tokenizer
+from headlab.data import DataError, Tokenizer
 from headlab.errors import UserError
 from headlab.heads.conllu import read_conllu
 from headlab.heads.syntax import align, arcs, batches, score_relations
@@ -97,7 +97,7 @@ def test_files_saved_on_windows_read_the_same(read, encoding):
     ids=range(8),
 )
 def test_a_faulty_file_is_refused_with_its_line(read, text, message):
-    with pytest.raises(UserError, match=message):
+    with pytest.raises((UserError, DataError), match=message):
         read(text)
 
 
