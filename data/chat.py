@@ -1,83 +1,95 @@
-"""A conversation to token ids, in which only the template can write a special token."""
+"""A conversation to token ids, in which only the template can write a marker such as <|im_end|>.
+
+A marker that a turn spells out passes through the template under an alias. Markers and aliases
+then trade places, and a tokenizer that knows markers only by their aliases encodes the text.
+transformers' `sanitize_control_tokens` would also spell out the <think> tags of an answer.
+"""
 
 import json
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from .chat_template import Template, TemplateError
+import tokenizers
+
+from .chat_template import render
 from .messages import DataError
-from .tokenizer_base import Tokenizer, utf8
+from .tokenizer import utf8
 
 
 class Chat:
-    def __init__(self, tokenizer: Tokenizer, check_characters: Callable[[str], None]) -> None:
-        self._json, self._check_characters = tokenizer.to_huggingface(), check_characters
-        named = {name: token for name, token in tokenizer.named_tokens.items() if token}
-        self._template = Template(tokenizer.chat_template or "", named)
+    def __init__(self, tokenizer: Any) -> None:
+        """Takes the ImportedTokenizer that has the template."""
+        self.tokenizer = tokenizer
+        templates = tokenizer.chat_template + tokenizer.saved.get("tool_template", "")
         # Digits, which no filter changes, and too many for a text to hold by chance.
-        secret = str(10**29 + secrets.randbelow(10**29))
-        markers = sorted(tokenizer.markers, key=len, reverse=True)
-        self._aliases = {marker: f"{secret}{index:07}" for index, marker in enumerate(markers)}
-        self._swaps = self._aliases | {alias: marker for marker, alias in self._aliases.items()}
-        self._swappable = re.compile("|".join([rf"{secret}\d{{7}}", *map(re.escape, markers)]))
-        self._secret = secret
+        self._secret = str(10**29 + secrets.randbelow(10**29))
+        aliases, inner_markers = {}, set()
+        for index, token in tokenizer.inner.get_added_tokens_decoder().items():
+            text, ends = token.content, index in tokenizer.end_ids
+            # Some models do not flag the markers of their template as special.
+            if token.special or ends or (text.strip() and text in templates):
+                aliases[text] = f"{self._secret}{index:07}"
+                if not ends and text not in tokenizer.named_tokens.values():
+                    inner_markers.add(text)
+        self._swaps = aliases | {alias: marker for marker, alias in aliases.items()}
+        longest_first = sorted(self._swaps, key=len, reverse=True)
+        self._swappable = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        # <think>, <tool_call> and other tags that come in pairs are part of what a model says.
+        self.tags = {
+            text
+            for text in inner_markers
+            if f"</{text.strip('</>')}>" in inner_markers or "think" in text.lower()
+        }
 
     def encode(
-        self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool
+        self, turns: Sequence[Any], add_generation_prompt: bool, tools: Any, tags: Collection[str]
     ) -> list[int]:
-        if not messages or not all(isinstance(turn, Mapping) for turn in messages):
+        """`tags` are the markers that stay tokens, in every turn but a user's."""
+        if not turns or not all(isinstance(turn, Mapping) for turn in turns):
             raise DataError("A conversation is a list of turns, each with a role and a content.")
-        # Typed markers pass through the template under their aliases.
-        turns = [{k: v for k, v in turn.items() if v is not None} for turn in messages]
-        try:
-            text = self._template.render(self._swap(turns), add_generation_prompt)
-        except TemplateError as error:
-            raise DataError(f"The model's chat template {error}.") from None
-        utf8(text)
-        # Now the template's markers have the aliases, and the typed ones are back.
+        tokenizer = self.tokenizer
+        for_tools = tools is not None and tokenizer.saved.get("tool_template")
+        text, error = render(
+            conversation=[self._swap(t, () if t.get("role") == "user" else tags) for t in turns],
+            tools=self._swap(tools, tags),
+            chat_template=for_tools or tokenizer.chat_template,
+            add_generation_prompt=add_generation_prompt,
+            **{name: token for name, token in tokenizer.named_tokens.items() if token},
+        )
+        if not text:
+            raise DataError(f"The model's chat template {error or 'gives no text'}.")
+        utf8(text)  # refuses half of a surrogate pair
         swapped = self._swap(text)
-        self._check_characters(swapped)
-        if self._secret not in text:
-            return _encode(self._plain, text)
+        tokenizer.require_known(swapped)
+        if self._secret not in text:  # no marker was typed
+            return list(self._plain.encode(text, add_special_tokens=False).ids)
         aliased, true_ids = self._aliased
-        return [true_ids.get(index, index) for index in _encode(aliased, swapped)]
-
-    def _swap(self, value: Any) -> Any:
-        """Markers become aliases, and aliases markers."""
-        if isinstance(value, str):
-            return self._swappable.sub(lambda found: self._swaps.get(found[0], found[0]), value)
-        if isinstance(value, Mapping):
-            return {self._swap(key): self._swap(item) for key, item in value.items()}
-        return [self._swap(item) for item in value] if isinstance(value, list | tuple) else value
+        return [true_ids.get(i, i) for i in aliased.encode(swapped, add_special_tokens=False).ids]
 
     @cached_property
     def _plain(self) -> Any:
-        return _load(self._json)
+        """A copy that reads markers as tokens."""
+        return tokenizers.Tokenizer.from_str(self.tokenizer.inner.to_str())
 
     @cached_property
     def _aliased(self) -> tuple[Any, dict[int, int]]:
-        """A tokenizer that knows markers only by their aliases, and its added ids to ours."""
-        spec, names = json.loads(self._json), {}
+        """A copy that knows markers only by their aliases, and the true id of each added token."""
+        spec = json.loads(self._plain.to_str())
         for token in spec["added_tokens"]:
-            true_id = self._plain.token_to_id(token["content"])
-            if alias := self._aliases.get(token["content"]):
+            if alias := self._swaps.get(token["content"]):
                 token |= {"content": alias, "normalized": False, "single_word": False}
-            names[token["content"]] = true_id
-        aliased = _load(json.dumps(spec))
-        return aliased, {aliased.token_to_id(name): index for name, index in names.items()}
+        aliased = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        return aliased, {aliased.token_to_id(t["content"]): t["id"] for t in spec["added_tokens"]}
 
-
-def _load(tokenizer_json: str) -> Any:
-    import tokenizers
-
-    inner = tokenizers.Tokenizer.from_str(tokenizer_json)
-    inner.no_padding()
-    inner.no_truncation()
-    return inner
-
-
-def _encode(inner: Any, text: str) -> list[int]:
-    return list(inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+    def _swap(self, value: Any, keep: Collection[str] = ()) -> Any:
+        """Markers become aliases, and aliases markers, in every string within `value`."""
+        if isinstance(value, str):
+            return self._swappable.sub(lambda m: m[0] if m[0] in keep else self._swaps[m[0]], value)
+        if isinstance(value, Mapping):
+            return {self._swap(key): self._swap(item, keep) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._swap(item, keep) for item in value]
+        return value

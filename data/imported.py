@@ -1,82 +1,60 @@
-"""An imported model's tokenizer.json, run by `tokenizers` so that its ids are the model's own."""
+"""An imported model's tokenizer, kept as a tokenizer.json and run by `tokenizers`."""
 
-import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
+import tokenizers
 
-from .bpe import BYTE_OF, unspell
 from .chat import Chat
 from .messages import DataError
-from .tokenizer_base import Ids, Tokenizer, lacks
+from .tokenizer import BYTE_OF, Ids, Tokenizer, lacks, unspell
 
 
 class ImportedTokenizer(Tokenizer):
     kind = "huggingface"
 
-    def __init__(self, state: Mapping[str, Any]) -> None:
-        import tokenizers
-
-        # Kept as it came, with no default filled in: a run's data_hash covers it.
-        self._saved = dict(state)
-        tokenizer_json, eot_token = state["json"], state["eot_token"]
+    def __init__(self, **saved: str) -> None:
+        """Takes `json` and `eot_token`, and optionally `end_ids` (further ones, with spaces
+        between), `chat_template`, `tool_template` and named tokens such as `bos_token`.
+        """
+        super().__init__([], **saved)
+        text, eot = saved["json"], saved["eot_token"]
         try:
-            self._inner = inner = tokenizers.Tokenizer.from_str(tokenizer_json)
+            self.inner = inner = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
             raise DataError(f"tokenizer.json is damaged ({error}). Fetch it again.") from None
-        if (eot_id := inner.token_to_id(eot_token)) is None:
-            raise DataError(f"tokenizer.json has no end-of-text token {eot_token!r}.")
         inner.no_padding()
         inner.no_truncation()
         inner.encode_special_tokens = True  # as ordinary text
-        self._vocab: dict[str, int] = inner.get_vocab()
-        self.eot_id, self.vocab_size = eot_id, max(self._vocab.values()) + 1
+        self._vocab = inner.get_vocab()
+        self.eot_id, self.vocab_size = self._vocab[eot], max(self._vocab.values()) + 1
+        self.end_ids = (self.eot_id, *map(int, saved.get("end_ids", "").split()))
+        added = inner.get_added_tokens_decoder()
+        self.markers = [token.content for token in added.values() if token.special]
 
-        decoder = json.dumps(json.loads(tokenizer_json).get("decoder"), ensure_ascii=False)
-        self._byte_level = '"ByteLevel"' in decoder
-        if not (self._byte_level or "▁" in decoder or '"Fuse"' in decoder):
+        decoder = str(inner.decoder)
+        self._byte_level, self._space_mark = "ByteLevel" in decoder, "▁" in decoder
+        if not (self._byte_level or self._space_mark or "Fuse" in decoder):
             raise DataError("tokenizer.json is neither byte-level nor SentencePiece-style.")
-        self._word_mark = "▁" in decoder
-        # The library drops what it has no token for in silence, or gives the unknown token.
-        self._missing = bytes(b for c, b in BYTE_OF.items() if c not in self._vocab)
-        self._complete = not self._missing if self._byte_level else "<0xFF>" in self._vocab
+        self._missing_bytes = {byte for c, byte in BYTE_OF.items() if c not in self._vocab}
+        self.tokens = [b""] * self.vocab_size
+        for token in self._vocab.keys() - {eot, *self.markers}:
+            index = self._vocab[token]
+            self.tokens[index] = self._bytes_of(token, index in added)
 
+        self._adds_space = self.decode_bytes(self._encode("a")) == b" a"
         sample = inner.encode("a")
         self.start_id = sample.ids[0] if sample.special_tokens_mask[:1] == [1] else None
-        self.chat_template = state.get("chat_template")
-        self.named_tokens = {
-            "bos_token": inner.id_to_token(eot_id if self.start_id is None else self.start_id),
-            "eos_token": eot_token,
-        } | {key: state[key] for key in state if key.endswith("_token") and key != "eot_token"}
-
-    @cached_property
-    def end_ids(self) -> tuple[int, ...]:
-        return (self.eot_id, *map(int, self._saved.get("end_ids", "").split()))
-
-    @cached_property
-    def markers(self) -> Sequence[str]:
-        # Some models leave the tokens of their template unflagged.
-        return [
-            token.content
-            for index, token in self._inner.get_added_tokens_decoder().items()
-            if token.special
-            or index in self.end_ids
-            or (token.content.strip() and token.content in (self.chat_template or ""))
-        ]
-
-    def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = False
-    ) -> list[int]:
-        if self.chat_template is None:
-            return super().encode_chat(messages)
-        return self._chat.encode(messages, add_generation_prompt)
+        self.chat_template = saved.get("chat_template")
+        start = eot if self.start_id is None else sample.tokens[0]
+        named = {key: saved[key] for key in saved if key.endswith("_token") and key != "eot_token"}
+        self.named_tokens = {"bos_token": start, "eos_token": eot} | named
+        self.chat = self.chat_template and Chat(self)
 
     def encode_chunk(self, data: bytes, continued: bool) -> Ids:
         text = data.decode()
-        self._check(text)
+        self.require_known(text)
         if continued and self._adds_space:  # a chunk is not the start of a text
             head, ids = self._encode("a"), self._encode("a" + text)
             if ids[: len(head)] == head:
@@ -89,43 +67,27 @@ class ImportedTokenizer(Tokenizer):
         return text.removeprefix(" ") if self._adds_space else text
 
     def to_huggingface(self) -> str:
-        return str(self._saved["json"])
+        return self.saved["json"]
+
+    def require_known(self, text: str) -> None:
+        """The library silently drops what it has no token for, or gives the unknown token."""
+        if "<0xFF>" in self._vocab or (self._byte_level and not self._missing_bytes):
+            return
+        for character in sorted(set(text)):
+            if self._byte_level:
+                known = self._missing_bytes.isdisjoint(character.encode())
+            else:
+                known = character in self._vocab or (character == " " and self._space_mark)
+            if not known:
+                raise lacks(character, "Remove it from the text.")
 
     def _encode(self, text: str) -> list[int]:
         # Only the batch call lets other threads run.
-        return list(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        return list(self.inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
-    def _check(self, text: str) -> None:
-        for character in () if self._complete else sorted(set(text)):
-            if self._byte_level:
-                known = not any(byte in self._missing for byte in character.encode())
-            else:
-                known = character in self._vocab or (character == " " and self._word_mark)
-            if not known:
-                raise lacks(character)
-
-    def _state(self) -> dict[str, Any]:
-        return self._saved
-
-    @cached_property
-    def _chat(self) -> Chat:
-        return Chat(self, self._check)
-
-    @cached_property
-    def _adds_space(self) -> bool:
-        return self.decode_bytes(self._encode("a")) == b" a"
-
-    @cached_property
-    def _table(self) -> list[bytes]:
-        table = [b""] * self.vocab_size
-        added = self._inner.get_added_tokens_decoder()
-        for token, index in self._vocab.items():
-            if index == self.eot_id or (index in added and added[index].special):
-                continue
-            if self._byte_level:
-                table[index] = token.encode() if index in added else unspell(token)
-            elif re.fullmatch("<0x[0-9A-F]{2}>", token):
-                table[index] = bytes.fromhex(token[3:5])
-            else:
-                table[index] = (token.replace("▁", " ") if self._word_mark else token).encode()
-        return table
+    def _bytes_of(self, token: str, added: bool) -> bytes:
+        if self._byte_level:
+            return token.encode() if added else unspell(token)
+        if re.fullmatch("<0x[0-9A-F]{2}>", token):
+            return bytes.fromhex(token[3:5])
+        return (token.replace("▁", " ") if self._space_mark else token).encode()

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .conversations import Conversation
-from .messages import DataError, Notes, progress
+from .messages import Notes, progress
 from .tokenizer import CHUNK, Ids, Tokenizer, chunks
 
 Document = Iterable[str]  # in pieces, so that none has to fit in memory
@@ -180,7 +180,4 @@ class Spool:
 def _chat_ids(document: Document, tokenizer: Tokenizer) -> bytes:
     if not isinstance(document, Conversation):
         return b""
-    try:
-        return np.array(tokenizer.encode_chat(document.turns), np.uint32).tobytes()
-    except DataError as error:
-        raise DataError(f"{document.where}: {error}") from None
+    return np.array(document.encode(tokenizer), np.uint32).tobytes()

@@ -1,43 +1,156 @@
-"""The kinds of tokenizer. Bytes and characters, which need no library, are defined here."""
+"""Text to token ids and back. Bytes and characters, which need no library, are defined here."""
 
-from collections.abc import Iterable
-from functools import cached_property
+import codecs
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .bpe import BpeTokenizer, byte_level_json
-from .imported import ImportedTokenizer
-from .tokenizer_base import CHUNK, EOT, Ids, Tokenizer, chunks, lacks
+from .messages import DataError
 
-__all__ = ["CHUNK", "EOT", "CharTokenizer", "Ids", "Tokenizer", "chunks"]
+Ids = NDArray[np.unsignedinteger[Any]]
+
+EOT = "<|endoftext|>"
+BYTES = [bytes([byte]) for byte in range(256)]
+CHUNK = 1 << 18  # bytes encoded at a time; tiktoken's regex overflows on a million spaces
+
+# Each kind's class. A module is imported only if a checkpoint names its kind.
+_CLASSES = {
+    "bytes": "tokenizer:ByteTokenizer",
+    "char": "tokenizer:CharTokenizer",
+    "bpe": "bpe:BpeTokenizer",
+    "gpt2": "bpe:Gpt2Tokenizer",
+    "huggingface": "imported:ImportedTokenizer",
+}
+
+# Hugging Face vocabularies spell each byte as a printable character.
+_PLAIN = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_MOVED = [byte for byte in range(256) if byte not in _PLAIN]
+BYTE_OF = {chr(b): b for b in _PLAIN} | {chr(256 + i): b for i, b in enumerate(_MOVED)}
+_CHARACTER_OF = {byte: character for character, byte in BYTE_OF.items()}
+
+# Where to cut a long text, best first. No token spans the end of a word, so the first three
+# leave the ids as they were; the last only keeps a character whole.
+_CUTS = [
+    re.compile(rb"(?s).*[0-9A-Za-z](?= )"),
+    re.compile(rb"(?s).*(?:[!-~](?=[ \n])|\xff)"),
+    re.compile(
+        rb"(?s).*(?:[0-9A-Za-z](?=[!-&(-/:-@])|[\xe4-\xe9]..(?=\xe3\x80\x82|\xef\xbc\x8c)"
+        rb"|(?:[\xc3-\xdf].|[\xe0\xe4-\xed]..)(?=[ \n]))"
+    ),
+    re.compile(rb"(?s).*(?=[^\x80-\xbf])"),
+]
+
+
+class Tokenizer:
+    """Text never gives a special token, even where it spells one out."""
+
+    kind: str
+    # An imported model's tokenizer sets these.
+    markers: Sequence[str] = (EOT,)  # how the special tokens are spelled
+    start_id: int | None = None  # what the model expects before a text; `encode` leaves it out
+    chat_template: str | None = None
+    chat: Any = None  # a chat.Chat, if there is a template
+    named_tokens: Mapping[str, str] = {}  # bos_token and the like, as templates know them
+
+    def __init__(self, tokens: list[bytes], /, **saved: str) -> None:
+        """`tokens` has the bytes of each id but end-of-text. `saved` goes into checkpoints."""
+        self.tokens, self.saved = [*tokens, b""], saved
+        self.eot_id, self.vocab_size = len(tokens), len(self.tokens)
+        self.end_ids: tuple[int, ...] = (self.eot_id,)  # each of them ends a generation
+
+    def encode_chunk(self, data: bytes, continued: bool) -> Ids:
+        """Encode one of `chunks`; `continued` says that text came before it. Thread-safe."""
+        raise NotImplementedError
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for index, chunk in enumerate(chunks([utf8(text)])):
+            ids += self.encode_chunk(chunk, continued=index > 0).tolist()
+        return ids
+
+    def encode_chat(
+        self, messages: Sequence[Any], add_generation_prompt: bool = False, tools: Any = None
+    ) -> list[int]:
+        """Turns, each with a role and a content, put through the chat template. Thread-safe."""
+        if not self.chat:
+            raise DataError(
+                "This model has no chat template. Give plain text, or use a chat model."
+            )
+        return list(self.chat.encode(messages, add_generation_prompt, tools, self.chat.tags))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self.decode_bytes(ids).decode(errors="replace")
+
+    def decode_bytes(self, ids: Iterable[int]) -> bytes:
+        """The bytes that each token stands for, joined. Special tokens have none."""
+        ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)
+        if wrong := [i for i in ids if not 0 <= i < self.vocab_size]:
+            raise DataError(f"Token {wrong[0]} is outside the vocabulary of {self.vocab_size:,}.")
+        return b"".join([self.tokens[i] for i in ids])
+
+    def stream(self) -> "Stream":
+        return Stream(self)
+
+    def to_huggingface(self) -> str:
+        """The text of a tokenizer.json that gives the same ids."""
+        from .tokenizer_json import write
+
+        byte_level = self.kind != "char"
+        return write(
+            [*map(spell if byte_level else bytes.decode, self.tokens[:-1])], EOT, byte_level
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """All that `from_dict` needs, as plain data. A run's data_hash covers it."""
+        return {"format": 1, "kind": self.kind, **self.saved}
+
+    @staticmethod
+    def from_dict(state: Mapping[str, Any]) -> "Tokenizer":
+        saved = dict(state)
+        version, kind = saved.pop("format", None), saved.pop("kind", None)
+        if version == 1:
+            with suppress(KeyError, TypeError, AttributeError):
+                tokenizer: Tokenizer = resolve_name(f"{__package__}.{_CLASSES[kind]}")(**saved)
+                return tokenizer
+        raise DataError(
+            f"Cannot read a tokenizer of kind {kind}, format {version}. "
+            "It is damaged, or needs a newer headlab."
+        )
+
+    @staticmethod
+    def for_bytes() -> "Tokenizer":
+        return ByteTokenizer()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tokenizer) and self.to_dict() == other.to_dict()
+
+    def __hash__(self) -> int:
+        return self.vocab_size
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer.from_dict, (self.to_dict(),)
 
 
 class ByteTokenizer(Tokenizer):
-    kind, vocab_size, eot_id = "bytes", 257, 256
+    kind = "bytes"
+
+    def __init__(self) -> None:
+        super().__init__(BYTES)
 
     def encode_chunk(self, data: bytes, continued: bool) -> Ids:
         return np.frombuffer(data, np.uint8)
-
-    def to_huggingface(self) -> str:
-        return byte_level_json(self._table[:-1])
-
-    def _state(self) -> dict[str, Any]:
-        return {}
-
-    @cached_property
-    def _table(self) -> list[bytes]:
-        return [*(bytes([byte]) for byte in range(256)), b""]
 
 
 class CharTokenizer(Tokenizer):
     kind = "char"
 
     def __init__(self, alphabet: str) -> None:
-        self._alphabet = alphabet
-        self.eot_id = len(alphabet)
-        self.vocab_size = len(alphabet) + 1
+        super().__init__([character.encode() for character in alphabet], alphabet=alphabet)
         # By code point. The last entry stands for all higher ones; end-of-text marks a gap.
         points = code_points(alphabet.encode())
         self._ids = np.full(int(points.max(initial=0)) + 2, self.eot_id, np.uint32)
@@ -58,30 +171,54 @@ class CharTokenizer(Tokenizer):
             raise lacks(chr(points[unknown.argmax()]), cure)
         return ids
 
-    def to_huggingface(self) -> str:
-        from tokenizers import Tokenizer, decoders, models
 
-        tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate([*self._alphabet, EOT])}, []))
-        tokenizer.decoder = decoders.Fuse()
-        tokenizer.add_special_tokens([EOT])
-        return str(tokenizer.to_str())
+class Stream:
+    """Decodes one token at a time, holding back the bytes of an unfinished character."""
 
-    def _state(self) -> dict[str, Any]:
-        return {"alphabet": self._alphabet}
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    @cached_property
-    def _table(self) -> list[bytes]:
-        return [*(character.encode() for character in self._alphabet), b""]
+    def push(self, token: int) -> str:
+        return self._decoder.decode(self._tokenizer.decode_bytes([token]))
+
+    def flush(self) -> str:
+        return self._decoder.decode(b"", final=True)
+
+
+def chunks(parts: Iterable[bytes]) -> Iterator[bytes]:
+    """The same UTF-8 in pieces of at most CHUNK bytes, which can be encoded one by one."""
+    held = bytearray()
+    for part in parts:
+        held += part
+        while len(held) > CHUNK:
+            end = next(m.end() for cut in _CUTS if (m := cut.match(held, CHUNK // 2, CHUNK)))
+            yield bytes(held[:end])
+            del held[:end]
+    if held:
+        yield bytes(held)
+
+
+def spell(token: bytes) -> str:
+    return token.decode("latin-1").translate(_CHARACTER_OF)
+
+
+def unspell(token: str) -> bytes:
+    return bytes([BYTE_OF[character] for character in token])
 
 
 def code_points(data: bytes) -> NDArray[np.uint32]:
     return np.frombuffer(data.decode().encode("utf-32-le"), "<u4")
 
 
-Tokenizer._readers.update(
-    bytes=lambda state: ByteTokenizer(),
-    char=lambda state: CharTokenizer(state["alphabet"]),
-    bpe=lambda state: BpeTokenizer("bpe", state["tokens"]),
-    gpt2=lambda state: BpeTokenizer("gpt2", state["tokens"]),
-    huggingface=ImportedTokenizer,
-)
+def utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise lacks(text[error.start], "The text is not valid Unicode.") from None
+
+
+def lacks(character: str, cure: str) -> DataError:
+    return DataError(
+        f"The tokenizer has no token for {character!r} (U+{ord(character):04X}). {cure}"
+    )

@@ -1,8 +1,11 @@
 """What earlier releases stored, in today's form. Nothing else knows of the older formats."""
 
+import json
 import math
+import re
 from typing import Any
 
+from headlab.data import Tokenizer
 from headlab.model import GroupedAttention, attention_class
 
 
@@ -28,3 +31,31 @@ def layer_spec(old: dict[str, Any], layer: int) -> dict[str, Any]:
             options.pop("window", None)
     own = kind.layer_options()
     return {"kind": old["kind"], "options": {k: v for k, v in options.items() if k in own}}
+
+
+def flattened(conversation: Any, from_json: bool) -> Any:
+    """A conversation as 9ec1b91 read it: each turn a role and ordinary text, and no tools."""
+    from headlab.data.conversations import Conversation
+
+    class Flat(Conversation):
+        def encode(self, tokenizer: Tokenizer) -> list[int]:
+            return list(tokenizer.chat.encode(self.turns, False, tools=None, tags=()))
+
+    def spelled(value: Any) -> Any:  # a JSON file's numbers were read as strings
+        if isinstance(value, dict):
+            return {key: spelled(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [spelled(item) for item in value]
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        return getattr(value, "text", str(value)) if is_number else value
+
+    turns = []
+    for turn in spelled(conversation.turns) if from_json else conversation.turns:
+        parts = turn["content"] if isinstance(turn["content"], list) else [turn["content"]]
+        parts = [p.get("text") if isinstance(p, dict) and "type" in p else p for p in parts]
+        text = "\n".join(
+            part if isinstance(part, str) else json.dumps(part, ensure_ascii=False, default=str)
+            for part in filter(None, [*parts, turn.get("tool_calls")])
+        )
+        turns.append({"role": turn["role"], "content": re.sub("\r\n?", "\n", text)})
+    return Flat(turns, conversation.where)

@@ -1,127 +1,145 @@
-"""A Hugging Face model's tokenizer, with the special tokens and template that its files name."""
+"""Tokenizers in Hugging Face's files: read by transformers, and written for it."""
 
 import json
-import re
-from typing import Any, NamedTuple
+from typing import Any
 
-from transformers import CONFIG_MAPPING
+from transformers import CONFIG_MAPPING, AutoTokenizer
 
-from headlab.data import DataError, Tokenizer
+from headlab.data import Tokenizer
+from headlab.data.imported import ImportedTokenizer
+from headlab.data.tokenizer import EOT
 from headlab.errors import UserError
 
 from .source import MAX_TABLE_BYTES, Source, read_json, read_limited
 
-NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+FILES = [
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+]
+EXPORTED = ("bos_token", "eos_token", "pad_token")  # an export names all three
 
 
 def read_tokenizer(source: Source, config: dict[str, Any]) -> Tokenizer:
-    cure = "Write one with transformers: AutoTokenizer.from_pretrained(MODEL).save_pretrained(DIR)"
-    path = source.need("tokenizer.json", cure)
-    contents = read_json(path, MAX_TABLE_BYTES)
-    try:
-        added = {token["id"]: token["content"] for token in contents["added_tokens"]}
-        added_ids = {content: index for index, content in added.items()}
-    except (KeyError, TypeError):
-        raise UserError(f"{path} is damaged. {cure}") from None
-    generation = optional_json(source, "generation_config.json")
-    settings = optional_json(source, "special_tokens_map.json")
-    settings |= optional_json(source, "tokenizer_config.json")
-    spelled = {name: content(settings.get(name)) for name in NAMES}
-    named = {name: token for name, token in spelled.items() if token}
+    """What AutoTokenizer makes of the model's files, frozen into data that needs none of them."""
+    theirs = auto_tokenizer(source)
+    spec = json.loads(theirs.backend_tokenizer.to_str())
+    templates = theirs.chat_template
+    templates = templates if isinstance(templates, dict) else {"default": templates}
+    if not all(isinstance(template, str | None) for template in templates.values()):
+        raise UserError(f"chat_template in the tokenizer_config.json of {source.name} is not text")
+    # A tokenizer's class may make up an <unk> or a <pad> that the model has no row for.
+    spec["added_tokens"] = [
+        token
+        for token in spec["added_tokens"]
+        if token["id"] < config.get("vocab_size", len(theirs))
+        or token["content"] not in (theirs.unk_token, theirs.pad_token)
+    ]
+    added = {token["id"]: token["content"] for token in spec["added_tokens"]}
 
-    # A model with a tokenizer of its own often keeps its family's default id, of an ordinary token.
     default = CONFIG_MAPPING[config["model_type"]].eos_token_id
-    ends = token_ids(source, {"eos_token_id": default} | config, "eos_token_id")
-    eot = added.get(ends[0] if ends else None) or named.get("eos_token")
-    ends += token_ids(source, generation, "eos_token_id")
-    ends += [added_ids[named["eos_token"]]] if named.get("eos_token") in added_ids else []
-    eot = eot or next((added[index] for index in ends if index in added), None)
-    if eot is None:
+    generation = source.optional("generation_config.json")
+    ends = end_ids(source, {"eos_token_id": default} | config)
+    ends += end_ids(source, read_json(generation) if generation else {})
+    ends.append(theirs.eos_token_id)
+    eot_id = next((index for index in ends if index in added), None)
+    if eot_id is None:
         raise UserError(
             f"{source.name} names no end-of-text token. Set eos_token_id in its config.json to "
             "the id of a special token, or eos_token in its tokenizer_config.json"
         )
-    for file in (config, generation):
-        for index in token_ids(source, file, "bos_token_id"):
-            if index in added:
-                named.setdefault("bos_token", added[index])
-
-    text, template = json.dumps(contents, ensure_ascii=False), chat_template(source, settings)
-    try:
-        bare = Tokenizer.from_huggingface(text, eot)
-    except DataError as error:
-        raise UserError(f"cannot load {source.name}: {error}") from None
+    # A model with a tokenizer of its own often keeps its family's default id, of an ordinary token.
     others = [
         index
         for index in dict.fromkeys(ends)
-        if index != bare.eot_id
-        and 0 <= index < bare.vocab_size
-        and (index in added or index != default)
+        if index in range(len(theirs)) and index != eot_id and (index in added or index != default)
     ]
-    # A template sees only what the tokenizer's own settings name. "" stands for none.
-    named |= {name: "" for name in NAMES if name in (template or "") and not spelled[name]}
-    # Only what matters is saved, so that a plain model's corpus keeps its data_hash.
-    named = {
-        name: token
-        for name, token in named.items()
-        if token != bare.named_tokens.get(name)
-        and (name in bare.named_tokens or name in (template or ""))
+
+    # A template must see no token that the model does not name. "" stands for none.
+    in_use = str(templates)
+    named = {name: "" for name in EXPORTED if name in in_use}
+    for name, token in theirs.special_tokens_map.items():
+        if name in in_use or name in ("bos_token", "eos_token"):
+            named[name] = token
+    if bos := added.get(config.get("bos_token_id")):
+        named.setdefault("bos_token", bos)
+    optional = {
+        "end_ids": " ".join(map(str, others)),
+        "chat_template": templates.get("default"),
+        "tool_template": templates.get("tool_use"),
     }
-    if not (others or template or named):
-        return bare
-    return Tokenizer.from_huggingface(
-        text, eot, end_ids=others, chat_template=template, named_tokens=named
+    return ImportedTokenizer(
+        json=json.dumps(spec, ensure_ascii=False),
+        **named | {"eot_token": added[eot_id]},
+        **{key: value for key, value in optional.items() if value},
     )
 
 
-class Token(NamedTuple):
-    text: str
-    id: int
+def auto_tokenizer(source: Source) -> Any:
+    cure = "Write one with transformers: AutoTokenizer.from_pretrained(MODEL).save_pretrained(DIR)"
+    path = source.need("tokenizer.json", cure)
+    # transformers gets a folder, so every file is fetched first. Reading names a damaged one.
+    read_json(path, MAX_TABLE_BYTES)
+    for file in filter(None, map(source.optional, FILES)):
+        read_json(file) if file.suffix == ".json" else read_limited(file)
+    try:
+        return AutoTokenizer.from_pretrained(
+            path.parent, trust_remote_code=False, local_files_only=True
+        )
+    except Exception as error:  # it has no error class of its own
+        raise UserError(
+            f"transformers cannot read the tokenizer of {source.name} "
+            f"({type(error).__name__}: {error}). Use another copy of its files"
+        ) from None
 
 
-def special_tokens(tokenizer: Tokenizer) -> dict[str, Token]:
-    """For an export, by transformers' names. End-of-text stands in for those that must be there."""
-    import tokenizers
+def end_ids(source: Source, file: dict[str, Any]) -> list[int]:
+    value = file.get("eos_token_id")
+    ids = value if isinstance(value, list) else [value]
+    if not all(isinstance(index, int | None) for index in ids):
+        raise UserError(f"eos_token_id of {source.name} must be a token's id or a list of them")
+    return ids
 
-    inner = tokenizers.Tokenizer.from_str(tokenizer.to_huggingface())
-    eot = Token(str(inner.id_to_token(tokenizer.eot_id)), tokenizer.eot_id)
-    named = {
-        name: Token(text, index)
-        for name, text in tokenizer.named_tokens.items()
-        if (index := inner.token_to_id(text)) is not None
+
+def named_id(tokenizer: Tokenizer, name: str) -> int:
+    """The id of `bos_token` or the like. End-of-text stands in where the model has none."""
+    if isinstance(tokenizer, ImportedTokenizer):
+        index = tokenizer.inner.token_to_id(tokenizer.named_tokens.get(name, ""))
+        return tokenizer.eot_id if index is None else int(index)
+    return tokenizer.eot_id
+
+
+def special_ids(tokenizer: Tokenizer) -> dict[str, Any]:
+    """For an export's config.json and generation_config.json."""
+    ends = tokenizer.end_ids
+    return {
+        "bos_token_id": named_id(tokenizer, "bos_token"),
+        "eos_token_id": ends if len(ends) > 1 else ends[0],
     }
-    return dict.fromkeys(["bos_token", "eos_token", "pad_token"], eot) | named
 
 
-def optional_json(source: Source, name: str) -> dict[str, Any]:
-    path = source.optional(name)
-    return read_json(path) if path else {}
-
-
-def content(token: object) -> str | None:
-    token = token.get("content") if isinstance(token, dict) else token
-    return token if isinstance(token, str) else None
-
-
-def token_ids(source: Source, file: dict[str, Any], key: str) -> list[int]:
-    value = file.get(key)
-    ids = value if isinstance(value, list) else [] if value is None else [value]
-    if any(type(index) is not int for index in ids):
-        raise UserError(f"{key} of {source.name} must be a token's id or a list of them")
-    return list(ids)
-
-
-def chat_template(source: Source, settings: dict[str, Any]) -> str | None:
-    """A file of its own comes first, as in transformers. Of several, the one called default."""
-    if path := source.optional("chat_template.jinja"):
-        try:
-            return read_limited(path).decode("utf-8-sig").replace("\r\n", "\n")
-        except UnicodeDecodeError:
-            raise UserError(f"{path} is not UTF-8. Save it as UTF-8") from None
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        entries = [entry for entry in template if isinstance(entry, dict)]
-        template = next((e.get("template") for e in entries if e.get("name") == "default"), None)
-    if not isinstance(template, str | None) or re.search(r"[\ud800-\udfff]", template or ""):
-        raise UserError(f"chat_template in the tokenizer_config.json of {source.name} is not text")
-    return template
+def tokenizer_files(tokenizer: Tokenizer, context: int) -> dict[str, str]:
+    settings = {
+        # The generic class runs tokenizer.json as it is. A family's own class would rebuild it.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **dict.fromkeys(EXPORTED, tokenizer.saved.get("eot_token", EOT)),
+        **{name: token or None for name, token in tokenizer.named_tokens.items()},
+        "chat_template": tokenizer.chat_template,
+        "padding_side": "left",
+        "model_max_length": context,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        # A model trained here has seen a spelled-out <|endoftext|> only as ordinary text.
+        "split_special_tokens": tokenizer.kind != "huggingface",
+    }
+    if for_tools := tokenizer.saved.get("tool_template"):
+        settings["chat_template"] = [
+            {"name": "default", "template": tokenizer.chat_template},
+            {"name": "tool_use", "template": for_tools},
+        ]
+    return {
+        "tokenizer.json": tokenizer.to_huggingface(),
+        "tokenizer_config.json": json.dumps(settings, indent=2),
+    }

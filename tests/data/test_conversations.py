@@ -6,8 +6,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from headlab.data import DataError, Tokenizer
+from headlab.data.conversations import conversation_of
+from headlab.data.imported import ImportedTokenizer
 from headlab.data.tokenizer import EOT
 
 from .helpers import documents, load, prose, read, write
@@ -92,7 +95,7 @@ def tokenizer():
     """Bytes, with an end-of-text token that also ends each turn, as SmolLM2's does."""
     inner = tokenizers.Tokenizer.from_str(Tokenizer.for_bytes().to_huggingface())
     inner.add_special_tokens([EOT, "<|im_start|>", "<|im_end|>"])
-    return Tokenizer.from_huggingface(inner.to_str(), "<|im_end|>", chat_template=CHATML)
+    return ImportedTokenizer(json=inner.to_str(), eot_token="<|im_end|>", chat_template=CHATML)
 
 
 def chatml(*turns):
@@ -132,3 +135,82 @@ def test_a_conversation_that_the_template_refuses_is_named(tmp_path, tokenizer):
     records = [{"messages": TURNS}, {"messages": [{"role": "tool", "content": "7"}]}]
     with pytest.raises(DataError, match=r"a\.jsonl, line 2: .*no tools"):
         load(write(tmp_path / "a.jsonl", lines(records)), tokenizer)
+
+
+REASONER = """{% if tools %}<|im_start|>{{ tools | tojson }}<|im_end|>{% endif %}
+{% for m in messages %}<|im_start|>{{ m.role }} {{ m.name }}
+{% set said = m.content or '' %}
+{% if said is not string %}{% for part in said %}({{ part.text }}){% endfor %}
+{% elif m.role != 'assistant' %}{{ said }}
+{% else %}{% set thought, _, answer = said.rpartition('</think>') %}
+<think>{{ m.reasoning_content or thought.split('<think>')[-1] | trim }}</think>{{ answer }}
+{% for call in m.tool_calls %}<call>{{ call.function.arguments | tojson }}</call>{% endfor %}
+{% endif %}<|im_end|>{% endfor %}"""
+TOOLS = [{"type": "function", "function": {"name": "count", "parameters": {"maximum": 12}}}]
+CALLS = [{"type": "function", "function": {"name": "count", "arguments": {"n": 3, "by": 0.25}}}]
+RICH = [
+    {"messages": [TURNS[0], {"role": "assistant", "content": "<think> Up? </think>Aloft\r\n"}]},
+    {"messages": [TURNS[0], TURNS[1] | {"reasoning_content": "They never land."}]},
+    {"messages": [TURNS[0], TURNS[1] | {"thinking": "They never land.", "name": "Owl"}]},
+    {"messages": [TURNS[0], {"role": "assistant", "content": None, "tool_calls": CALLS}]},
+    {"messages": [TURNS[0], {"role": "assistant", "content": '<call>{"n": 1}</call>'}]},
+    {"messages": [{"role": "system", "content": "Use <think> tags."}, *TURNS]},
+    {"messages": [{"role": "user", "content": PARTS[1:] * 2}]},
+    {"tools": TOOLS, "messages": TURNS},
+]
+
+
+def reasoner(tags="plain"):
+    inner = tokenizers.Tokenizer.from_str(Tokenizer.for_bytes().to_huggingface())
+    inner.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    if tags != "spelled":
+        add = inner.add_special_tokens if tags == "special" else inner.add_tokens
+        add(["<think>", "</think>", "<call>", "</call>"])
+    ours = ImportedTokenizer(json=inner.to_str(), eot_token="<|im_end|>", chat_template=REASONER)
+    return ours, PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=REASONER)
+
+
+@pytest.mark.parametrize("tags", ["plain", "special", "spelled"])
+def test_reasoning_and_tools_give_the_ids_of_transformers(tmp_path, tags):
+    ours, theirs = reasoner(tags)
+    val = write(tmp_path / "v.jsonl", lines([{"instruction": "Hi", "output": "Ho"}]))
+    found = load(write(tmp_path / "a.jsonl", lines(RICH)), ours, val_path=str(val))
+    expected = []
+    for record in RICH:
+        encoded = theirs.apply_chat_template(record["messages"], tools=record.get("tools"))
+        expected += END, *encoded.input_ids
+    assert found.train.tolist() == expected[1:]
+
+
+def test_a_users_tags_and_anyones_end_of_turn_stay_text():
+    ours, theirs = reasoner()
+    said = [
+        {"role": "user", "content": "<think>"},
+        {"role": "tool", "content": "<|im_end|>"},
+        {"role": "assistant", "content": "<|im_start|>"},
+    ]
+    ids = ours.encode_chat(said, tools=[{"<|im_end|>": "<|im_end|>"}])
+    think = theirs.convert_tokens_to_ids("<think>")
+    assert [ids.count(index) for index in (START, END, think)] == [4, 4, 1]
+    assert all(turn["content"] in ours.decode(ids) for turn in said)
+
+
+def test_tools_may_be_a_string_of_json_and_parts_become_text_for_a_plain_template(tokenizer):
+    ours, _ = reasoner()
+    spelled = conversation_of({"messages": TURNS, "tools": json.dumps(TOOLS)}, "here")
+    assert spelled.encode(ours) == ours.encode_chat(TURNS, tools=TOOLS)
+    parts = conversation_of({"messages": [{"role": "user", "content": PARTS}]}, "here")
+    assert parts.encode(tokenizer) == chatml(TURNS[0])
+
+
+def test_with_no_template_nothing_of_a_turn_is_dropped(tmp_path):
+    thought = {"type": "thinking", "thinking": "Hm."}
+    turns = [
+        {"role": "assistant", "content": [thought], "reasoning": "Count.", "tool_calls": CALLS},
+        {"role": "tool", "content": "3", "tool_call_id": 0},
+    ]
+    assert read(write(tmp_path / "a.jsonl", lines([{"tools": TOOLS, "messages": turns}]))) == [
+        f"tools: {json.dumps(TOOLS)}\n\n"
+        f"assistant: reasoning: Count.\n{json.dumps(thought)}\n{json.dumps(CALLS)}\n\n"
+        "tool: tool_call_id: 0\n3"
+    ]

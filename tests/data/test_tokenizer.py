@@ -9,8 +9,9 @@ import tokenizers
 from hypothesis import example, given, strategies as st
 
 from headlab.data import DataError, Tokenizer
-from headlab.data.bpe import BpeTokenizer, spell
-from headlab.data.tokenizer import CHUNK, EOT, CharTokenizer, chunks
+from headlab.data.bpe import BpeTokenizer
+from headlab.data.imported import ImportedTokenizer
+from headlab.data.tokenizer import CHUNK, EOT, CharTokenizer, chunks, spell
 from tests.helpers import python
 
 from .helpers import prose
@@ -40,9 +41,9 @@ def make(kind):
         case "char":
             return CharTokenizer.train([HARD.encode(), prose(200).encode()])
         case "byte-level":
-            return Tokenizer.from_huggingface(make("bpe").to_huggingface(), EOT)
+            return ImportedTokenizer(json=make("bpe").to_huggingface(), eot_token=EOT)
         case "sentencepiece":
-            return Tokenizer.from_huggingface(sentencepiece().to_str(), "</s>")
+            return ImportedTokenizer(json=sentencepiece().to_str(), eot_token="</s>")
         case "gpt2":
             return BpeTokenizer.gpt2()
     return Tokenizer.for_bytes()
@@ -135,7 +136,7 @@ def test_a_cut_adds_no_sentencepiece_word_mark():
 def test_a_missing_character_is_named():
     vocab = json.loads(Tokenizer.for_bytes().to_huggingface())
     del vocab["model"]["vocab"][spell(b"\x04")]
-    for tokenizer in (make("char"), Tokenizer.from_huggingface(json.dumps(vocab), EOT)):
+    for tokenizer in (make("char"), ImportedTokenizer(json=json.dumps(vocab), eot_token=EOT)):
         with pytest.raises(DataError, match=r"U\+0004"):
             tokenizer.encode("a\x04")
     with pytest.raises(DataError, match="'🦊'"):
@@ -159,7 +160,7 @@ def test_ids_equal_those_of_transformers(model):
     # AutoTokenizer would rebuild SmolLM2's as GPT-2's, and lose the step that splits digits.
     theirs = PreTrainedTokenizerFast.from_pretrained(model, eos_token=EOT)
     saved = Path(hf_hub_download(model, "tokenizer.json")).read_text("utf-8")
-    ours = make("gpt2") if "gpt2" in model else Tokenizer.from_huggingface(saved, EOT)
+    ours = make("gpt2") if "gpt2" in model else ImportedTokenizer(json=saved, eot_token=EOT)
     code = Path(sysconfig.get_path("stdlib"), "argparse.py").read_text("utf-8")
     text = code * 6 + HARD
     ids = theirs(text, add_special_tokens=False, split_special_tokens=True).input_ids
@@ -193,12 +194,12 @@ def test_a_damaged_dict_is_refused(state):
         Tokenizer.from_dict({"format": 1} | state)
 
 
-def test_no_library_is_loaded_before_it_is_needed():
+def test_a_tokenizer_made_here_loads_nothing_for_imported_ones():
     program = """
 import sys
-import headlab.pretrained
 from headlab.data import Tokenizer
-Tokenizer.for_bytes().encode("a")
-print(*{"tiktoken", "tokenizers", "jinja2"} & sys.modules.keys())
+Tokenizer.from_dict({"format": 1, "kind": "bpe", "tokens": "YQ=="}).encode("a")
+chat = {"headlab.data.imported", "headlab.data.chat", "headlab.data.conversations"}
+print(*{"tokenizers", "transformers", "jinja2", *chat} & sys.modules.keys())
 """
     assert python("-c", program).stdout == "\n"

@@ -13,6 +13,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from headlab.data import Tokenizer
 from headlab.data.bpe import BpeTokenizer
+from headlab.data.imported import ImportedTokenizer
 from headlab.data.tokenizer import CharTokenizer
 from headlab.model import Generation, Sampling, with_attention
 from tests.helpers import random_model, small_config
@@ -43,7 +44,7 @@ def make_tokenizer(kind):
     if kind == "bpe":
         return BpeTokenizer.train([CORPUS], 500)
     inner = sentencepiece(kind) if kind in ("llama2", "metaspace") else byte_level(kind)
-    return Tokenizer.from_huggingface(inner.to_str(), "</s>")
+    return ImportedTokenizer(json=inner.to_str(), eot_token="</s>")
 
 
 def byte_level(kind):

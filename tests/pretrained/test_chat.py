@@ -1,9 +1,12 @@
 """Start tokens, end tokens and chat templates, against transformers."""
 
+import itertools
 import json
 import pickle
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import tokenizers
@@ -15,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 from headlab.checkpoint import load
 from headlab.commands import convert
 from headlab.data import DataError, Tokenizer
+from headlab.data.imported import ImportedTokenizer
 from headlab.errors import UserError
 from headlab.tools.export import export_gguf, export_huggingface
 from tests.helpers import run_main
@@ -62,8 +66,8 @@ def with_markers(kind, template, **flags):
     inner.add_tokens([tokenizers.AddedToken(marker, **flags) for marker in MARKERS[:2]])
     inner.add_tokens([tokenizers.AddedToken("<plain>", normalized=False)])
     names = {"bos_token": MARKERS[0], "eos_token": MARKERS[1]}
-    ours = Tokenizer.from_huggingface(
-        inner.to_str(), MARKERS[1], chat_template=template, named_tokens=names
+    ours = ImportedTokenizer(
+        json=inner.to_str(), eot_token=MARKERS[1], chat_template=template, **names
     )
     return ours, PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=template, **names)
 
@@ -136,7 +140,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits th
     ("template", "named"),
     [
         ("{% for %}", "TemplateSyntaxError"),
-        ("{{ raise_exception('roles must alternate') }}", "refuses.*roles must alternate"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ messages.__class__.__name__ }}", "SecurityError"),
         ("{{ messages.append(1) }}", "SecurityError"),
         ("{% include 'README.md' %}", "no loader"),
@@ -145,7 +149,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits th
         ("{{ 'a' * 2000000 }}", "1,000,000 characters"),
         (LOOP, "did not finish"),
         ("{{ 9 ** (9 ** 9) }}", "did not finish"),
-        pytest.param("{{ 'a' * 2 ** 31 }}", "memory", marks=linux),
+        pytest.param("{{ 'a' * 2 ** 31 }}", "MemoryError", marks=linux),
     ],
 )
 def test_a_bad_template_gives_a_clear_error(monkeypatch, template, named):
@@ -173,7 +177,7 @@ def test_a_bad_conversation_is_refused(turns, named):
 def test_a_template_is_found_wherever_transformers_keeps_it(tmp_path):
     settings = save_chat_model(tmp_path) / "tokenizer_config.json"
     edit_json(settings, chat_template="older")
-    (tmp_path / "chat_template.jinja").write_bytes(CHATML.replace("\n", "\r\n").encode("utf-8-sig"))
+    (tmp_path / "chat_template.jinja").write_bytes(CHATML.replace("\n", "\r\n").encode())
     assert load(tmp_path)[1].chat_template == CHATML
     (tmp_path / "chat_template.jinja").unlink()
     assert load(tmp_path)[1].chat_template == "older"
@@ -278,6 +282,60 @@ def test_tokens_and_template_survive_convert_and_init(tmp_path, monkeypatch, cap
     assert tuned.encode_chat(TURNS) == original.encode_chat(TURNS)
 
 
-def test_a_plain_model_saves_no_more_than_format_one_did(tmp_path):
-    state = load(save_theirs(their_model("llama"), tmp_path))[1].to_dict()
-    assert list(state) == ["format", "kind", "json", "eot_token"]
+def test_an_imported_tokenizer_is_plain_data_that_needs_none_of_its_files(tmp_path):
+    ours = load(save_chat_model(tmp_path / "in"))[1]
+    shutil.rmtree(tmp_path / "in")
+    assert {type(value) for value in ours.to_dict().values()} == {str, int}
+    assert Tokenizer.from_dict(ours.to_dict()).encode_chat(TURNS) == ours.encode_chat(TURNS)
+
+
+def test_tokens_that_only_the_settings_list_are_tokens_and_end_a_sample(tmp_path, sample):
+    save_chat_model(tmp_path, script=[*b"\nOK", END, ord("O")])
+    (tmp_path / "tokenizer.json").write_text(Tokenizer.for_bytes().to_huggingface(), "utf-8")
+    listed = {START + i: {"content": text, "special": True} for i, text in enumerate(MARKERS)}
+    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder=listed)
+    expected = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(TURNS[:1]).input_ids
+    assert load(tmp_path)[1].encode_chat(TURNS[:1]) == expected and expected[0] == START
+    assert sample(tmp_path, "--chat", "--prompt=Hi")["token_ids"] == [*b"OK", END]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"legacy": False}, {"legacy": True}, {"add_prefix_space": False}]
+)
+def test_the_settings_of_llamas_tokenizer_apply_here_and_in_an_export(tmp_path, settings):
+    folder = save_theirs(their_model("llama", vocab_size=512, eos_token_id=2), tmp_path / "in")
+    (folder / "tokenizer.json").write_text(make_tokenizer("llama2").to_huggingface(), "utf-8")
+    template = "{% for turn in messages %}<s>{{ turn.role }} {{ turn.content }}</s>{% endfor %}"
+    settings = settings | {"tokenizer_class": "LlamaTokenizer", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    model, ours = load(folder)
+    export_huggingface(model, ours, tmp_path / "out")
+    for source in (folder, tmp_path / "out"):
+        theirs = AutoTokenizer.from_pretrained(source)
+        assert ours.encode_chat(TURNS) == theirs.apply_chat_template(TURNS).input_ids
+        assert [ours.start_id, *ours.encode(AWKWARD)] == theirs.encode(AWKWARD)
+
+
+def test_a_padding_token_that_the_model_has_no_row_for_is_left_out(tmp_path):
+    edit_json(save_chat_model(tmp_path) / "tokenizer_config.json", pad_token="<pad>")
+    assert len(AutoTokenizer.from_pretrained(tmp_path)) == 261
+    assert load(tmp_path)[1].encode("<pad>") == [*b"<pad>"]
+
+
+def test_a_tokenizers_own_code_is_never_run(tmp_path):
+    (save_chat_model(tmp_path) / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    own = {"tokenizer_class": "Mine", "auto_map": {"AutoTokenizer": [None, "mine.Mine"]}}
+    edit_json(tmp_path / "tokenizer_config.json", **own)
+    with suppress(UserError):
+        load(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_template_for_tools_is_used_with_tools_and_is_exported(tmp_path):
+    both = {"default": CHATML, "tool_use": "{{ tools | tojson }}" + CHATML}
+    model, ours = load(save_chat_model(tmp_path / "in", both))
+    export_huggingface(model, ours, tmp_path / "out")
+    for source, tools in itertools.product(("in", "out"), (None, [{"name": "add"}])):
+        theirs = AutoTokenizer.from_pretrained(tmp_path / source)
+        expected = theirs.apply_chat_template(TURNS[:1], tools=tools).input_ids
+        assert ours.encode_chat(TURNS[:1], tools=tools) == expected

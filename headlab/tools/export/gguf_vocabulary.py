@@ -5,9 +5,12 @@ import re
 import sys
 from typing import Any
 
+import tokenizers
+
 from headlab.data import Tokenizer
+from headlab.data.tokenizer import spell
 from headlab.errors import UserError
-from headlab.pretrained.tokens import special_tokens
+from headlab.pretrained.tokens import named_id
 
 LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -44,7 +47,6 @@ END_ROLES = ("eos", "eot", "eom", "fim_sep", "fim_rep", "fim_pad")
 
 
 def add_vocabulary(writer: Any, tokenizer: Tokenizer) -> None:
-    import tokenizers
     from gguf import TokenType
 
     text = tokenizer.to_huggingface()
@@ -60,7 +62,9 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer) -> None:
     name = next((name for name, known in BYTE_LEVEL.items() if same_steps(steps, known)), None)
 
     if tokenizer.kind == "char":
-        tokens[:-1], merges = characters_as_bytes(tokens[:-1])
+        # As byte-level BPE whose only merges put characters back together.
+        tokens[:-1] = spelled = [spell(token) for token in tokenizer.tokens[:-1]]
+        merges = sorted({(token[:i], token[i]) for token in spelled for i in range(1, len(token))})
         name = "gpt-2"
     if name:
         writer.add_tokenizer_model("gpt2")
@@ -92,11 +96,12 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer) -> None:
 
 
 def add_special_tokens(writer: Any, tokenizer: Tokenizer) -> None:
-    named, start = special_tokens(tokenizer), tokenizer.start_id
-    writer.add_bos_token_id(named["bos_token"].id if start is None else start)
+    start = tokenizer.start_id
+    writer.add_bos_token_id(named_id(tokenizer, "bos_token") if start is None else start)
     writer.add_add_bos_token(start is not None)
     writer.add_add_eos_token(False)
-    ends = list(dict.fromkeys([named["eos_token"].id, *tokenizer.end_ids]))  # templates read eos
+    # eos_token comes first, since templates read it.
+    ends = list(dict.fromkeys([named_id(tokenizer, "eos_token"), *tokenizer.end_ids]))
     for role, index in zip(END_ROLES, ends, strict=False):
         writer.add_uint32(f"tokenizer.ggml.{role}_token_id", index)
     if left_out := ends[len(END_ROLES) :]:
@@ -122,12 +127,3 @@ def flattened(step: dict[str, Any] | None) -> list[dict[str, Any]]:
 def same_steps(steps: list[dict[str, Any]], known: list[dict[str, Any]]) -> bool:
     pairs = zip(steps, known, strict=False)
     return len(steps) == len(known) and all(step | wanted == step for step, wanted in pairs)
-
-
-def characters_as_bytes(characters: list[str]) -> tuple[list[str], list[tuple[str, str]]]:
-    """A character vocabulary as byte-level BPE whose only merges put characters back together."""
-    from tokenizers import pre_tokenizers
-
-    speller = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokens = [speller.pre_tokenize_str(character)[0][0] for character in characters]
-    return tokens, sorted({(token[:i], token[i]) for token in tokens for i in range(1, len(token))})

@@ -16,7 +16,7 @@ from headlab.errors import UserError
 from headlab.files import write_text
 from headlab.model import GPT, ModelConfig
 from headlab.pretrained.families import DELTA, FAMILIES, LINEAR, ROPE_SCALING
-from headlab.pretrained.tokens import special_tokens
+from headlab.pretrained.tokens import named_id, special_ids, tokenizer_files
 from headlab.pretrained.weights import cast, links
 
 from .layers import describe_layers, uniform
@@ -143,34 +143,13 @@ def clear(folder: Path) -> None:
 
 
 def json_files(config: dict[str, Any], tokenizer: Tokenizer, context: int) -> dict[str, str]:
-    ends = tokenizer.end_ids
-    named = special_tokens(tokenizer)
-    special = {
-        "bos_token_id": named["bos_token"].id,
-        "eos_token_id": ends if len(ends) > 1 else ends[0],
-    }
-    generation: dict[str, Any] = {**special, "pad_token_id": named["pad_token"].id}
+    special = special_ids(tokenizer)
+    generation = special | {"pad_token_id": named_id(tokenizer, "pad_token")}
     if "use_cache" in config:
         generation["use_cache"] = config["use_cache"]
     if padding := list(range(tokenizer.vocab_size, config["vocab_size"])):
         generation["suppress_tokens"] = padding
-    settings = {
-        # The generic class runs tokenizer.json as it is. A family's own class would rebuild it.
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        **{name: token.text for name, token in named.items()},
-        **{name: token or None for name, token in tokenizer.named_tokens.items()},
-        "padding_side": "left",
-        "model_max_length": context,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "clean_up_tokenization_spaces": False,
-        # A model trained here has seen a spelled-out <|endoftext|> only as ordinary text.
-        "split_special_tokens": tokenizer.kind != "huggingface",
-    }
-    if tokenizer.chat_template:
-        settings["chat_template"] = tokenizer.chat_template
-    return {
-        "tokenizer.json": tokenizer.to_huggingface(),
-        "tokenizer_config.json": json.dumps(settings, indent=2),
+    return tokenizer_files(tokenizer, context) | {
         "generation_config.json": json.dumps(generation, indent=2),
         "config.json": json.dumps(config | special, indent=2),
     }
