@@ -34,8 +34,14 @@ class Span:
 class LayerState:
     """What a layer remembers between calls: tensors (B, …) that start at 0 and change in place."""
 
+    tail: Tensor | None = None  # the last few inputs of a convolution, beside keys and values
+
     def __init__(self, *tensors: Tensor) -> None:
         self.tensors = tensors
+
+    @property
+    def held(self) -> tuple[Tensor, ...]:
+        return self.tensors if self.tail is None else (*self.tensors, self.tail)
 
     def restart(self, rows: slice) -> Self:
         """These rows, cleared, on the same memory."""
@@ -72,7 +78,7 @@ class KVCache:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [t for state in self.layers for t in state.tensors]
+        return [t for state in self.layers for t in state.held]
 
     @property
     def nbytes(self) -> int:
@@ -99,6 +105,8 @@ class KVCache:
     def restart(self, first: int, last: int) -> "KVCache":
         """An empty cache on the memory of rows `first` to `last` - 1, to prefill them alone."""
         states = [state.restart(slice(first, last)) for state in self.layers]
+        for part, whole in zip(states, self.layers, strict=True):
+            part.tail = None if whole.tail is None else whole.tail[first:last].zero_()
         return KVCache(states, [0] * (last - first), self.capacity)
 
     def rejoin(self, first: int, part: "KVCache") -> None:

@@ -91,7 +91,7 @@ def require_true_costs(model: GPT) -> None:
     """`plan` and `compare` believe `cost()`."""
     context = model.config.context
     for layer in model.attentions:
-        held = sum(tensor.numel() for tensor in layer.new_state(1, context).tensors)
+        held = sum(tensor.numel() for tensor in layer.new_state(1, context).held)
         if not layer.quantiser and held != (claimed := layer.cost().elements(context)):
             raise ModelError(
                 f"attn={layer.kind} allocates {held:,} elements per row and layer, "

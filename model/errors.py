@@ -3,6 +3,7 @@
 # Far above any real model, so that a slip of the finger is refused before it is allocated.
 LIMITS = {"vocab_size": 2**24, "context": 2**26, "layers": 2**12, "width": 2**17}
 LIMITS |= {"mlp_width": 2**21, "heads": 2**12, "head_dim": 2**17}
+MOST_TAPS = 64  # of a short convolution
 
 
 class ModelError(ValueError):

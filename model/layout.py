@@ -132,6 +132,7 @@ class Layout:
             spec = LayerSpec(kind, values, groups)
             pattern += spec.expanded() if alone else [spec] * (count or 1)
         if unused:
+            require_meaning(min(unused), name)
             known = sorted({key for spec in pattern for key in option_defaults(spec.kind)})
             raise ModelError(
                 f"{name} has no setting attn.{min(unused)}. It takes {', '.join(known) or 'none'}"
@@ -269,6 +270,7 @@ def parse_part(text: str) -> tuple[int | None, str, dict[str, Any]]:
         number = r"-?[0-9][0-9.e+-]*"
         found = (re.fullmatch(rf"({key})({number}|\..*|)", word) for key in keys)
         if not (option := next(filter(None, found), None)):
+            require_meaning(re.split(r"[^a-z_]", word)[0], text)
             known = ", ".join(["h8", "kv2", "d16", *sorted(own)])
             raise ModelError(f"the layout {text} has an unknown part, {word!r}. It takes {known}")
         key, value = keys[option[1]], parse_value(option[2])
@@ -276,6 +278,13 @@ def parse_part(text: str) -> tuple[int | None, str, dict[str, Any]]:
             raise ModelError(f"{word!r} in the layout {text} needs a whole number, as in kv2")
         values[key] = value
     return int(count) if count else None, preset, values
+
+
+def require_meaning(option: str, name: str) -> None:
+    """For an option that the layout lacks: say so if it is another kind's."""
+    for preset in "gqa", "mla", "delta":
+        if option in option_defaults(PRESETS.get(preset, preset)):
+            raise ModelError(f"{option} is an option of {preset}, and means nothing in {name}")
 
 
 def parse_value(text: str) -> Any:

@@ -3,12 +3,15 @@
 Further shapes: W the window, P tokens from earlier calls, N blocks of C queries.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .cache import KVBuffer, Span
-from .fast import kernels
+
+Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # of q, k, v and a mask
 
 
 class Ring(KVBuffer):
@@ -42,23 +45,20 @@ def window_mask(positions: Tensor, held: int, window: int) -> Tensor:
 
 
 def attend_window(
-    q: Tensor, k: Tensor, v: Tensor, positions: Tensor, window: int, scale: float, training: bool
+    q: Tensor, k: Tensor, v: Tensor, positions: Tensor, window: int, attend: Attend
 ) -> Tensor:
     """Attention of q (B, H, T, d) over k and v (B, G, P + T, d), in time and memory T × W."""
     T, P = q.size(2), k.size(2) - q.size(2)
     # Only the first W queries can see earlier calls' keys, or fewer than W keys.
-    first = q[:, :, :window], k[:, :, : P + window], v[:, :, : P + window]
-    if P:
-        y = kernels.fused_attention(*first, window_mask(positions[:, :window], P, window), scale)
-    else:
-        y = kernels.causal_attention(*first, scale, training)
+    mask = window_mask(positions[:, :window], P, window) if P else None
+    y = attend(q[:, :, :window], k[:, :, : P + window], v[:, :, : P + window], mask)
     if window >= T:
         return y
-    rest = attend_blocks(q[:, :, window:], k[:, :, P:], v[:, :, P:], window, scale)
+    rest = attend_blocks(q[:, :, window:], k[:, :, P:], v[:, :, P:], window, attend)
     return torch.cat([y.transpose(1, 2), rest.transpose(1, 2)], 1).transpose(1, 2)
 
 
-def attend_blocks(q: Tensor, k: Tensor, v: Tensor, window: int, scale: float) -> Tensor:
+def attend_blocks(q: Tensor, k: Tensor, v: Tensor, window: int, attend: Attend) -> Tensor:
     """For q (B, H, T, d) and the keys from W before it on, (B, G, W + T, d).
 
     Each block of queries takes its own block of keys and those behind it. So the blocks are a batch
@@ -77,5 +77,5 @@ def attend_blocks(q: Tensor, k: Tensor, v: Tensor, window: int, scale: float) ->
 
     mask = window_mask(torch.arange(C, device=q.device)[None] + behind * C, behind * C, window)
     q, k, v = blocks(q, 0).flatten(0, 1), with_those_behind(k), with_those_behind(v)
-    y = kernels.fused_attention(q, k, v, mask, scale)  # (B × N, H, C, d)
+    y = attend(q, k, v, mask)  # (B × N, H, C, d)
     return y.transpose(1, 2).reshape(B, N * C, q.size(1), -1)[:, :T].transpose(1, 2)

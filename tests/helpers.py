@@ -26,6 +26,8 @@ LAYOUTS = {
     "window-mix": "gqa-window6-full_every2",
     "shared": "gqa-share2",
     "shared-window-norm-gate": "gqa-share2-window3-qk_norm-gate",
+    "conv-sink": "gqa-conv4-sink-window5+gqa-sink",
+    "mla-options": "mla-c12-r4-window5-share2-qk_norm-gate-conv3-sink",
 }
 # The config's fields that only imported models set
 IMPORTED = {"rope_scaling": RopeScaling(8.0, 1.0, 4.0, 64), "rope_features": 6, "qkv_bias": True}

@@ -1,17 +1,18 @@
 """Each device's fastest way to run a few operations. The rest of the model reads without it.
 
-Compiled code gets the plain operations on a CPU. docs/speed.md gives the reasons.
+Compiled code gets the plain operations on a CPU. Each function says why it is faster.
 """
 
 import ctypes
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 BAND = 64
 LONGEST_BANDED = 512  # tokens; the weights that it keeps grow with the square
@@ -20,6 +21,7 @@ LARGE_WEIGHT = 1 << 17  # elements; a smaller product is over before a second th
 HAS_MKL = torch.backends.mkl.is_available()
 HAS_FLASH = torch.backends.cuda.is_flash_attention_available()  # Windows builds lack it
 ALIGNMENT = 64  # a GPU's matrix products are fastest on sizes that are multiples of this
+NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def eager_cpu(x: Tensor) -> bool:
@@ -40,7 +42,8 @@ def product_in_fp32(a: Tensor, b: Tensor) -> Tensor:
     """`torch.bmm`, with no rounding of the result to 16 bits."""
     if a.is_cuda and a.dtype == b.dtype and a.element_size() == 2 and not torch.is_grad_enabled():
         return torch.bmm(a, b, out_dtype=torch.float32)
-    return torch.bmm(a.float(), b.float())
+    with torch.autocast("cpu" if a.is_meta else a.device.type, enabled=False):
+        return torch.bmm(a.float(), b.float())
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -89,20 +92,28 @@ def fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale:
         # Left to itself, PyTorch would give it to MHA, and the T × T kernel to the other kinds.
         k, v = (x if G == H else x.repeat_interleave(H // G, 1) for x in (k, v))
         q, k, v = (F.pad(x, (0, -x.size(3) % 8)) if x.size(3) % 8 else x for x in (q, k, v))
-    y = F.scaled_dot_product_attention(
-        q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=k.size(1) != H
-    )
+    # With a mask, cuDNN's kernel can give NaN gradients (pytorch#196678).
+    with sdpa_kernel(NOT_CUDNN) if on_cuda(q) and mask is not None else nullcontext():
+        y = F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=k.size(1) != H
+        )
     return y if y.size(3) == d else y[..., :d]
 
 
-def decode_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+def decode_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, sinks: Tensor | None
+) -> Tensor:
     """One token's queries (B, G, H / G, d) over k and v (B, G, S, d), which stay where they lie."""
-    if not on_cuda(q) or flash_takes(q, mask):
+    if sinks is None and (not on_cuda(q) or flash_takes(q, mask)):
         return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
     # CUDA's masked kernel gives each KV head to one block of threads, which starves MQA.
     scores = product_in_fp32(q.flatten(0, 1), k.flatten(0, 1).mT).view(*q.shape[:3], -1) * scale
     scores = scores if mask is None else torch.where(mask, scores, -torch.inf)
-    return scores.softmax(-1).type_as(v) @ v
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(k.size(1), -1, 1).expand_as(q[..., :1])], 3)
+    weights = scores.softmax(-1)[..., : k.size(2)].type_as(v)
+    # On CUDA, a product over one key would need a C compiler (pytorch#196977).
+    return weights * v if k.size(2) == 1 else weights @ v
 
 
 @contextmanager

@@ -2,7 +2,8 @@
 
 The logits of a whole batch would be the largest tensor of a step. Here each slice's gradient is
 taken at once, so its logits need not be kept for the backward pass. Compiled code takes the plain
-formula instead, which fuses into two passes over the logits.
+formula instead, which fuses into two passes over the logits. `F.linear_cross_entropy` does the
+same job, but torch 2.11 lacks it.
 """
 
 from typing import Any
@@ -14,7 +15,6 @@ from torch import Tensor
 from . import kernels
 
 CPU_SLICE, GPU_SLICE = 1 << 23, 1 << 27  # logits held at once
-MOST_ROWS = 8192  # in fp16, the gradient summed over more tokens could overflow
 
 
 def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, smoothing: float) -> Tensor:
@@ -54,7 +54,7 @@ class SlicedLoss(torch.autograd.Function):
         with_grad: bool,
     ) -> Tensor:
         exact = torch.promote_types(x.dtype, torch.float32)
-        step = min(MOST_ROWS, max(1, (CPU_SLICE if x.is_cpu else GPU_SLICE) // vocab_size))
+        step = max(1, (CPU_SLICE if x.is_cpu else GPU_SLICE) // vocab_size)
         dx = torch.empty_like(x) if with_grad else None
         learning = with_grad and weight.requires_grad
         dweight = torch.zeros_like(weight, dtype=exact) if learning else None
@@ -76,8 +76,9 @@ class SlicedLoss(torch.autograd.Function):
             dx[start : start + step] = (error @ weight) * counted
             if dweight is not None and dweight.dtype == error.dtype:
                 dweight.addmm_(error.T, rows * counted)
-            elif dweight is not None:
-                dweight += error.T @ (rows * counted)
+            elif dweight is not None:  # in fp16, a sum over so many tokens could overflow
+                inputs = (rows * counted).type_as(error)
+                dweight += kernels.product_in_fp32(error.T[None], inputs[None])[0]
         ctx.save_for_backward(dx, dweight)
         return losses
 

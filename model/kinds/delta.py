@@ -19,10 +19,11 @@ from torch import Tensor, nn
 from ..attention import Attention, Cost
 from ..cache import LayerState, Span
 from ..config import ModelConfig
-from ..errors import LIMITS, ModelError, require_range
+from ..conv import ShortConv
+from ..errors import LIMITS, MOST_TAPS, ModelError, require_range
 from ..layers import Linear, RMSNorm
 from ..layout import LayerSpec
-from .grouped import SoftmaxOptions
+from ..softmax import SoftmaxOptions
 
 UNIT_EPS = 1e-6  # under the root of a query's or key's length, as in Qwen3.5
 LOG_FLOOR = -30.0  # a smaller decay is as good as 0, and leads to denormals, which are slow
@@ -42,11 +43,12 @@ class DeltaAttention(Attention, kind="delta", capturable=True):
         key_dim: int | None = None  # `head_dim`
         value_dim: int | None = None  # `head_dim`
         conv_width: int | None = None  # 4
+        negative: bool = False  # β reaches 2, so that a step can reflect S and track swaps
 
         def __post_init__(self) -> None:
             super().__post_init__()
             require_range(self, "full_every", LIMITS["layers"], least=2)
-            require_range(self, "conv_width", 64)
+            require_range(self, "conv_width", MOST_TAPS)
             for name in "value_heads", "key_heads":
                 require_range(self, name, LIMITS["heads"])
             for name in "key_dim", "value_dim":
@@ -57,6 +59,8 @@ class DeltaAttention(Attention, kind="delta", capturable=True):
                     f"layout=3xdelta+gqa-window{self.window}"
                 )
             given = [name for name in FOR_FULL_LAYERS if getattr(self, name)]
+            if self.conv and not self.full_every:
+                raise ValueError(f"DeltaNet has a convolution already: use conv_width={self.conv}")
             if given and not self.full_every:
                 raise ValueError(
                     f"{given[0]} acts on softmax attention, and DeltaNet has none: "
@@ -88,8 +92,7 @@ class DeltaAttention(Attention, kind="delta", capturable=True):
         self.gate = Linear(config.width, config.bias, gate=values)
         self.norm = RMSNorm(self.head_dim, config.norm_eps)
         self.out = Linear(values, config.bias, out=config.width)
-        channels, taps = 2 * keys + values, self.options.conv_width or 4
-        self.conv = nn.Conv1d(channels, channels, taps, groups=channels, bias=False)
+        self.conv = ShortConv(2 * keys + values, self.options.conv_width or 4)
         self.beta = nn.Linear(config.width, H, bias=False)
         self.step = nn.Linear(config.width, H, bias=False)
         # log α = −rate × softplus(step + bias). As in Mamba-2, the factors start in these ranges.
@@ -98,26 +101,25 @@ class DeltaAttention(Attention, kind="delta", capturable=True):
         self.step_bias = nn.Parameter(steps.expm1().log())
 
     def new_state(self, batch: int, capacity: int) -> LayerState:
-        channels, _, taps = self.conv.weight.shape
         memory = self.zeros(batch, self.heads, self.key_dim, self.head_dim).float()
-        return LayerState(memory, self.zeros(batch, taps - 1, channels))
+        return LayerState(memory, self.zeros(batch, *self.conv.tail_shape))
 
     def cost(self) -> Cost:
-        channels, _, taps = self.conv.weight.shape
         H, dk, dv, C = self.heads, self.key_dim, self.head_dim, chunk_size(self.key_dim)
         # A head's multiply-adds for one token in `chunked`. Decoding takes only 3·dk·dv.
         within = C * (3 * dk + 2 * dv) + C * C // 2
         across = dk * (dk + 3 * dv) + dk * dk * (dk + 2 * dv) // C
-        fixed = H * dk * dv + (taps - 1) * channels
+        fixed = H * dk * dv + math.prod(self.conv.tail_shape)
         return Cost(fixed=fixed, fixed_fp32=H * dk * dv, flops_per_token=2 * H * (within + across))
 
     def mix(self, x: Tensor, span: Span, state: LayerState | None) -> Tensor:
         memory, tail = (None, None) if state is None else state.tensors
-        qkv = F.silu(convolve(self.qkv(x), self.conv.weight, tail))
+        qkv = F.silu(self.conv(self.qkv(x), tail))
         q, k, v = qkv.float().split(list(self.qkv.parts.values()), -1)
         q, k = self.unit_keys(q, self.scale), self.unit_keys(k, 1.0)
         v = v.unflatten(-1, (self.heads, -1)).transpose(1, 2)
         beta = self.beta(x).float().sigmoid().mT[..., None]  # (B, H, T, 1)
+        beta = 2 * beta if self.options.negative else beta
         step = F.softplus(self.step(x).float() + self.step_bias)
         log_alpha = (-self.log_rate.float().exp() * step).clamp(min=LOG_FLOOR).mT[..., None]
         rule = recurrent if memory is not None and x.size(1) == 1 else chunked
@@ -133,21 +135,6 @@ class DeltaAttention(Attention, kind="delta", capturable=True):
         x = x * (length * ((x * x).sum(-1, keepdim=True) + UNIT_EPS).rsqrt())
         repeats = self.heads // self.key_heads
         return x if repeats == 1 else x.repeat_interleave(repeats, 1)
-
-
-def convolve(x: Tensor, weight: Tensor, tail: Tensor | None) -> Tensor:
-    """A causal convolution of each channel of x (B, T, channels). It updates `tail`, the past."""
-    channels, _, taps = weight.shape
-    if tail is None:
-        x = F.pad(x, (0, 0, taps - 1, 0))
-    else:
-        x = torch.cat([tail.type_as(x), x], 1)
-        tail.copy_(x[:, x.size(1) - tail.size(1) :])
-    if x.size(1) == taps:
-        return (x * weight[:, 0].T).sum(1, keepdim=True)
-    # As an image with its channels last, x needs no transposed copy.
-    image = F.conv2d(x[:, None].permute(0, 3, 1, 2), weight[:, None], groups=channels)
-    return image.permute(0, 2, 3, 1).squeeze(1)
 
 
 def recurrent(

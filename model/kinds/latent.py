@@ -11,27 +11,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..attention import Attention, attend
+from ..attention import attend
 from ..cache import Span
 from ..config import ModelConfig
 from ..errors import LIMITS, ModelError, require_range
 from ..layers import Linear, RMSNorm
 from ..layout import default_kv_heads
 from ..rope import Rotation, rotate
+from ..softmax import SoftmaxAttention, SoftmaxOptions
 from ..window import window_mask
 
 LATENT_NORM_EPS = 1e-6  # DeepSeek's value, which its config cannot change
 
 
-class LatentAttention(Attention, kind="latent", capturable=True):
+class LatentAttention(SoftmaxAttention, kind="latent", capturable=True):
+    """A layer that borrows takes the latent and its rotary key, and expands them in its own way."""
+
     has_kv_heads = False
 
     @dataclass(frozen=True)
-    class Options:
+    class Options(SoftmaxOptions):
         latent_dim: int | None = None  # what makes the cache as large as the default GQA's
         rope_dim: int | None = None  # half a head
 
         def __post_init__(self) -> None:
+            super().__post_init__()
             require_range(self, "latent_dim", 2 * LIMITS["width"])
             require_range(self, "rope_dim", LIMITS["head_dim"])
             if self.rope_dim and self.rope_dim % 2:
@@ -47,66 +51,71 @@ class LatentAttention(Attention, kind="latent", capturable=True):
         self.key_dim = self.head_dim + self.rope_dim
         self.scale = self.key_dim**-0.5
         values = self.heads * self.head_dim
-        self.qkv = Linear(
-            config.width,
-            config.bias,
-            q=values,
-            q_rope=self.heads * self.rope_dim,
-            k_rope=self.rope_dim,
-            latent=self.latent_dim,
-        )
-        self.latent_norm = RMSNorm(self.latent_dim, LATENT_NORM_EPS)
+        cached = {} if self.borrows_kv else {"k_rope": self.rope_dim, "latent": self.latent_dim}
+        self.add_matrices(config, q=values, q_rope=self.heads * self.rope_dim, **cached)
         self.expand = Linear(self.latent_dim, False, k=values, v=values)
-        self.out = Linear(values, config.bias, out=config.width)
+        if self.qk_norm:
+            self.q_norm = RMSNorm(self.key_dim, config.norm_eps)
+        if not self.borrows_kv:
+            self.latent_norm = RMSNorm(self.latent_dim, LATENT_NORM_EPS)
+            # The rest of a key comes from the normed latent. To norm it again, head by head,
+            # every step would have to expand the whole cache.
+            self.k_norm = RMSNorm(self.rope_dim, config.norm_eps) if self.qk_norm else None
 
-    def cache_shape(self) -> tuple[int, int, int]:
-        return 1, len(self.groups), self.latent_dim + self.rope_dim
+    def mix(self, x: Tensor, span: Span, state: Any) -> Tensor:
+        q, q_rope, *entry = self.compress(x, span.rotation, state)
+        if span.start != 0:  # there are earlier tokens, in the cache
+            return self.apply_gate(self.absorbed(q, q_rope, entry, span, state), x)
+        q, k, v = self.decompress(q, q_rope, *self.remember(span, state, *entry))
+        # The fused kernel wants values as wide as keys.
+        y = self.attend_to(q, k, F.pad(v, (0, self.rope_dim)), span)
+        return self.apply_gate(y[..., : self.head_dim], x)
 
-    def compress(self, x: Tensor, rotation: Rotation | None) -> tuple[Tensor, ...]:
-        """Queries (B, H, T, d) and (B, H, T, r); the latent (B, 1, T, c); its key (B, 1, T, r)."""
+    def compress(self, x: Tensor, rotation: Rotation | None, state: Any = None) -> list[Tensor]:
+        """Queries (B, H, T, d) and (B, H, T, r), and what it caches, if any: (B, 1, T, c + r)."""
         H, d, r = self.heads, self.head_dim, self.rope_dim
-        q, rotary, latent = self.qkv(x).split([H * d, (H + 1) * r, self.latent_dim], -1)
-        q_rope, k_rope = rotate(rotary.unflatten(-1, (H + 1, r)), rotation).split([H, 1], 2)
-        latent = self.latent_norm(latent).type_as(q)[:, :, None]
-        return tuple(t.transpose(1, 2) for t in (q.unflatten(-1, (H, d)), q_rope, latent, k_rope))
+        q, q_rope, *cached = self.projections(x, state).split(list(self.qkv.parts.values()), -1)
+        q, q_rope = q.unflatten(-1, (H, d)), q_rope.unflatten(-1, (H, r))
+        if self.qk_norm:
+            q, q_rope = self.q_norm(torch.cat([q, q_rope], -1)).type_as(q).split([d, r], -1)
+        parts = [q, rotate(q_rope, rotation)]
+        if cached:
+            k_rope, latent = (part[:, :, None] for part in cached)
+            k_rope = rotate(self.k_norm(k_rope) if self.k_norm else k_rope, rotation)
+            parts.append(torch.cat([self.latent_norm(latent), k_rope], -1).type_as(q))
+        return [part.transpose(1, 2) for part in parts]
 
-    def decompress(self, *compressed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        q, q_rope, latent, k_rope = compressed
+    def decompress(self, q: Tensor, q_rope: Tensor, entry: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each head's query and key (B, H, T, d + r), and its value (B, H, T, d)."""
+        latent, k_rope = entry.split([self.latent_dim, self.rope_dim], -1)
         kv = self.expand(latent[:, 0]).unflatten(-1, (2, self.heads, self.head_dim))
         k, v = (part.transpose(1, 2) for part in kv.unbind(2))
         return torch.cat([q, q_rope], -1), torch.cat([k, k_rope.expand_as(q_rope)], -1), v
 
-    def project(self, x: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
-        q, q_rope, *cached = self.compress(x, rotation)
-        if self.quantiser:
-            (codec,) = self.quantiser.codecs
-            cached = codec(torch.cat(cached, -1)).split([self.latent_dim, self.rope_dim], -1)
-        return self.decompress(q, q_rope, *cached)
-
-    def mix(self, x: Tensor, span: Span, state: Any) -> Tensor:
-        q, q_rope, latent, k_rope = self.compress(x, span.rotation)
-        if state is not None:
-            entry = torch.cat([latent, k_rope], -1)  # (B, 1, T, c + r)
-            if span.start != 0:
-                return self.absorbed(q, q_rope, entry, span, state)
-            (seen,) = state.extend(span, entry)
-            if self.quantiser:
-                latent, k_rope = seen.split([self.latent_dim, self.rope_dim], -1)
-        q, k, v = self.decompress(q, q_rope, latent, k_rope)
-        # The fused kernel wants values as wide as keys.
-        y = attend(q, k, F.pad(v, (0, self.rope_dim)), None, self.scale, self.training)
-        return y[..., : self.head_dim]
-
-    def absorbed(self, q: Tensor, q_rope: Tensor, entry: Tensor, span: Span, state: Any) -> Tensor:
+    def absorbed(
+        self, q: Tensor, q_rope: Tensor, entry: list[Tensor], span: Span, state: Any
+    ) -> Tensor:
         """MQA on the cache itself: the expansion moves to the query and past the weighted sum."""
         to_key, to_value = self.expand.weight.view(2, self.heads, self.head_dim, -1)  # (H, d, c)
         q = torch.cat([torch.einsum("bhtd,hdc->bhtc", q, to_key), q_rope], -1)
-        mixed = attend_latent(q, entry, span, state, self.scale)[..., : self.latent_dim]
-        return torch.einsum("bhtc,hdc->bhtd", mixed, to_value)
+        if self.window or self.shares_kv or self.sinks is not None:
+            (seen,) = self.remember(span, state, *entry)
+            mixed = self.attend_to(q, seen, seen, span)
+        else:
+            mixed = attend_latent(q, entry[0], span, state, self.scale)
+        return torch.einsum("bhtc,hdc->bhtd", mixed[..., : self.latent_dim], to_value)
+
+    def cache_shape(self) -> tuple[int, int, int]:
+        return 1, 0 if self.borrows_kv else len(self.groups), self.latent_dim + self.rope_dim
+
+    def project(self, x: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
+        """As MHA would hold them, in a layer that does not borrow."""
+        return self.decompress(*self.compress(x, rotation))
 
     def query_key_mask(self, x: Tensor, span: Span) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, _ = self.project(x, span.rotation)
-        return q, k, window_mask(span.positions, 0, x.size(1))
+        q, q_rope, *entry = self.compress(x, span.rotation)
+        q, k, _ = self.decompress(q, q_rope, *self.remember(span, self.quantiser, *entry))
+        return q, k, window_mask(span.positions, 0, self.cost().kept(x.size(1)))
 
     @classmethod
     def default_sizes(cls, options: Mapping[str, Any], heads: int, head_dim: int) -> dict[str, Any]:
@@ -120,7 +129,8 @@ class LatentAttention(Attention, kind="latent", capturable=True):
     ) -> dict[str, Any]:
         cached = round((options["latent_dim"] + options["rope_dim"]) * heads * head_dim)
         rope_dim = max(2, round(options["rope_dim"] * head_dim / 2) * 2)
-        return options | {"latent_dim": max(1, cached - rope_dim), "rope_dim": rope_dim}
+        sizes = {"latent_dim": max(1, cached - rope_dim), "rope_dim": rope_dim}
+        return super().scaled(options, heads, head_dim, window) | sizes
 
 
 def attend_latent(q: Tensor, latent: Tensor, span: Span, state: Any, scale: float) -> Tensor:

@@ -91,7 +91,7 @@ def test_default_kv_heads():
         ({"head_dim": 7}, "head_dim=8"),
         ({"layers": 0}, "layers must be 1 or more"),
         ({"dropout": 1.0}, "dropout"),
-        ({"attention": "linear"}, "grouped"),
+        ({"kind": "linear"}, "Use mha, gqa"),
     ],
 )
 def test_impossible_shapes_are_refused(change, message):

@@ -43,7 +43,7 @@ def test_the_real_tensors_hold_kv_heads_only(kind, elements):
     model = random_model(kind, head_dim=16)
     cache = model.new_cache(batch=3, capacity=10)
     model(random_ids(3, 10), cache)
-    assert [layer.untyped_storage().nbytes() for layer in cache.layers] == [30 * elements * 4] * 2
+    assert [held.untyped_storage().nbytes() for held in cache.tensors] == [30 * elements * 4] * 2
     assert cache_elements_per_token(model.config) == 2 * elements
 
 

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from headlab.model.fast import kernels
-from tests.helpers import KINDS, random_ids, random_model
+from tests.helpers import KINDS, LAYOUTS, random_ids, random_model
 
 # Compute capability, precision, and whether the build has the flash kernel
 CARDS = {
@@ -49,7 +50,7 @@ def test_every_kind_gets_the_same_fused_kernel(kind, card, monkeypatch):
     monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
     tolerance = 1e-4 if dtype == torch.float32 else 0.3
     torch.testing.assert_close(model(ids), expected, atol=tolerance, rtol=0)
-    kv_heads = KINDS[kind]["kv_heads"] or 8
+    kv_heads = model.config.kv_heads or 8
     assert set(calls) == {("flash", kv_heads) if card == "H100" else ("efficient", 8)}
 
     cache = model.new_cache(2)
@@ -86,3 +87,36 @@ def test_cudas_fp32_product_takes_these_arguments(monkeypatch):
     with torch.no_grad():
         product = kernels.product_in_fp32(a, a.mT)
     assert (product.dtype, product.shape) == (torch.float32, (2, 3, 3))
+
+
+@pytest.mark.parametrize("kind", [*KINDS, *LAYOUTS, "delta"])
+@torch.no_grad()
+def test_decoding_has_no_product_that_would_need_a_compiler(kind, monkeypatch):
+    inner_sizes = []
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments, options=None):
+            if operation.overloadpacket in (torch.ops.aten.bmm, torch.ops.aten.baddbmm):
+                inner_sizes.append(arguments[-1].size(1))
+            return operation(*arguments, **options or {})
+
+    fake_card(monkeypatch)
+    model = random_model(kind)
+    cache = model.new_cache(2)
+    with Products():
+        for ids in random_ids(2, 3).split(1, 1):
+            model(ids, cache)
+    assert min(inner_sizes) > 1
+
+
+def test_attention_with_a_mask_keeps_off_cudnn(monkeypatch):
+    allowed, attention = set(), F.scaled_dot_product_attention
+
+    def spy(q, k, v, mask, **options):
+        allowed.add((mask is not None, torch.backends.cuda.cudnn_sdp_enabled()))
+        return attention(q, k, v, mask, **options)
+
+    fake_card(monkeypatch)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
+    random_model("window-mix").train()(random_ids(1, 30))
+    assert allowed == {(False, True), (True, False)}

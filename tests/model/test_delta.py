@@ -19,6 +19,8 @@ from headlab.model import (
     forward_flops,
     with_attention,
 )
+from headlab.model.kinds import KINDS
+from headlab.model.kinds.delta import DeltaAttention
 from headlab.training import settings
 from headlab.training.optimizer import MuonAdamW
 from tests.helpers import random_ids, random_model, small_config
@@ -68,6 +70,7 @@ def token_by_token(layer, x):
         q, k = (a.view(len(x), layer.key_heads, -1, 1)[:, owners] for a in (q, k))
         q, k = (a / (a.square().sum(2, keepdim=True) + 1e-6).sqrt() for a in (q, k))
         beta = (token @ layer.beta.weight.T).sigmoid()[..., None, None]
+        beta = beta * (1 + layer.options.negative)
         step = F.softplus(token @ layer.step.weight.T + layer.step_bias)
         alpha = (-layer.log_rate.exp() * step).exp()[..., None, None]
         u = beta * (v.view(len(x), H, -1, 1) - alpha * S.mT @ k)
@@ -87,6 +90,7 @@ def token_by_token(layer, x):
         (150, 0.0, UNEVEN),
         (70, 4.0, {}),  # e to the power of a chunk's decay, negated, overflows
         (131, -3.0, WIDE),
+        (150, -6.0, {"negative": True}),
     ],
 )
 def test_a_layer_equals_the_recurrence_in_float64(length, log_rate, options):
@@ -166,9 +170,8 @@ def test_flops_are_near_torchs_count(options):
 
 
 def test_a_hybrid_saves_only_the_options_that_are_on():
-    assert delta_config().pattern == ()
     config = delta_config(full_every=3, gate=True)
-    linear = LayerSpec("delta", {"full_every": 3, "gate": True})
+    linear = LayerSpec("delta")
     assert config.pattern == (linear, linear, LayerSpec("grouped", {"gate": True}))
     assert ModelConfig(**config.to_dict()) == config
 
@@ -178,9 +181,12 @@ def test_a_hybrid_saves_only_the_options_that_are_on():
     [
         ({"qk_norm": True}, "give full_every"),
         ({"gate": True}, "give full_every"),
-        ({"full_every": 1}, "from 2 to"),
-        ({"full_every": 10**12}, "to 4,096"),
-        ({"conv_width": 0}, "from 1 to"),
+        ({"full_every": 1}, "2 or more"),
+        ({"full_every": 10**12}, "at most 4,096"),
+        ({"conv_width": 0}, "1 or more"),
+        ({"conv": 4}, "has a convolution already"),
+        ({"sink": True}, "DeltaNet has none"),
+        ({"window": 4}, "no window"),
         ({"key_dim": 2.5}, "not 2.5"),
         ({"key_heads": 3}, "divide the 4 value heads"),
     ],
@@ -212,3 +218,14 @@ def test_a_hybrid_learns_as_gqa_does():
 
     hybrid, gqa = map(final_loss, [delta_config(full_every=2), small_config(context=64, heads=4)])
     assert hybrid < min(gqa + 0.1, 1.0)  # chance is 2.08
+
+
+def test_a_subclass_starts_equal_and_gives_muon_the_same_matrices(monkeypatch):
+    monkeypatch.setitem(KINDS, "heir", None)  # so that it is gone afterwards
+    type("Heir", (DeltaAttention,), {}, kind="heir")
+    parent, heir = (GPT(small_config(f"{kind}-full_every2"), 1) for kind in ("delta", "heir"))
+    torch.testing.assert_close(heir.state_dict(), parent.state_dict(), atol=0, rtol=0)
+    for model in parent, heir:
+        names = {weight: name for name, weight in model.named_parameters()}
+        trained = {names[weight] for weight, _ in model.matrices if ".0.attn" in names[weight]}
+        assert trained == {f"blocks.0.attn.{name}.weight" for name in ("qkv", "gate", "out")}

@@ -72,7 +72,7 @@ def test_top_p_keeps_the_smallest_set_that_reaches_it(top_p, expected):
     logits, sampling = torch.tensor([[0.3, 0.2, 0.5]]).log(), Sampling(top_p=top_p)
     assert sampling.probabilities(logits)[0].tolist() == pytest.approx(expected)
     drawn = sampling.choose(logits.expand(4000, 3), [torch.Generator().manual_seed(0)] * 4000)
-    assert [drawn.count(token) / 4000 for token in range(3)] == pytest.approx(expected, abs=0.03)
+    assert (drawn.bincount(minlength=3) / 4000).tolist() == pytest.approx(expected, abs=0.03)
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, Sampling()])
@@ -94,3 +94,13 @@ def test_speed_counts_the_tokens_really_made_and_not_the_readers_time():
     busy = time.perf_counter() - began - 0.1
     assert 0 < generation.prefill_seconds < generation.prefill_seconds + generation.decode_seconds
     assert generation.prefill_seconds + generation.decode_seconds <= busy
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, Sampling()])
+def test_an_overflow_at_a_later_token_is_named(sampling):
+    model = random_model().half()
+    made = iter(Generation(model, [[1, 2]], 9, sampling))
+    next(made)
+    model.blocks[0].mlp.down.weight.data *= 60_000
+    with pytest.raises(ModelError, match=r"overflows in fp16\. Use --dtype bf16"):
+        next(made)

@@ -94,7 +94,7 @@ def test_no_tensor_is_left_on_the_cpu(kind, block):
     assert all(p.grad.is_meta for p in model.parameters())
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "shared-window-norm-gate"])
+@pytest.mark.parametrize("kind", [*KINDS, *LAYOUTS])
 def test_autocast_stays_near_fp32(kind):
     model, ids = random_model(kind), random_ids(2, 8)
     exact = model(ids, targets=ids)[0]
@@ -146,3 +146,15 @@ def test_dropout_acts_in_training_only():
     plain = GPT.from_weights(replace(model.config, dropout=0.0), model.state_dict())
     assert torch.equal(model(ids), plain(ids))
     assert not torch.equal(model.train()(ids), plain(ids))
+
+
+def test_the_heads_gradient_is_summed_in_fp32():
+    x, weight = torch.full((4096, 8), 100.0), torch.zeros(4, 8, requires_grad=True)
+    with torch.autocast("cpu", torch.float16):
+        loss.linear_cross_entropy(x, weight, torch.zeros(4096, dtype=torch.long), 0.0)[0].backward()
+    assert weight.grad[:, 0].tolist() == [
+        -307_200,
+        102_400,
+        102_400,
+        102_400,
+    ]  # fp16 ends at 65,504

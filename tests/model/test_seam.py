@@ -44,7 +44,7 @@ def test_the_seed_alone_decides_the_weights(kind):
 @pytest.mark.parametrize("kind", ALL_KINDS)
 def test_a_layer_built_alone_has_usable_weights(kind):
     config = small_config(kind)
-    layer = ATTENTION[config.attention](config, 0)
+    layer = ATTENTION[config.spec(0).kind](config, 0)
     y = layer(torch.randn(1, 9, 32), Span(torch.arange(9)[None], 9, 0), None)
     assert 1e-3 < y.std() < 10
 
@@ -78,12 +78,15 @@ def test_a_window_sees_just_its_tokens(kind):
 def test_sizes_that_follow_from_others_can_be_left_out():
     config = ModelConfig(vocab_size=100, context=8, layers=1, width=128)
     assert (config.mlp_width, config.heads, config.kv_heads, config.head_dim) == (352, 8, 8, 16)
-    latent = ModelConfig(100, 8, 1, 768, heads=12, attention="latent", block="gpt2")
-    assert (latent.mlp_width, latent.latent_dim, latent.rope_dim) == (3072, 352, 32)
+    latent = with_attention(ModelConfig(100, 8, 1, 768, heads=12, block="gpt2"), "latent")
+    assert latent.mlp_width == 3072
+    assert latent.spec(0).options == {"latent_dim": 352, "rope_dim": 32}
 
 
 def test_mistakes_in_a_kind_are_named(monkeypatch):
     class Loose(GroupedAttention):
+        kind = "loose"
+
         def __init__(self, config, layer):
             super().__init__(config, layer)
             self.slopes = torch.ones(3)
@@ -98,14 +101,13 @@ def test_mistakes_in_a_kind_are_named(monkeypatch):
     monkeypatch.setitem(ATTENTION, "loose", Loose)
     monkeypatch.setitem(ATTENTION, "costless", Costless)
     mistakes = {
-        "register_buffer": lambda: GPT(small_config(attention="loose")),
-        "new_state and cost": lambda: GPT(small_config(attention="costless")).new_cache(1),
-        "HEADLAB_PLUGINS": lambda: GPT(small_config(attention="unknown")),
+        "register_buffer": lambda: GPT(small_config("loose")),
+        "new_state and cost": lambda: GPT(small_config("costless")).new_cache(1),
+        "HEADLAB_PLUGINS": lambda: GPT(small_config("unknown")),
         "built in": lambda: type("Mine", (GroupedAttention,), {}, kind="gqa"),
         "widow": lambda: with_attention(small_config(), "example", widow=3),
         "1 or more": lambda: with_attention(small_config(), "example", window=0),
         "a number, text": lambda: LayerSpec("example", {"window": [1]}),
-        "part of a pattern": lambda: small_config(pattern=[LayerSpec("latent")]),
         "at most 4,096": lambda: small_config(heads=10**9 + 7),
     }
     for message, mistake in mistakes.items():

@@ -34,7 +34,7 @@ def test_the_static_step_gives_the_eager_tokens(kind, cuda_kernels, monkeypatch)
     assert list(Generation(model, PROMPTS, 40, GREEDY, make_step=static)) == expected
 
 
-@pytest.mark.parametrize("kind", ["gqa", "mla", "alternate", "shared-window-norm-gate"])
+@pytest.mark.parametrize("kind", ["gqa-conv4-sink", "mla", "alternate", "shared-window-norm-gate"])
 def test_one_graph_serves_every_position_and_bucket(kind, monkeypatch):
     model, counter = random_model(kind, context=20, layers=2), CompileCounter()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
@@ -65,20 +65,19 @@ def allocations():
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("cuda_kernels", [False, True])
-@pytest.mark.parametrize("kind", ["gqa", "mla"])
+@pytest.mark.parametrize("kind", ["gqa", "mla-c252-r4"])
 def test_a_step_allocates_nothing_of_the_caches_size(kind, cuda_kernels, compiled, monkeypatch):
     monkeypatch.setattr(step, "SMALLEST_BUCKET", 2048)
     monkeypatch.setattr(kernels, "on_cuda", lambda x: cuda_kernels)
-    sizes = {"latent_dim": 252} if kind == "mla" else {}
-    model = random_model(kind, context=4096, head_dim=64, **sizes)
+    model = random_model(kind, context=4096, head_dim=64)
     cache = model.new_cache(2)
     decode = StaticStep(model, cache, compiled)
     for lengths in ([1500, 9], [4000, 9]):
         cache.lengths = lengths
         with allocations() as found:
             decode(random_ids(2, 1))
-        assert 0 < max(found) < cache.layers[0].nbytes / 8
-        assert cache.layers[0][:, 0, :, lengths[0]].any()
+        assert 0 < max(found) < cache.tensors[0].nbytes / 8
+        assert cache.tensors[0][:, 0, :, lengths[0]].any()
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, Sampling(0.8, 40, 0.9)])

@@ -1,14 +1,16 @@
-"""Windows, shared K and V, QK-norm, the gate, and the fields that imported models set."""
+"""The options of softmax attention, and the fields that imported models set."""
 
 import copy
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 
 import pytest
 import torch
 from hypothesis import given, strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
 from headlab.model import (
@@ -25,6 +27,7 @@ from headlab.model import (
 from headlab.model.fast.step import StaticStep
 from headlab.model.kinds import KINDS as ATTENTION
 from tests.helpers import IMPORTED, LAYOUTS, random_ids, random_model, small_config
+from tests.model.reference import plain_loop
 from tests.model.test_cards import fake_card
 from tests.model.test_gpt import gradients
 from tests.model.test_step import allocations
@@ -34,71 +37,18 @@ def grouped(**options):
     return [LayerSpec("grouped", options)]
 
 
-def frequency(config, pair):
-    plain, scaling = config.rope_base ** (-2 * pair / config.rotary_dim), config.rope_scaling
-    wavelength = 2 * math.pi / plain
-    if not scaling or wavelength < scaling.original_context / scaling.high:
-        return plain
-    if wavelength > scaling.original_context / scaling.low:
-        return plain / scaling.factor
-    smooth = (scaling.original_context / wavelength - scaling.low) / (scaling.high - scaling.low)
-    return (1 - smooth) * plain / scaling.factor + smooth * plain
-
-
-def turned(x, config):
-    """RoPE on (T, heads, d), as multiplication of complex numbers."""
-    half = config.rotary_dim // 2
-    speeds = torch.tensor([frequency(config, pair) for pair in range(half)], dtype=torch.float64)
-    turn = torch.exp(1j * torch.arange(len(x))[:, None, None] * speeds)
-    z = torch.complex(x[..., :half], x[..., half : 2 * half]) * turn
-    return torch.cat([z.real, z.imag, x[..., 2 * half :]], -1)
-
-
-def plain_loop(model, ids):
-    """One row's logits and each layer's attention weights (H, T, T), a query at a time."""
-    config, weights, T, patterns = model.config, dict(model.named_parameters()), len(ids), []
-    x, d = weights["embed.weight"][ids], config.head_dim
-
-    def norm(x, name):
-        return x / (x.square().mean(-1, keepdim=True) + config.norm_eps).sqrt() * weights[name]
-
-    for layer, block in enumerate(model.blocks):
-        options, name = config.spec(layer).options, f"blocks.{layer}.attn"
-        full = (layer + 1) % options.get("full_every", math.inf) == 0
-        window, groups = T if full else options.get("window", T), config.group_sizes(layer)
-        h = norm(x, f"{name}_norm.weight")
-        bias = weights[f"{name}.qkv.bias"] if config.qkv_bias else 0
-        heads = (h @ weights[f"{name}.qkv.weight"].T + bias).view(T, -1, d)
-        q, kv = heads[:, : sum(groups)], heads[:, sum(groups) :]
-        q = turned(norm(q, f"{name}.q_norm.weight") if options.get("qk_norm") else q, config)
-        if layer % options.get("share", 1) == 0:
-            k, v = kv.chunk(2, 1)
-            k = turned(norm(k, f"{name}.k_norm.weight") if options.get("qk_norm") else k, config)
-        else:
-            assert kv.numel() == 0
-        owners = [group for group, size in enumerate(groups) for _ in range(size)]
-        rows, pattern = [], x.new_zeros(len(owners), T, T)
-        for t in range(T):
-            seen = slice(max(0, t - window + 1), t + 1)
-            p = ((k[seen, owners] * q[t]).sum(-1) / math.sqrt(d)).softmax(0)
-            rows.append((p[..., None] * v[seen, owners]).sum(0).flatten())
-            pattern[:, t, seen] = p.detach().T
-        y = torch.stack(rows)
-        if options.get("gate"):
-            y = y * (h @ weights[f"{name}.gate.weight"].T).sigmoid()
-        x = x + y @ weights[f"{name}.out.weight"].T
-        x = x + block.mlp(block.mlp_norm(x))
-        patterns.append(pattern)
-    return norm(x, "norm.weight") @ model.head_weight.T, patterns
-
-
-SHAPES = {name: {"pattern": grouped(**options)} for name, options in LAYOUTS.items()} | {
-    "window of 1": {"pattern": grouped(window=1)},
-    "window of two blocks": {"pattern": grouped(window=19), "kv_heads": 8},
-    "a window for each layer": {"pattern": [*grouped(window=33), *grouped(), *grouped(window=2)]},
-    "run of three": {"pattern": grouped(share=3), "layers": 4, "kv_heads": 1},
-    "pruned": {"pattern": grouped(window=4, share=2), "groups": ((1, 3), (2, 1), (2,))},
-    "imported": {"pattern": grouped(qk_norm=True, gate=True), **IMPORTED},
+SHAPES = {name: {"kind": name} for name in LAYOUTS} | {
+    "window of 1": {"kind": "gqa-window1"},
+    "window of two blocks": {"kind": "mha-window19"},
+    "a window for each layer": {"kind": "gqa-window33+gqa+gqa-window2"},
+    "run of three": {"kind": "mqa-share3", "layers": 4},
+    "shared within each type": {"kind": "gqa-window5-full_every2-share2", "layers": 5},
+    "pruned": {"kind": "gqa-window4-share2", "groups": ((1, 3), (2, 1), (2,))},
+    "imported": {"kind": "gqa-qk_norm-gate-conv2", **IMPORTED},
+    "sinks": {"kind": "gqa-window19-sink+mqa-sink"},
+    "NoPE": {"kind": "2xgqa+gqa-nope-conv4"},
+    "MLA, an option each": {"kind": "mla-gate+mla-qk_norm+mla-window7"},
+    "MLA, more of them": {"kind": "mla-conv3+mla-sink+mla-nope"},
 }
 
 
@@ -111,8 +61,12 @@ def test_a_layout_equals_a_plain_loop_forward_and_backward(name):
 
     def draw(layer, arguments):
         q, k, mask = layer.query_key_mask(*arguments[:2])
-        scores = q @ k.repeat_interleave(torch.tensor(layer.groups), 1).mT * layer.scale
-        drawn.append(scores.masked_fill(~mask, -math.inf).softmax(-1)[1])
+        k = k if layer.kind == "latent" else k.repeat_interleave(torch.tensor(layer.groups), 1)
+        scores = q @ k.mT * layer.scale
+        scores = scores.masked_fill(~mask, -math.inf)[1]
+        if layer.sinks is not None:
+            scores = torch.cat([scores, layer.sinks[:, None, None].expand(-1, 54, 1)], 2)
+        drawn.append(scores.softmax(-1)[..., :54])
 
     for layer in model.attentions:
         layer.register_forward_pre_hook(draw)
@@ -147,12 +101,13 @@ def test_a_ring_serves_ragged_rows_in_any_chunks(window, starts, chunks):
 
 
 @pytest.mark.parametrize("card", [False, True])
-def test_a_window_allocates_nothing_that_grows_with_the_square(card, monkeypatch):
+@pytest.mark.parametrize("kind", ["window-mix", "mla-d4-r2-window6-sink"])
+def test_a_window_allocates_nothing_that_grows_with_the_square(kind, card, monkeypatch):
     if card:
         fake_card(monkeypatch)
     T, shape = 2048, {"vocab_size": 16, "heads": 2, "kv_heads": 1, "layers": 1}
     model, ids = (
-        random_model("window-mix", context=2 * T, **shape).train(),
+        random_model(kind, context=2 * T, **shape).train(),
         random_ids(1, T, high=16),
     )
     cache = model.new_cache(1)
@@ -162,6 +117,23 @@ def test_a_window_allocates_nothing_that_grows_with_the_square(card, monkeypatch
             model(ids, cache)
             model(ids, cache)
     assert 0 < max(sizes) < T * T / 4
+
+
+def peak_bytes(kind):
+    """Of the tensors alive at once in a training step of 4,096 tokens."""
+    shape = {"width": 128, "heads": 4, "head_dim": 32, "mlp_width": 352, "context": 4096}
+    model, ids = random_model(kind, **shape).train(), random_ids(1, 4096)
+    with profile(profile_memory=True) as profiler:
+        model(ids, targets=ids)[0].backward()
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda e: e.start_ns())
+    return max(accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
+
+
+def test_sinks_and_windows_train_in_about_the_memory_of_plain_attention():
+    plain = peak_bytes("gqa")
+    assert plain > 4096 * 128 * 4 * 10
+    for kind in "gqa-sink", "gqa-window128-sink+gqa-sink":
+        assert peak_bytes(kind) < 1.3 * plain, kind
 
 
 @pytest.mark.parametrize("static", [False, True])
@@ -191,7 +163,10 @@ def test_a_very_long_context_is_not_allocated():
 @pytest.mark.parametrize("backend", [None, pytest.param("inductor", marks=pytest.mark.slow)])
 def test_blocks_are_checkpointed_and_compiled_one_by_one(backend):
     torch.compiler.reset()
-    model, ids = random_model("shared-window-norm-gate").train(), random_ids(2, 30)
+    model, ids = (
+        random_model("gqa-share2-window3-qk_norm-gate-conv4-sink").train(),
+        random_ids(2, 30),
+    )
     expected = gradients(model, model(ids).square().mean())
     for block in model.blocks:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
@@ -219,17 +194,13 @@ def test_a_shared_layer_holds_nothing_and_reads_as_much():
 def test_only_what_is_on_is_saved():
     plain = small_config()
     assert with_attention(plain, "grouped", window=None, gate=False) == plain
-    assert plain.is_stock and not plain.extras and not plain.to_dict().keys() & IMPORTED.keys()
     windowed = with_attention(plain, "grouped", window=4, gate=False)
     assert windowed.pattern == (LayerSpec("grouped", {"window": 4}),)
     for config in windowed, *(replace(plain, **{name: IMPORTED[name]}) for name in IMPORTED):
-        assert config.is_built_in and not config.is_stock
-        assert [*config.to_dict().keys() - plain.to_dict().keys()] == config.extras
         assert {ModelConfig(**config.to_dict())} == {config}
-    assert not small_config("alternate").is_built_in
 
 
-def test_a_subclass_has_these_options_only_if_it_asks(monkeypatch):
+def test_a_subclass_keeps_these_options(monkeypatch):
     for kind in "bare", "heir":
         monkeypatch.setitem(ATTENTION, kind, None)  # so that they are gone afterwards
 
@@ -243,24 +214,26 @@ def test_a_subclass_has_these_options_only_if_it_asks(monkeypatch):
 
     ids = random_ids(1, 12)
     assert torch.equal(random_model("bare")(ids), random_model()(ids))
-    with pytest.raises(ModelError, match="window"):
-        with_attention(small_config(), "bare", window=5)
-    heir = random_model(pattern=with_attention(small_config(), "heir", window=5).pattern)
-    assert torch.equal(heir(ids), random_model(pattern=grouped(window=5))(ids))
+    expected = random_model("gqa-window5-conv2")(ids)
+    for kind in "bare", "heir":
+        assert torch.equal(random_model(f"{kind}-window5-conv2")(ids), expected)
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"pattern": grouped(window=0)}, "window must be a whole number"),
+        ({"pattern": grouped(window=0)}, "window must be 1 or more"),
         ({"pattern": grouped(window=2.5)}, "window must be a whole number"),
         ({"pattern": grouped(share=True)}, "share must be a whole number"),
         ({"pattern": grouped(gate="no")}, "true or false"),
         ({"pattern": grouped(full_every=2)}, "needs a window"),
-        ({"pattern": grouped(window=4, full_every=2, share=2)}, "Leave one of the two out"),
-        ({"pattern": [*grouped(), *grouped(share=2)]}, "layers 0 to 1 share"),
+        ({"kind": "gqa-conv1"}, "conv must be 2 or more"),
+        ({"kind": "gqa-conv"}, "conv must be a whole number"),
+        ({"kind": "mla-nope", "block": "gpt2"}, "block=gpt2 has none"),
+        ({"kind": "gqa-sink", "groups": ((1, 3), (4,))}, "sink needs the same number"),
+        ({"kind": "gqa-negative"}, "negative is an option of delta"),
         ({"pattern": grouped(share=2), "groups": ((4, 4), (4,))}, "number of KV heads"),
-        ({"rope_features": 10}, "at most head_dim=8"),
+        ({"rope_features": 10}, "rope_features must be at most 8"),
         ({"rope_features": 3}, "rope_features=4"),
         ({"rope_features": 4, "block": "gpt2"}, "block=llama"),
         ({"kind": "mla", "qkv_bias": True}, "MLA takes neither"),

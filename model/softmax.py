@@ -1,0 +1,141 @@
+"""The options of softmax attention, which MHA, GQA, MQA and MLA have in common."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from .attention import Attention, Cost, attend
+from .cache import LayerState, Span
+from .config import ModelConfig
+from .conv import ShortConv
+from .errors import LIMITS, MOST_TAPS, ModelError, require_range
+from .layers import Linear
+from .layout import LayerSpec
+from .window import Ring, attend_window
+
+
+@dataclass(frozen=True)
+class SoftmaxOptions:
+    window: int | None = None  # a token sees this many, itself included
+    full_every: int | None = None  # K: layers K - 1, 2K - 1, … have no window
+    share: int | None = None  # K: each run of K layers of one type uses its first layer's K and V
+    qk_norm: bool = False  # RMSNorm on each head's query and key, before RoPE
+    gate: bool = False  # a sigmoid gate on the heads' output
+    conv: int | None = None  # N: Q, K and V each gain a convolution over their last N tokens
+    sink: bool = False  # a learned logit for each head, which joins the softmax and has no value
+    nope: bool = False  # no rotary positions
+
+    def __post_init__(self) -> None:
+        require_range(self, "window", LIMITS["context"])
+        require_range(self, "full_every", LIMITS["layers"])
+        require_range(self, "share", LIMITS["layers"])
+        require_range(self, "conv", MOST_TAPS, least=2)
+
+
+class SoftmaxAttention(Attention):
+    """A kind's `mix` calls `projections`, `remember`, `attend_to` and `apply_gate`, in turn."""
+
+    Options: ClassVar[type[Any]] = SoftmaxOptions
+
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        # A subclass may have replaced the options with its own.
+        options = self.options if isinstance(self.options, SoftmaxOptions) else SoftmaxOptions()
+        if options.nope and not config.rotary_dim:
+            raise ModelError("nope leaves out RoPE, and block=gpt2 has none. Use block=llama")
+        self.rotary_dim = 0 if options.nope else config.rotary_dim
+        self.window, self.reads_mask = options.window, options.window is None
+        self.owner = find_owner(config, layer, options.share or 1)
+        self.shares_kv, self.borrows_kv = (options.share or 1) > 1, self.owner != layer
+        self.cache_bits = config.bits(self.owner)
+        self.qk_norm, self.gated, self.taps = options.qk_norm, options.gate, options.conv
+        self.sinks = nn.Parameter(torch.zeros(self.heads)) if options.sink else None
+
+    def add_matrices(self, config: ModelConfig, **parts: int) -> None:
+        """`qkv`, with these rows for each of its parts, and what leads back to the width."""
+        # First, so that layouts with the same seed start with the same taps for their queries.
+        self.conv = ShortConv(sum(parts.values()), self.taps, True) if self.taps else None
+        values = self.heads * self.head_dim
+        self.qkv = Linear(config.width, config.bias or config.qkv_bias, **parts)
+        self.out = Linear(values, config.bias, out=config.width)
+        self.gate = Linear(config.width, config.bias, gate=values) if self.gated else None
+
+    def projections(self, x: Tensor, state: Any) -> Tensor:
+        """The parts of `qkv` side by side, (B, T, ·), for x (B, T, D)."""
+        qkv: Tensor = self.qkv(x)
+        return self.conv(qkv, getattr(state, "tail", None)) if self.conv else qkv
+
+    def remember(self, span: Span, state: Any, *new: Tensor) -> tuple[Tensor, ...]:
+        """Cache the new entries (B, G, T, ·), and return all that the queries may see."""
+        if self.borrows_kv:
+            return tuple(span.shared or ())
+        seen = new if state is None else state.extend(span, *new)
+        if span.shared is not None:
+            span.shared[:] = seen
+        return seen
+
+    def attend_to(self, q: Tensor, k: Tensor, v: Tensor, span: Span) -> Tensor:
+        """Each head's output (B, H, T, d), through the window and with the sinks."""
+        softmax = partial(attend, scale=self.scale, training=self.training, sinks=self.sinks)
+        if self.window and q.size(2) > 1:
+            return attend_window(q, k, v, span.positions, self.window, softmax)
+        # A ring fills from slot 0 too.
+        return softmax(q, k, v, span.causal_mask(k.size(2)) if self.window else span.mask)
+
+    def apply_gate(self, y: Tensor, x: Tensor) -> Tensor:
+        if self.gate is None:
+            return y
+        gate: Tensor = self.gate(x).sigmoid()
+        return y * gate.unflatten(2, (self.heads, -1)).transpose(1, 2)
+
+    def new_state(self, batch: int, capacity: int) -> LayerState:
+        if self.window:
+            state = self.new_buffer(Ring, batch, min(capacity, self.window))
+        else:
+            state = super().new_state(batch, capacity)
+        if self.conv:
+            state.tail = self.zeros(batch, *self.conv.tail_shape)
+        return state
+
+    def cost(self) -> Cost:
+        parts, _, features = self.cache_shape()
+        borrowed = parts * len(self.groups) * features if self.borrows_kv else 0
+        tail = math.prod(self.conv.tail_shape) if self.conv else 0
+        return replace(super().cost(), window=self.window, borrowed=borrowed, fixed=tail)
+
+    @classmethod
+    def pattern(cls, options: Any) -> tuple[LayerSpec, ...]:
+        if not (isinstance(options, SoftmaxOptions) and options.full_every):
+            return super().pattern(options)
+        if not options.window:
+            raise ModelError(
+                "full_every needs a window for the other layers. Give one, or leave full_every out"
+            )
+        local = replace(options, full_every=None)
+        full = replace(local, window=None)
+        return (cls.spec(local),) * (options.full_every - 1) + (cls.spec(full),)
+
+    @classmethod
+    def scaled(
+        cls, options: dict[str, Any], heads: float, head_dim: float, window: float
+    ) -> dict[str, Any]:
+        if options.get("window"):
+            options["window"] = max(1, round(options["window"] * window))
+        return options
+
+
+def find_owner(config: ModelConfig, layer: int, share: int) -> int:
+    """The layer whose K and V this one reads: the first of its run of `share` like layers."""
+    if share == 1:
+        return layer
+    alike = [n for n in range(layer + 1) if config.spec(n) == config.spec(layer)]
+    owner = alike[(len(alike) - 1) // share * share]
+    if len(config.group_sizes(owner)) != len(config.group_sizes(layer)):
+        raise ModelError(
+            f"layers {owner} and {layer} share K and V, so they need the same number of KV heads"
+        )
+    return owner
