@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from headlab.data import Tokenizer
-from headlab.model import GroupedAttention, attention_class
+from headlab.model import GroupedAttention, ModelConfig, attention_class
 
 
 def model_config(old: dict[str, Any]) -> dict[str, Any]:
@@ -59,3 +59,20 @@ def flattened(conversation: Any, from_json: bool) -> Any:
         )
         turns.append({"role": turn["role"], "content": re.sub("\r\n?", "\n", text)})
     return Flat(turns, conversation.where)
+
+
+def run_results(
+    settings: dict[str, Any], summary: dict[str, Any], model: ModelConfig | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What `compare` needs of a run with no initial_loss. `model` is its checkpoint's, if any."""
+    vocab_size = {"gpt2": 50_257, "bytes": 257}.get(settings.get("tokenizer.kind", ""))
+    vocab_size = model.vocab_size if model else vocab_size or settings.get("tokenizer.vocab_size")
+    if model and settings.get("init"):  # a converted model was stored as its original's kind
+        settings = {k: v for k, v in settings.items() if not k.startswith(("attn.", "layout"))}
+        settings |= model.layout.settings
+    per_token = 2 * summary.get("kv_elements_per_token", 0)
+    cache = {
+        "kv_bytes_per_token": per_token,
+        "kv_cache_bytes": per_token * settings["model.context"],
+    }
+    return settings, cache | summary | {"initial_loss": vocab_size and math.log(vocab_size)}

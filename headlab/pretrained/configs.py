@@ -88,7 +88,10 @@ def positive(settings: Settings, key: str) -> float:
 def refuse_other_arithmetic(theirs: Settings) -> None:
     for key, (feature, values) in FIXED.items():
         # A key that is not the family's own is a leftover, which transformers ignores too.
-        if hasattr(CONFIG_MAPPING[theirs["model_type"]], key) and theirs[key] not in (None, *values):
+        if hasattr(CONFIG_MAPPING[theirs["model_type"]], key) and theirs[key] not in (
+            None,
+            *values,
+        ):
             raise unsupported(feature, key, theirs[key])
     for key, causal in (("is_causal", True), ("use_bidirectional_attention", False)):
         if theirs.get(key) not in (None, causal):

@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from headlab.tools.studies.comparison import compare
-from headlab.tools.studies.runs import Run, find_runs
+from headlab.tools.studies.runs import Run, find_runs, problem_of
 
 KV_HEADS = {"gqa": 2, "mqa": 1, "mla": None}
 
@@ -27,20 +27,23 @@ def fake_run(attn, seed, loss, *, settings=None, folder="run", **summary):
         "wandb.group": "the-study",
         "out": str(folder),
     } | config
+    per_token = 16 * (config["kv_heads"] or 2) * config["head_dim"]
     summary = {
         "status": "finished",
         "val_loss": loss,
         "val_bpb": loss and loss / math.log(2),
         "params": 1_000_000,
         "tokens": 51_200,
-        "kv_elements_per_token": 8 * (config["kv_heads"] or 2) * config["head_dim"],
+        "initial_loss": 10.0,
+        "kv_bytes_per_token": per_token,
+        "kv_cache_bytes": per_token * config["model.context"],
         "flops_per_token": 2_000_000,
         "tokens_per_second": 9000.0,
         "data_hash": "data",
         "val_hash": "text",
         "command": ["-m", "attn=mha,gqa", "seed=0,1,2"],
     } | summary
-    return Run(Path(folder), config, summary, None)
+    return Run(Path(folder), config, summary, problem_of(summary))
 
 
 def write_run(parent, attn, seed, loss, *, name=None, **changes):
@@ -68,3 +71,7 @@ def write_group(parent, attn, losses, **changes):
 
 def compared(*folders, baseline=None, margin=None):
     return compare(find_runs(folders), baseline, margin)
+
+
+def verdict(group):
+    return group.gap.verdict if group.gap else "baseline"

@@ -1,12 +1,20 @@
+import json
 import math
 import shlex
+import shutil
+from dataclasses import replace
 
 import pytest
 
+from headlab import checkpoint
+from headlab.data import Tokenizer
 from headlab.errors import UserError
+from headlab.model import GPT, LayerSpec, cache_bytes
 from headlab.tools.studies.comparison import compare
 from headlab.tools.studies.reruns import commands
-from tests.studies.folders import compared, fake_run, write_group, write_run
+from headlab.tools.studies.tables import as_json
+from tests.helpers import ROOT, random_model
+from tests.studies.folders import compared, fake_run, verdict, write_group, write_run
 
 BASE = [3.00, 3.10, 2.90]
 WORSE = [3.101, 3.199, 3.000]
@@ -33,13 +41,18 @@ def warned(result, words):
             [("gqa", {"model.layers": 4}), ("gqa", {"model.name": "small", "model.layers": 6})],
             ["model=small", "model=tiny"],
         ),
+        (
+            [("gqa", {"layout": name}) for name in ("3xdelta+mla", "mha", "3xdelta+mqa")],
+            ["mha", "3xdelta+mla", "3xdelta+mqa"],
+        ),
+        ([("mqa", {"attn.window": n}) for n in (8, None)], ["mqa", "mqa-window8"]),
         ([("gqa", {"init": f"/{n}/run"}) for n in "ab"], ["init=/a/run", "init=/b/run"]),
     ],
 )
 def test_names_show_what_differs_in_natural_order(given, names):
     result = compare([fake_run(kind, 0, 3.0, settings=own) for kind, own in given], None, 0.02)
-    assert [row.name for row in result.rows] == names
-    assert result.baseline is result.rows[0]
+    assert [group.name for group in result.groups] == names
+    assert result.baseline is result.groups[0]
 
 
 def test_output_logging_and_device_keys_do_not_split_a_group(tmp_path):
@@ -47,27 +60,30 @@ def test_output_logging_and_device_keys_do_not_split_a_group(tmp_path):
     other = {"trainer.devices": 2, "wandb.group": "x", "train.eval_every": 5, "compile": True}
     write_run(tmp_path, "mha", 1, 3.2, settings=other | {"data.path": "/moved/a.txt"})
     result = compared(tmp_path)
-    assert [(len(row.group.runs), row.loss.mean) for row in result.rows] == [(2, 3.1)]
+    assert [(len(group.runs), group.loss.mean) for group in result.groups] == [(2, 3.1)]
     assert warned(result, "training speeds do not compare")
 
 
 def test_an_edited_corpus_is_another_group(tmp_path):
     write_run(tmp_path, "mha", 0, 3.0)
     write_run(tmp_path, "mha", 1, 3.2, data_hash="edited")
-    assert [row.name for row in compared(tmp_path).rows] == ["data_hash=data", "data_hash=edited"]
+    assert [group.name for group in compared(tmp_path).groups] == [
+        "data_hash=data",
+        "data_hash=edited",
+    ]
 
 
 def test_pairing_finds_a_gap_that_the_seeds_spread_would_hide(tmp_path):
     write_group(tmp_path, "mha", BASE)
     write_group(tmp_path, "mqa", WORSE)
-    base, mqa = compared(tmp_path).rows
+    base, mqa = compared(tmp_path).groups
     assert mqa.loss.mean < base.loss.interval[1]
-    assert (base.verdict, mqa.verdict) == ("baseline", "worse")
-    assert [row.verdict for row in compared(tmp_path, baseline="MQA").rows] == [
+    assert (verdict(base), verdict(mqa)) == ("baseline", "worse")
+    assert [verdict(group) for group in compared(tmp_path, baseline="MQA").groups] == [
         "better",
         "baseline",
     ]
-    assert compared(tmp_path, margin=0.2).rows[1].verdict == "equivalent"
+    assert verdict(compared(tmp_path, margin=0.2).groups[1]) == "equivalent"
 
 
 def test_a_baseline_that_fits_no_group_or_several_is_refused(tmp_path):
@@ -85,15 +101,15 @@ def test_a_seed_counts_once(tmp_path):
         write_run(tmp_path / copy, "mqa", 0, 3.5)
     (tmp_path / "link").symlink_to(tmp_path)
     result = compared(tmp_path, tmp_path / "a", tmp_path / "link")
-    assert [(len(r.group.runs), r.verdict) for r in result.rows[1:]] == [(1, "inconclusive")]
-    assert ["same settings and seed" in run.problem for run in result.left_out] == [True] * 4
+    assert [(len(r.runs), verdict(r)) for r in result.groups[1:]] == [(1, "inconclusive")]
+    assert ["same settings and seed" in why for why in result.left_out.values()] == [True] * 4
 
 
 def test_partly_different_seeds_are_compared_on_those_they_share(tmp_path):
     write_group(tmp_path, "mha", BASE)
     write_group(tmp_path, "mqa", [*WORSE, 1.0])
     result = compared(tmp_path)
-    assert result.rows[1].gap.mean == pytest.approx(0.1)
+    assert result.groups[1].gap.mean == pytest.approx(0.1)
     assert warned(result, "only the seeds they share (0, 1, 2)")
 
 
@@ -109,7 +125,7 @@ def test_failed_unfinished_and_damaged_runs_are_listed_and_not_counted(tmp_path)
     assert [run.problem.split(" (")[0] for run in result.left_out] == [
         "failed: the loss is NaN at step 3",
         "paused",
-        "its val_loss is nan",
+        "failed: its val_loss is nan",
         "summary.json is damaged",
         "summary.json cannot be read",
     ]
@@ -130,7 +146,7 @@ def test_tokenizers_are_compared_in_bits_a_byte(tmp_path, settings):
         bits = 2 * loss / 3 / math.log(2)
         write_run(tmp_path, "mqa", seed, 2 * loss, val_bpb=bits, data_hash="b", settings=settings)
     result = compared(tmp_path)
-    assert (result.metric, result.rows[1].verdict) == ("val_bpb", "better")
+    assert (result.metric, verdict(result.groups[1])) == ("val_bpb", "better")
     assert result.margin == pytest.approx(0.02 / math.log(2))
 
 
@@ -155,8 +171,8 @@ def test_each_kind_is_compared_at_its_best_rate(tmp_path):
         for lr, cost in zip((0.01, 0.02, 0.04), costs, strict=True):
             write_group(tmp_path, kind, [loss + cost for loss in BASE], settings={"train.lr": lr})
     result = compared(tmp_path)
-    assert [row.name for row in result.rows] == ["mha lr=0.02", "mqa lr=0.04"]
-    assert result.rows[1].gap.mean == pytest.approx(0.1)
+    assert [group.name for group in result.groups] == ["mha lr=0.02", "mqa lr=0.04"]
+    assert result.groups[1].gap.mean == pytest.approx(0.1)
     (edge,) = warned(result, "edge")
     assert edge.startswith("mqa") and "higher" in edge
     write_run(tmp_path, "mqa", 0, None, status="failed", settings={"train.lr": 0.08})
@@ -167,13 +183,16 @@ def test_a_rate_that_ran_only_on_a_lucky_seed_is_not_the_best(tmp_path):
     write_group(tmp_path, "mha", BASE)
     write_run(tmp_path, "mha", 2, BASE[2] + 0.05, settings={"train.lr": 0.1})
     write_group(tmp_path, "mqa", WORSE)
-    assert compared(tmp_path).baseline.group.lr == 0.01
+    assert compared(tmp_path).baseline.lr == 0.01
 
 
 def test_the_frontier_leaves_out_what_is_beaten_on_both_counts(tmp_path):
     for kind, loss in {"mha": 3.05, "gqa": 3.1, "mla": 3.0, "mqa": 3.2}.items():
         write_run(tmp_path, kind, 0, loss)
-    assert [row.name for row in compared(tmp_path).frontier] == ["mqa", "mla"]
+    assert [group.name for group in compared(tmp_path).groups if group.on_frontier] == [
+        "mqa",
+        "mla",
+    ]
 
 
 def arguments(*folders):
@@ -189,7 +208,9 @@ def test_a_sweep_gets_its_own_command_with_more_seeds(tmp_path):
     assert (kept, out, again) == (["study=kv", "heads=8"], f"out={sweep}", [str(sweep)])
     listed = seeds.removeprefix("seed=")
     listed = range(int(listed[6:-1])) if "range" in listed else list(map(int, listed.split(",")))
-    assert {5, 6, 7} < set(listed) and len(set(listed)) == compared(sweep).rows[1].seeds_needed
+    assert {5, 6, 7} < set(listed) and len(set(listed)) == compared(sweep).groups[
+        1
+    ].gap.seeds_needed
 
 
 def test_the_commands_are_for_exactly_the_open_groups(tmp_path):
@@ -221,7 +242,7 @@ def test_speeds_are_not_taken_from_runs_that_competed(tmp_path):
     write_group(tmp_path, "mha", BASE, workers=2)
     write_group(tmp_path, "mqa", WORSE[:2], workers=2, tokens_per_second=1.0)
     write_run(tmp_path, "mqa", 2, WORSE[2], workers=1)
-    assert [row.train_speed for row in compared(tmp_path).rows] == [None, 9000.0]
+    assert [group.train_speed for group in compared(tmp_path).groups] == [None, 9000.0]
 
 
 def test_single_runs_get_a_sweep_of_only_the_missing_seeds(tmp_path):
@@ -233,3 +254,52 @@ def test_single_runs_get_a_sweep_of_only_the_missing_seeds(tmp_path):
         ["-m", "attn=mqa", "seed=0,2", f"out={b}-seeds"],
     ]
     assert again == [str(a), str(b), f"{a}-seeds", f"{b}-seeds"]
+
+
+def test_two_spellings_of_a_layout_are_one_group(tmp_path):
+    write_run(tmp_path, "gqa", 0, 3.0, settings={"kv_heads": 1}, head_config="gqa-h8-kv1")
+    write_run(tmp_path, "mqa", 1, 3.0, settings={"attn.window": None, "attn.gate": False})
+    write_run(tmp_path, "mqa", 2, 3.0, settings={"layout": "2xmqa"})
+    assert [(group.name, len(group.runs)) for group in compared(tmp_path).groups] == [("mqa", 3)]
+
+
+def test_a_plugin_that_is_not_loaded_still_compares(tmp_path):
+    write_group(tmp_path, "mha", BASE)
+    write_group(tmp_path, "unheard_of", WORSE, head_config="unheard_of-h8")
+    _, own = compared(tmp_path).groups
+    assert (own.name, verdict(own)) == ("unheard_of-h8", "worse")
+
+
+def test_cache_figures_mean_what_they_mean_in_the_summary(tmp_path):
+    sizes = {"kv_bytes_per_token": 256, "kv_cache_bytes": 256 * 8}
+    write_run(tmp_path, "mqa", 0, 3.0, settings={"attn.window": 8}, **sizes)
+    (group,) = as_json(compared(tmp_path))["groups"]
+    assert {key: group[key] for key in sizes} == sizes
+
+
+def test_a_run_of_the_first_release_gets_its_cache_and_is_held_to_guessing(tmp_path):
+    old = shutil.copytree(ROOT / "tests/fixtures/format1", tmp_path / "old")
+    summary = json.loads((old / "summary.json").read_text())
+    summary |= {"status": "finished", "val_loss": 2.0, "val_bpb": 3.0}
+    (old / "summary.json").write_text(json.dumps(summary))
+    config = checkpoint.read_config(old / "last.ckpt")
+    (group,) = as_json(compared(old))["groups"]
+    assert group["kv_cache_bytes"] == cache_bytes(config, config.context)
+    summary["val_loss"] = math.log(config.vocab_size) + 0.01  # worse than guessing
+    (old / "summary.json").write_text(json.dumps(summary))
+    with pytest.raises(UserError, match="diverged"):
+        compared(old)
+
+
+@pytest.mark.parametrize("old", [True, False])
+def test_a_converted_model_has_a_short_name_that_is_not_its_originals(tmp_path, old):
+    model = random_model("mha")
+    ranks = [LayerSpec("lowrank", {"rank": 9 + n}) for n in range(model.config.layers)]
+    config = replace(model.config, pattern=tuple(ranks))
+    shape = {"model.width": config.width, "heads": config.heads}
+    write_run(tmp_path, "mha", 0, 3.0, settings=shape | {"init": "/runs/whole"})
+    settings = shape | {"init": "/runs/small/last.ckpt"} | ({} if old else config.layout.settings)
+    folder = write_run(tmp_path, "mha", 0, 3.0, settings=settings, initial_loss=None if old else 9)
+    checkpoint.save(folder / "last.ckpt", GPT(config), Tokenizer.for_bytes())
+    names = [group.name for group in compared(tmp_path).groups]
+    assert names == ["mha init=whole", "lowrank init=small"]

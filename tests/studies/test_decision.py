@@ -3,12 +3,13 @@ import math
 import numpy as np
 import pytest
 
+from headlab.errors import UserError
 from headlab.tools.studies.comparison import compare
 from headlab.tools.studies.decision import decide, extra_training
 from headlab.tools.studies.measure import recall_against_loss
+from headlab.tools.studies.plan import StudyPlan
 from headlab.tools.studies.reruns import commands
 from headlab.tools.studies.tables import as_json, as_text
-from headlab.tools.study_plan import StudyPlan
 from tests.studies.folders import compared, fake_run, write_group
 
 LUCK = [0.0, 0.1, -0.1]
@@ -61,7 +62,8 @@ def test_candidates_get_seeds_until_they_are_told_apart():
     assert not result.open_pairs  # MHA fits, and has beaten both
     result = compare(every, None, None, StudyPlan(12, target=TARGET | {"cache_budget": "300MB"}))
     assert [(a.name, b.name) for a, b in result.open_pairs] == [("gqa-kv2", "mqa")]
-    assert "with gqa-kv4 (trained here as gqa-kv2) is still open" in decide(result).text
+    assert decide(result).text.startswith("No decision yet. Still open: gqa-kv2 against mqa.")
+    assert as_json(result)["recommendation"] is None
     assert "max_seeds=12" in commands(result, [], [])[0]
     assert "seed=range" in commands(result, [], ["--margin", "0.01"])[0]
 
@@ -74,7 +76,7 @@ def test_a_group_that_stopped_on_lucky_seeds_is_not_taken():
         for seed in range(seeds)
     ]
     result = compare(runs, None, None, StudyPlan(12))
-    assert decide(result).text.startswith("Take mha") and len(result.frontier) == 3
+    assert decide(result).text.startswith("Take mha") and all(g.on_frontier for g in result.groups)
     assert "the best smaller one, gqa-kv2" in decide(result).text
 
 
@@ -92,8 +94,8 @@ def test_the_extra_training_follows_the_curve(tmp_path):
 )
 def test_recall_that_disagrees_with_the_loss_is_warned_of(gap, far, warned):
     result = decided(None, mha=0, mqa=gap)
-    for row, score in zip(result.rows, (0.3, far), strict=True):
-        row.recall_by_distance = {
+    for group, score in zip(result.groups, (0.3, far), strict=True):
+        group.recall_by_distance = {
             8: {seed: 0.6 - score + seed / 100 for seed in range(3)},  # the mean hides it
             64: {seed: score * (1 + seed / 100) for seed in range(3)},
         }
@@ -130,24 +132,82 @@ def ladder(gap_at, seeds=5, seed=0):
 )
 def test_a_ladder_compares_within_sizes_and_finds_the_trend(first, step, expected):
     result = compare(ladder(lambda n: first + step * n), None, None)
-    assert [row.against and row.against.name for row in result.rows[:4]] == [
-        *(None, "mha width=32"),
-        *(None, "mha width=64"),
+    assert [g.baseline.name for g in result.groups[:4]] == 2 * ["mha width=32"] + 2 * [
+        "mha width=64"
     ]
     assert not result.warnings and result.baseline.name == "mha width=256"
     (trend,) = as_json(result)["trends"]
     assert (trend["name"], trend["trend"]) == ("mqa", expected)
     assert trend["slope"] == pytest.approx(step / 2, abs=0.002)
-    assert trend["larger_interval"][0] < first + 3.5 * step < trend["larger_interval"][1]
+    gaps = [gap["difference"] for gap in trend["gaps"]]
+    assert gaps == pytest.approx([first + step * n for n in range(4)], abs=0.005)
 
 
-def test_the_held_out_size_shows_a_bend():
-    straight, bent = ladder(lambda n: 0.01 * n), ladder(lambda n: 0.1 * (n == 3))
-    assert "that held" in as_text(compare(straight, None, None), [])
-    assert "did not hold" in as_text(compare(bent, "mqa width=32", None), [])
+def test_a_ladders_baseline_can_be_named_at_one_size():
+    result = compare(ladder(lambda n: 0.01 * n), "mqa width=32")
+    assert result.baseline.name == "mqa width=256" and result.trends[0].name == "mha"
 
 
-def test_a_flat_gap_seldom_shows_a_trend_and_its_interval_covers():
-    trends = [compare(ladder(lambda n: 0.03, 3, s), None, None).trends[0] for s in range(100)]
+def test_a_flat_gap_seldom_shows_a_trend():
+    trends = [compare(ladder(lambda n: 0.03, 3, s)).trends[0] for s in range(100)]
     assert sum(trend.direction != "no trend" for trend in trends) <= 10
-    assert sum(low < 0.03 < high for low, high in (t.predicted for t in trends)) >= 90
+
+
+def runs_of(kind, losses, lr=0.01):
+    """A loss of None is a run that failed, and one above 10 has diverged."""
+    return [
+        fake_run(
+            kind, seed, loss, settings={"train.lr": lr}, status="finished" if loss else "failed"
+        )
+        for seed, loss in enumerate(losses)
+    ]
+
+
+def budgeted(runs):
+    result = compare(runs, plan=StudyPlan(target=TARGET | {"cache_budget": "1GB"}))
+    return result, as_json(result)
+
+
+@pytest.mark.parametrize("seeds", [1, 3])
+def test_nothing_is_recommended_while_a_verdict_is_open(seeds):
+    runs = runs_of("mha", [3, 3.1, 2.9][:seeds]) + runs_of("mqa", [2.9, 3.2, 2.85][:seeds])
+    result, found = budgeted(runs)
+    assert found["decision"].startswith("No decision yet") and found["recommendation"] is None
+    assert "seed=" in commands(result, [], [])[0]
+    assert decide(compare(runs)).choice is None
+
+
+def test_runs_that_all_diverged_decide_nothing():
+    with pytest.raises(UserError, match=r"(?s)no decision.*diverged: its loss rose from 10 to 400"):
+        compare(runs_of("mha", [400, 401, 402]) + runs_of("mqa", [900, 901, 902]))
+
+
+@pytest.mark.parametrize("bad", [None, 11.0])
+@pytest.mark.parametrize(
+    ("mha", "mqa", "opening"),
+    [
+        ([3, 3.1, 3], [2, 2.101, "bad"], "mqa failed with seed 2"),
+        ([3, 3.1, 3], [3, 3.1001, "bad"], "mqa failed with seed 2"),
+        ([2, 2.101, "bad"], [3, 3.1, 3], "mha failed with seed 2"),
+        (["bad"] * 3, [2, 2.1, "bad"], "no run of mha has a result"),
+        (["bad"] * 3, [2, 2.1, 2], "no run of mha has a result"),
+    ],
+)
+def test_a_layout_does_not_win_by_losing_its_bad_runs(mha, mqa, opening, bad):
+    mha, mqa = ([bad if loss == "bad" else loss for loss in losses] for losses in (mha, mqa))
+    result, found = budgeted(runs_of("mha", mha) + runs_of("mqa", mqa))
+    assert found["decision"].startswith(f"No decision yet: {opening}")
+    assert found["recommendation"] is None and not commands(result, [], [])
+
+
+def test_a_layout_that_loses_even_without_its_bad_runs_holds_nothing_up():
+    _, found = budgeted(runs_of("mha", [3, 3.1, 3]) + runs_of("mqa", [4, 4.101, None]))
+    assert found["decision"].startswith("mqa failed with seed 2")
+    assert found["recommendation"]["name"] == "mha"
+
+
+def test_a_rate_is_not_the_best_by_losing_its_bad_runs():
+    runs = runs_of("mha", [3, 3.1, 3]) + runs_of("mqa", [3.5, 3.601, 3.5])
+    result, found = budgeted(runs + runs_of("mqa", [2, 2.1, 99], lr=0.5))
+    assert found["recommendation"]["name"] == "mha" and result.groups[1].lr == 0.01
+    assert "mqa failed at train.lr=0.5, so that rate is dropped." in result.warnings

@@ -1,21 +1,20 @@
 import math
 from itertools import count
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from headlab.model import GPT
+from headlab.model import GPT, attention_class
 from headlab.model.generate import GRAPH_TOKENS
-from headlab.model.gpt import ATTENTION
 from headlab.tools import speed
 from headlab.tools.studies import throughput
-from headlab.tools.studies.comparison import Row
-from headlab.tools.studies.measure import measure_decoding
+from headlab.tools.studies.comparison import compare
+from headlab.tools.studies.measure import measure_speeds
 from headlab.tools.studies.recall import distances, recall
 from tests.helpers import KINDS, fake_cards, needs_gcc, random_ids, random_model
+from tests.studies.folders import fake_run
 
 VOCABULARY = 100_000
 CPU = torch.device("cpu")
@@ -99,7 +98,7 @@ def test_all_models_are_timed_on_one_decoder(monkeypatch):
     ran, forward = set(), GPT.forward
 
     def noting(model, ids, *arguments, **options):
-        ran.update([model.config.kind] if len(ids) == throughput.BATCH else [])
+        ran.update([model.config.layout.kind] if len(ids) == throughput.BATCH else [])
         return forward(model, ids, *arguments, **options)
 
     monkeypatch.setattr(GPT, "forward", noting)
@@ -113,7 +112,7 @@ def test_models_take_turns_and_one_slow_round_is_ignored(monkeypatch):
     order = []
 
     def timed(model, context, batch, eager):
-        order.append(model.config.kind)
+        order.append(model.config.layout.kind)
         return speed.Timing(0, 1.0 if len(order) == 3 else 1e6 / context, 0, "PyTorch")
 
     monkeypatch.setattr(throughput, "time_steps", timed)
@@ -126,21 +125,21 @@ def test_models_take_turns_and_one_slow_round_is_ignored(monkeypatch):
 def test_a_kind_of_the_users_that_fails_is_a_warning(monkeypatch, reach):
     monkeypatch.setattr(throughput, "CONTEXTS", (16, 64))
     monkeypatch.setattr(throughput, "ROUNDS", 1)
-    mix = ATTENTION["recurrent"].mix
+    mix = attention_class("recurrent").mix
 
     def limited(self, x, span, state):
         if span.visible > reach:
             raise IndexError("past my table")
         return mix(self, x, span, state)
 
-    monkeypatch.setattr(ATTENTION["recurrent"], "mix", limited)
-    rows = {Row(SimpleNamespace(name=k), None): random_model(k) for k in ("recurrent", "mqa")}
-    result = SimpleNamespace(warnings=[], notes=[], decode_context=64)
-    measure_decoding(result, rows, CPU)
-    assert [list(row.decode_speed) for row in rows] == [[], [16, 64]]
+    monkeypatch.setattr(attention_class("recurrent"), "mix", limited)
+    result = compare([fake_run("mha", 0, 3.0), fake_run("mqa", 0, 3.0)])
+    models = dict(zip(result.groups, map(random_model, ("recurrent", "mqa")), strict=True))
+    measure_speeds(result, models, CPU)
+    assert [list(group.decode_by_context) for group in models] == [[], [16, 64]]
     (warning,), (note,) = result.warnings, result.notes
-    assert "recurrent" in warning and "IndexError: past my table" in warning
-    assert "8 rows at a context of 64, in fp32 on the CPU" in note
+    assert "mha" in warning and "IndexError('past my table')" in warning
+    assert "8 rows at a context of 64, timed now on cpu" in note
 
 
 @pytest.mark.parametrize(

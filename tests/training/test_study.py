@@ -12,7 +12,7 @@ from headlab.commands import compare
 from headlab.launch import workers
 from headlab.tools.studies.decision import decide
 from tests.helpers import ROOT, python
-from tests.studies.folders import compared
+from tests.studies.folders import compared, verdict
 from tests.training.support import (
     background,
     planned,
@@ -36,7 +36,7 @@ def unmeasured(monkeypatch):
 
 
 def outcome(folder):
-    return [(r.name, r.verdict, r.group.values("val_loss")) for r in compared(folder).rows]
+    return [(r.name, verdict(r), r.values("val_loss")) for r in compared(folder).groups]
 
 
 def test_a_study_adds_seeds_for_the_open_groups_alone(small, tmp_path, capsys, unmeasured):
@@ -59,7 +59,7 @@ def test_a_study_adds_seeds_for_the_open_groups_alone(small, tmp_path, capsys, u
 def test_a_list_of_seeds_is_one_look(small, tmp_path, unmeasured):
     train("study=kv", *small, "layout=mha,mqa", "seed=5,7", "train.steps=1", "out=s")
     result = compared(tmp_path / "s")
-    assert list(result.rows[1].gap.pairs) == [5, 7] and result.rows[1].gap.alpha == 0.05
+    assert list(result.groups[1].gap.pairs) == [5, 7] and result.groups[1].gap.alpha == 0.05
 
 
 def test_a_study_resumes_on_the_model_that_it_began_with(small, unmeasured):
@@ -123,7 +123,7 @@ def test_overfitting_and_a_lengthened_run_are_flagged(small, tmp_path):
     train("-m", *words, "model.width=16,64", "out=over")
     result = compared(tmp_path / "over")
     assert "overfits" in result.warnings[0] and "overfit" in decide(result).text
-    assert decide(result).row is None
+    assert decide(result).choice is None
 
     train(*small, "attn=mha", "train.steps=12", "out=mixed/a")
     train("resume=mixed/a", "train.steps=15")

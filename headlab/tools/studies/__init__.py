@@ -1,7 +1,6 @@
-"""What `compare` is made of. Its interface is the command line and its JSON.
+"""Studies and `compare`. Their interface is the command line and its JSON.
 
-runs.py → groups.py → comparison.py, which fills rows.py through statistics.py, trends.py and
-fairness.py → measure.py → decision.py → tables.py, report.py.
+study.py trains a study as plan.py says. Comparing goes runs.py → groups.py → comparison.py, which
+fills results.py through statistics.py, trends.py and fairness.py → measure.py → decision.py →
+tables.py, charts.py and report.py.
 """
-
-__all__: list[str] = []

@@ -1,31 +1,44 @@
-"""The report's pictures. A group has one colour in all of them."""
+"""The report's pictures. A group has one colour in all of them.
 
-import math
+Each function in CHARTS draws on the axes that it is given and returns the caption, or None if
+there is nothing to draw.
+"""
+
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from io import BytesIO
 from statistics import fmean
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, NullLocator
 
 from headlab.tools.tables import count
 from headlab.wording import printable, size
 
 from .decision import decide
-from .rows import Comparison, Row
-from .tables import LEVEL
+from .groups import Group
+from .results import Comparison
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Markers go on from there.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#8C564B")
-MARKERS = "osD^vP"
+MARKERS = "sD^vP"
 INK = "#333333"
+STYLE = {
+    "text.parse_math": False,  # a name may hold a $
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#ececec",
+    "lines.markersize": 5,
+}
 Series = Mapping[int, Mapping[int, float]]  # by position on the x axis, then by seed
 
 
-@dataclass(frozen=True)
+@dataclass
 class Chart:
     name: str
     title: str
@@ -34,210 +47,158 @@ class Chart:
 
 
 def draw_charts(result: Comparison) -> list[Chart]:
-    """Those that there are figures for."""
-    charts, peers = [], replace(result, rows=result.peers)  # of a ladder, the largest size
-    with matplotlib.rc_context(
-        {
-            "text.parse_math": False,  # a name may hold a $
-            "axes.spines.top": False,
-            "axes.spines.right": False,
-            "axes.grid": True,
-            "axes.axisbelow": True,
-            "axes.formatter.useoffset": False,
-            "grid.color": "#ececec",
-            "legend.frameon": False,
-            "lines.markersize": 5,
-        }
-    ):
+    charts = []
+    with matplotlib.rc_context(STYLE):
         for name, (title, draw) in CHARTS.items():
             figure = Figure(figsize=(8, 4), layout="constrained")
-            if caption := draw(peers, figure):
+            axes = figure.add_subplot()
+            if caption := draw(result, axes):
                 figure.suptitle(title, x=0.01, ha="left", fontweight="bold")
+                if (entries := axes.get_legend_handles_labels())[0]:
+                    figure.legend(*entries, loc="outside right center", frameon=False)
                 png = BytesIO()
-                figure.savefig(png, format="png", dpi=150, bbox_inches="tight", pad_inches=0.15)
+                figure.savefig(png, dpi=150, bbox_inches="tight")
                 charts.append(Chart(name, title, caption, png.getvalue()))
     return charts
 
 
-def look(result: Comparison, row: Row) -> tuple[str, str]:
-    """Its colour and marker."""
-    if row is result.baseline:
-        return INK, MARKERS[0]
-    index = [other for other in result.rows if other is not result.baseline].index(row)
-    return COLOURS[index % len(COLOURS)], MARKERS[(index + 1) % len(MARKERS)]
+def style(result: Comparison, group: Group) -> dict[str, Any]:
+    if group is result.baseline:
+        return {"color": INK, "marker": "o"}
+    index = [other for other in result.peers if other.gap].index(group)
+    return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
 
 
-def band(axes: Axes, result: Comparison, row: Row, series: Series) -> None:
-    """The mean over seeds, shaded from the lowest seed to the highest."""
-    if not series:
-        return
-    colour, marker = look(result, row)
-    x = sorted(series)
-    low, mean, high = ([of(series[at].values()) for at in x] for of in (min, fmean, max))
-    axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
-    marker = marker if len(x) <= 12 else ""
-    axes.plot(x, mean, color=colour, marker=marker, label=printable(row.name))
+def bands(result: Comparison, axes: Axes, series_of: Callable[[Group], Series]) -> set[int]:
+    """Each group's mean over seeds, shaded from its lowest seed to its highest. Returns the x's."""
+    drawn: set[int] = set()
+    for group in result.peers:
+        if series := series_of(group):
+            x, look = sorted(series), style(result, group)
+            low, mean, high = ([of(series[at].values()) for at in x] for of in (min, fmean, max))
+            axes.fill_between(x, low, high, color=look["color"], alpha=0.15, linewidth=0)
+            axes.plot(x, mean, **look, markevery=1 + len(x) // 12, label=printable(group.name))
+            drawn.update(x)
+    return drawn
 
 
-def add_legend(figure: Figure, axes: Axes) -> None:
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
-
-
-def doubling_axis(
-    axes: Axes, ticks: Collection[float], label: Callable[[float], str] = "{:,}".format
-) -> None:
+def doubling_axis(axes: Axes, ticks: Collection[int], label: Callable[[int], str] = str) -> None:
     axes.set_xscale("log", base=2)
-    kept: list[float] = []
+    kept: list[int] = []
     for tick in sorted(ticks):  # labels that would collide are dropped
         if not kept or tick / kept[-1] > (max(ticks) / min(ticks)) ** 0.1:
             kept.append(tick)
-    axes.set_xticks(kept, [label(tick) for tick in kept])
-    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_xticks(kept, map(label, kept))
+    axes.minorticks_off()
 
 
-def differences(result: Comparison, figure: Figure) -> str | None:
-    gaps = {row: row.gap for row in result.rows if row.gap}
+def differences(result: Comparison, axes: Axes) -> str | None:
+    gaps = {group: group.gap for group in result.peers if group.gap}
     if not gaps:
         return None
-    figure.set_figheight(1.5 + 0.45 * len(gaps))
-    axes = figure.subplots()
-    axes.axvspan(-result.margin, result.margin, color="#009E73", alpha=0.1, linewidth=0)
+    axes.figure.set(figheight=1.5 + 0.45 * len(gaps))
+    axes.axvspan(-result.margin, result.margin, color="#e3f3ec", zorder=0)
     axes.axvline(0, color=INK, linewidth=1)
-    for y, (row, gap) in enumerate(gaps.items()):
-        colour, marker = look(result, row)
-        axes.errorbar(gap.mean, y, xerr=gap.half_width, color=colour, marker=marker, capsize=4)
-        seeds = list(gap.pairs.values())
-        axes.plot(seeds, [y + 0.22] * len(seeds), ".", color=colour, alpha=0.5)
-        axes.text(1.02, y, row.verdict, transform=axes.get_yaxis_transform(), va="center")
-    axes.set_yticks(range(len(gaps)), [printable(row.name) for row in gaps])
-    axes.set_ylim(len(gaps) - 0.4, -0.6)
-    axes.grid(False, axis="y")
+    for y, (group, gap) in enumerate(gaps.items()):
+        look, seeds = style(result, group), list(gap.pairs.values())
+        axes.errorbar(gap.mean, y, xerr=gap.half_width, capsize=4, **look)
+        axes.plot(seeds, [y + 0.22] * len(seeds), ".", color=look["color"], alpha=0.5)
+    axes.set_yticks(range(len(gaps)), [f"{printable(g.name)}: {gaps[g].verdict}" for g in gaps])
     base = printable(result.baseline.name)
-    axes.set_xlabel(f"← better      loss minus that of {base}, {result.unit}      worse →")
+    axes.set(
+        ylim=(len(gaps) - 0.4, -0.6),
+        xlabel=f"← better      loss minus that of {base}, {result.unit}      worse →",
+    )
     return (
-        f"Bars are intervals that hold all together at {LEVEL}, and dots are single seeds. "
+        "Bars are intervals that hold all together at 95%, and dots are single seeds. "
         f"A bar wholly inside the shaded margin of ±{result.margin:.3g} is equivalent."
     )
 
 
-def loss_against_cache(result: Comparison, figure: Figure) -> str | None:
-    axes = figure.subplots()
-    target, chosen = result.plan.read_target(), decide(result).row
-    sizes: set[float] = {row.cache for row in result.rows}
-    sizes |= {target.cache_budget} if target else set()
-    octaves = max(1, math.log2(max(sizes) / min(sizes)))
-    places = {}
-    for row in result.rows:
-        tied = [other for other in result.rows if other.cache == row.cache]
-        shift = 0.04 * octaves * (tied.index(row) - (len(tied) - 1) / 2)
-        places[row] = place = row.cache * 2**shift
-        colour, marker = look(result, row)
-        seeds = list(row.group.values(result.metric).values())
-        axes.plot([place] * len(seeds), seeds, ".", color=colour, alpha=0.45)
-        name = printable(row.at_target.layout if row.at_target else row.name)
-        name += " (take this)" * (row is chosen)
-        axes.plot(place, row.paired_loss, marker, color=colour, ms=8, label=name)
-    x, y = zip(*((places[row], row.paired_loss) for row in result.frontier), strict=True)
-    axes.plot(x, y, "--o", color="#888888", lw=1, ms=16, mfc="none", zorder=1, label="frontier")
-    doubling_axis(axes, sizes, size)
-    axes.margins(0.1)
-    axes.set(xlabel="KV cache per token, at 16 bits unless quantised")
-    axes.set(ylabel=f"validation loss, {result.unit}")
+def loss_against_cache(result: Comparison, axes: Axes) -> str:
+    target, choice = result.plan.read_target(), decide(result).choice
+    for group in result.peers:
+        look, seeds = style(result, group), list(group.values(result.metric).values())
+        axes.plot([group.cache] * len(seeds), seeds, ".", color=look["color"], alpha=0.45)
+        name = printable(group.label) + (" (take this)" if group is choice else "")
+        axes.plot(group.cache, group.paired_loss, **look, ms=8, lw=0, label=name)
+    frontier = sorted((g.cache, g.paired_loss) for g in result.peers if g.on_frontier)
+    axes.plot(*zip(*frontier, strict=True), "--o", c="gray", ms=16, mfc="none", label="frontier")
+    sizes, where = {group.cache for group in result.peers}, "at the training context"
     if target:
-        axes.axvline(target.cache_budget, color="#B00020", lw=1.2, label="budget")
-        limits = axes.get_xlim()
-        axes.axvspan(target.cache_budget, limits[1], color="#B00020", alpha=0.05, linewidth=0)
-        axes.set(xlim=limits, xlabel=f"KV cache of {target.size}")
-    add_legend(figure, axes)
+        axes.axvline(target.cache_budget, color="#B00020", label="budget")
+        sizes, where = sizes | {target.cache_budget}, f"of {target.size}"
+    doubling_axis(axes, sizes - {0}, size)
+    axes.margins(0.1)
+    axes.set(xlabel=f"KV cache {where}", ylabel=f"validation loss, {result.unit}")
     return (
-        "Lower left is better. Dots are single seeds, and equal caches stand side by side. The "
-        "frontier goes by mean loss alone: the verdicts say which of these gaps are real."
+        "Lower left is better, and dots are single seeds. The frontier goes by mean loss alone: "
+        "the verdicts say which of these gaps are real."
     )
 
 
-def gap_against_size(result: Comparison, figure: Figure) -> str | None:
-    if not (trends := result.trends):
+def gap_against_size(result: Comparison, axes: Axes) -> str | None:
+    if not result.trends:
         return None
-    axes = figure.subplots()
     axes.axhline(0, color=INK, linewidth=1)
-    for index, trend in enumerate(trends):
-        colour, marker = COLOURS[index % len(COLOURS)], MARKERS[(index + 1) % len(MARKERS)]
-        shift = 2 ** (0.06 * (index - (len(trends) - 1) / 2))  # side by side
-        means, halves = zip(
-            *((g.mean, g.half_width or 0) for g in trend.gaps.values()), strict=True
-        )
-        x, name = [params * shift for params in trend.gaps], printable(trend.name)
-        axes.errorbar(x, means, halves, color=colour, marker=marker, capsize=3, label=name)
-        if trend.predicted:
-            axes.vlines(trend.larger * shift, *trend.predicted, color=colour, lw=7, alpha=0.3)
-    doubling_axis(axes, {n for trend in trends for n in (*trend.gaps, trend.larger)}, count)
-    axes.set(xlabel="parameters", ylabel=f"loss minus that of {printable(trends[0].baseline)}")
-    add_legend(figure, axes)
-    return (
-        f"Bars are {LEVEL} intervals over seeds. The pale ones are for a size that was not trained,"
-        " and hold only if the gap keeps to a line. The other charts show the largest size."
-    )
+    for trend in result.trends:
+        x, gaps = list(trend.gaps), trend.gaps.values()
+        means, halves = [gap.mean for gap in gaps], [gap.half_width or 0 for gap in gaps]
+        look = style(result, trend.largest)
+        axes.errorbar(x, means, halves, capsize=3, label=printable(trend.name), **look)
+    doubling_axis(axes, x, count)
+    base = printable(result.baseline.layout_name)
+    axes.set(xlabel="parameters", ylabel=f"loss minus that of {base}")
+    return "Bars are 95% intervals over seeds. The other charts show the largest size."
 
 
-def loss_curves(result: Comparison, figure: Figure) -> str | None:
-    column = result.metric.replace("_", "/")
-    curves: dict[Row, dict[int, dict[int, float]]] = {row: {} for row in result.rows}
-    for row, series in curves.items():
-        by_seed = {seed: c for seed, run in row.group.runs.items() if (c := run.curve(column))}
-        for tokens in set.intersection(*map(set, by_seed.values())) if by_seed else ():
-            if tokens:  # the untrained loss would flatten the rest
-                series[tokens] = {seed: curve[tokens] for seed, curve in by_seed.items()}
-    if not any(curves.values()):
+def loss_curves(result: Comparison, axes: Axes) -> str | None:
+    def losses(group: Group) -> Series:
+        column = result.metric.replace("_", "/")
+        curves = {seed: run.curve(column) for seed, run in group.runs.items()}
+        shared = set.intersection(*map(set, curves.values())) - {0}  # 0 would flatten the rest
+        return {x: {seed: curve[x] for seed, curve in curves.items()} for x in shared}
+
+    def gaps(group: Group) -> Series:
+        own, seeds = losses(group), group.runs.keys() & result.baseline.runs.keys()
+        return {x: {s: own[x][s] - base[x][s] for s in seeds} for x in own if x in base and seeds}
+
+    if not (base := losses(result.baseline)):
         return None
-    left, right = figure.subplots(1, 2, sharex=True)
-    base = curves[result.baseline]
-    for row, series in curves.items():
-        band(left, result, row, series)
-        gaps = {
-            x: {seed: loss - base[x][seed] for seed, loss in losses.items() if seed in base[x]}
-            for x, losses in series.items()
-            if losses.keys() & base.get(x, {})
-        }
-        band(right, result, row, gaps)
-    left.set(xlabel="tokens trained on", ylabel=f"validation loss, {result.unit}")
+    halves = axes.figure.add_gridspec(1, 2)
+    axes.set_subplotspec(halves[0])
+    right = axes.figure.add_subplot(halves[1], sharex=axes)
+    bands(result, axes, losses)
+    bands(result, right, gaps)
+    axes.set(xlabel="tokens trained on", ylabel=f"validation loss, {result.unit}")
     right.set(xlabel="tokens trained on", ylabel="minus the baseline's, seed by seed")
-    left.xaxis.set_major_formatter(EngFormatter(sep=""))
-    add_legend(figure, left)
+    axes.xaxis.set_major_formatter(lambda tokens, _: count(tokens))
     return (
         "Lines are means, and bands run from the lowest seed to the highest. Points before the "
         "last read at most train.eval_tokens of the validation text."
     )
 
 
-def recall_by_distance(result: Comparison, figure: Figure) -> str | None:
-    distances = {distance for row in result.rows for distance in row.recall_by_distance}
-    if not distances:
+def recall_by_distance(result: Comparison, axes: Axes) -> str | None:
+    if not (distances := bands(result, axes, lambda group: group.recall_by_distance)):
         return None
-    axes = figure.subplots()
-    axes.axhline(0, color="#999999", linewidth=1)
-    for row in result.rows:
-        band(axes, result, row, row.recall_by_distance)
+    axes.axhline(0, color="gray", linewidth=1)
     doubling_axis(axes, distances)
     axes.set(xlabel="tokens between a span and its copy", ylabel="nats saved per token")
-    add_legend(figure, axes)
     return "Higher is better, and 0 is no copying. Bands run from the lowest seed to the highest."
 
 
-def decode_speed(result: Comparison, figure: Figure) -> str | None:
-    contexts = {context for row in result.rows for context in row.decode_speed}
+def decode_speed(result: Comparison, axes: Axes) -> str | None:
+    contexts = bands(result, axes, lambda g: {x: {0: y} for x, y in g.decode_by_context.items()})
     if not contexts:
         return None
-    axes = figure.subplots()
-    for row in result.rows:
-        band(axes, result, row, {x: {0: speed} for x, speed in row.decode_speed.items()})
     doubling_axis(axes, contexts)
     axes.set(xlabel="tokens in the cache, for each row", ylabel="tokens per second, all rows")
     axes.set_ylim(bottom=0)
-    add_legend(figure, axes)
     return "Each step reads the whole cache, so a smaller one counts for more as the context grows."
 
 
-CHARTS: dict[str, tuple[str, Callable[[Comparison, Figure], str | None]]] = {
+CHARTS = {
     "gap_vs_size": ("Does the gap change with size?", gap_against_size),
     "differences": ("Is the gap real?", differences),
     "loss_vs_cache": ("Loss against cache size", loss_against_cache),

@@ -2,144 +2,145 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import combinations
 from statistics import median
-from typing import TYPE_CHECKING
+from typing import Any
 
-from headlab.errors import UserError, is_user_error
-from headlab.tools.study_plan import StudyPlan, read_plan
+from headlab.errors import UserError
+from headlab.model import Layout
+from headlab.tools.target import Size, Target
 
 from . import fairness
-from .groups import Group, choose_baseline, differing, group_runs, name_and_sort, split_by_lr
-from .rows import AtTarget, Comparison, Row
+from .groups import AtTarget, Group, differing, group_runs, is_ladder
+from .names import find_group, name_and_sort
+from .plan import StudyPlan, read_plans
+from .results import Comparison, Pair
 from .runs import Run
-from .statistics import difference, estimate, seeds_needed, verdict
+from .statistics import ALPHA, difference, estimate
 from .trends import find_trends
 
-if TYPE_CHECKING:  # it loads torch
-    from headlab.tools.target import Target
+SIZE_KEYS = ("model.layers", "model.width", "heads", "head_dim", "model.context")
 
 
 def compare(
-    runs: Sequence[Run], baseline: str | None, margin: float | None, plan: StudyPlan | None = None
+    runs: Sequence[Run],
+    baseline: str | None = None,
+    margin: float | None = None,
+    plan: StudyPlan | None = None,
 ) -> Comparison:
     """`margin` is in nats per token. It and `plan` default to those of the runs' study."""
-    finished = [run for run in runs if not run.problem]
-    if not finished:
-        listed = "".join(f"\n  {run}: {run.problem}" for run in runs)
-        raise UserError(f"no run has finished, so there is nothing to compare:{listed}")
-    require_one_validation_text(finished)
-    plan = plan or plan_of(finished)
+    require_comparable(runs)
+    plan = plan or read_plans({run.folder.parent for run in runs})
     margin = plan.margin if margin is None else margin
-    swept, left_out = group_runs(runs)
-    groups = name_and_sort(split_by_lr(swept[0]) if len(swept) == 1 else swept)
-    bases = baselines(groups, baseline)
+    every = group_runs(runs)
+    left_out = {run: run.problem for run in runs if run.problem}
+    for group in every:
+        left_out |= group.left_out
+    edges = every
+    if len(every) == 1:  # with nothing else to compare, the learning rates are the groups
+        (only,) = every
+        every = [Group(only.settings, [r for r in only.tried if r.lr == lr]) for lr in only.by_lr]
+        only.name = "This sweep"
+    name_and_sort(every)
+    groups = [group for group in every if group.runs]
+    set_baselines(groups, baseline)
+    base = groups[-1].baseline
 
     metric = "val_loss"
     if tokenizers_differ(groups):
-        metric = "val_bpb"
-        margin *= bits_a_byte_per_nat(bases[groups[-1]].first)
-    rows = {group: Row(group, estimate(group.values(metric).values())) for group in groups}
-    result = Comparison([*rows.values()], rows[bases[groups[-1]]], metric, margin, left_out, plan)
+        metric, margin = "val_bpb", margin * bits_per_nat(base)
     target = plan.read_target()
-    for group, row in rows.items():
-        row.against = None if bases[group] is group else rows[bases[group]]
-        row.train_speed = speed_alone(group)
-        row.at_target = at_target(group, target) if target else None
+    for group in groups:
+        group.loss = estimate(group.values(metric).values())
+        group.train_speed = speed_alone(group)
+        group.at_target = target and at_target(group.first.config, target)
+    without_result = [group for group in every if not group.runs]
+    result = Comparison(groups, without_result, base, metric, margin, plan, left_out)
     judge(result)
+    lowest = math.inf
+    for group in sorted(result.peers, key=lambda group: (group.cache, group.paired_loss)):
+        group.on_frontier = group.paired_loss < lowest
+        lowest = min(lowest, group.paired_loss)
     result.trends = find_trends(result)
-    result.warnings += fairness.warnings(result, swept)
+    result.warnings = [*fairness.warnings(result), *fairness.learning_rates(edges)]
     return result
 
 
 def judge(result: Comparison) -> None:
-    """Each row against its baseline. Under a budget, those that fit against each other too."""
-    pairs = [(row, row.against) for row in result.rows if row.against]
-    if result.plan.target:
-        pairs += combinations([row for row in result.candidates if row.against], 2)
-    for row, other in pairs:
-        own, theirs = row.group.values(result.metric), other.group.values(result.metric)
-        # Any pair of learning rates might have been picked as best, so each pair counts.
-        comparisons = len(pairs) * len(row.group.by_lr) * len(other.group.by_lr)
-        share = result.plan.share(min(len(own), len(theirs)))
-        result.gaps[row, other] = gap = difference(own, theirs, comparisons / share)
-        if other is row.against:
-            row.gap, row.verdict = gap, verdict(gap, result.margin)
-            if row.verdict == "inconclusive":
-                row.seeds_needed = seeds_needed(gap, result.margin)
+    """Each group against its baseline, and the candidates against each other where it matters."""
+
+    def add(pair: Pair, comparisons: int) -> None:
+        group, other = pair
+        own, theirs = group.values(result.metric), other.values(result.metric)
+        # Bonferroni's shares. Any pair of learning rates might have been picked as the best.
+        comparisons *= len(group.by_lr) * len(other.by_lr)
+        alpha = ALPHA * result.plan.share(min(len(own), len(theirs))) / comparisons
+        result.gaps[pair] = gap = difference(own, theirs, alpha, result.margin)
+        # The seeds that failed might have been a group's worst, so without them it can only lose.
+        if (group.lost_runs and gap.verdict != "worse") or (
+            other.lost_runs and gap.verdict != "better"
+        ):
+            gap.verdict, gap.seeds_needed = "inconclusive", None
+
+    pairs = [(group, group.baseline) for group in result.groups if group.baseline is not group]
+    rivals = list(combinations([g for g in result.candidates if g is not result.baseline], 2))
+    both = len(pairs) + len(rivals)
+    for pair in pairs:
+        add(pair, both if result.plan.target else len(pairs))
+        pair[0].gap = result.gaps[pair]
+    for pair in rivals:  # without a budget, the baseline is the one to match until it is beaten
+        if result.plan.target or any(g.gap and g.gap.verdict == "better" for g in pair):
+            add(pair, both)
 
 
-def plan_of(runs: Sequence[Run]) -> StudyPlan:
-    """Of several studies: the most looks, and the margin and target only where they agree."""
-    plans = [plan for folder in {run.folder.parent for run in runs} if (plan := read_plan(folder))]
-    if not plans:
-        return StudyPlan()
-    seeds = max(plan.max_seeds or 0 for plan in plans) or None
-    agree = all(
-        replace(plan, max_seeds=seeds) == replace(plans[0], max_seeds=seeds) for plan in plans
-    )
-    return replace(plans[0], max_seeds=seeds) if agree else StudyPlan(seeds)
+def require_comparable(runs: Sequence[Run]) -> None:
+    texts = {run.summary.get("val_hash"): run for run in runs if not run.problem}
+    if not texts:
+        listed = "".join(f"\n  {run}: {run.problem}" for run in runs)
+        raise UserError(
+            "no run has finished with a result, so there is no decision. Resume those that "
+            f"stopped. For any that diverged, give a lower train.lr and a new out=:{listed}"
+        )
+    if len(texts) > 1:
+        listed = "".join(f"\n  text {digest}: {run}" for digest, run in texts.items())
+        raise UserError(
+            "these runs were validated on different text, so their losses cannot be ranked. "
+            f"Compare each set alone, or train with one data.val_path. One run of each:{listed}"
+        )
 
 
-def baselines(groups: Sequence[Group], wanted: str | None) -> dict[Group, Group]:
-    """Each group's. In a ladder it is of the group's own size."""
-    if not all(group.in_ladder for group in groups):
-        return dict.fromkeys(groups, choose_baseline(groups, wanted))
-    # A name such as "mqa width=32" stands for that layout at every size.
-    named = wanted.partition(" ")[0] if wanted in [group.name for group in groups] else wanted
-    return {g: choose_baseline([o for o in groups if o.size == g.size], named) for g in groups}
+def set_baselines(groups: Sequence[Group], wanted: str | None) -> None:
+    """In a ladder, each size has its own. Unless another is wanted, it is the first group."""
+    ladder = is_ladder(groups)
+    if ladder:  # a name such as "mqa width=32" stands for that layout at every size
+        wanted = next((group.layout_name for group in groups if group.name == wanted), wanted)
+    for group in groups:
+        peers = [other for other in groups if not ladder or other.size == group.size]
+        group.baseline = find_group(peers, wanted) if wanted else peers[0]
 
 
 def speed_alone(group: Group) -> float | None:
     """The median over the runs that had the machine to themselves."""
-    shared = group.values("workers")
-    speeds = [
-        v for seed, v in group.values("tokens_per_second").items() if shared.get(seed, 1) == 1
-    ]
+    alone = [run.summary for run in group.runs.values() if run.summary.get("workers", 1) == 1]
+    speeds = [speed for summary in alone if (speed := summary.get("tokens_per_second"))]
     return median(speeds) if speeds else None
 
 
-def at_target(group: Group, target: "Target") -> AtTarget:
-    from headlab.tools.target import Size
-
-    keys = "model.layers", "model.width", "heads", "head_dim", "model.context"
-    layout = {k: v for k, v in group.settings.items() if k == "kv_heads" or k.startswith("attn.")}
-    layout = Size(*(group.settings[key] for key in keys)).carry(layout, target.size)
-    try:
-        needed = target.cache_bytes(layout)
-    except ValueError as error:
-        if not is_user_error(error):
-            raise
-        raise UserError(f"{group.name} cannot be built at the study's target: {error}") from None
-    return AtTarget(target.size.name(layout), needed, needed <= target.cache_budget)
+def at_target(config: dict[str, Any], target: Target) -> AtTarget:
+    here = Size(*(config[key] for key in SIZE_KEYS))
+    layout = here.carry(Layout.from_settings(config), target.size)
+    needed = target.cache_bytes(layout)
+    return AtTarget(layout.short_name, needed, needed <= target.cache_budget)
 
 
-def require_one_validation_text(runs: Sequence[Run]) -> None:
-    key = "val_hash" if all(run.summary.get("val_hash") for run in runs) else "data_hash"
-    texts: dict[str | None, list[Run]] = {}
-    for run in runs:
-        texts.setdefault(run.summary.get(key), []).append(run)
-    if len(texts) > 1:
-        listed = "".join(
-            f"\n  text {digest}: {first}" + (f" and {len(others)} more" if others else "")
-            for digest, (first, *others) in texts.items()
-        )
-        raise UserError(
-            "these runs were validated on different text, so their losses cannot be ranked. "
-            f"Compare each set alone, or train with one data.val_path:{listed}"
-        )
-
-
-def bits_a_byte_per_nat(run: Run) -> float:
-    loss, bits = run.summary["val_loss"], run.summary["val_bpb"]
+def bits_per_nat(group: Group) -> float:
+    """Bits per byte, for each nat per token."""
+    loss, bits = group.first.summary["val_loss"], group.first.summary["val_bpb"]
     return float(bits / loss) if loss else 1.0
 
 
 def tokenizers_differ(groups: Sequence[Group]) -> bool:
-    if any(key.startswith("tokenizer.") for key in differing(groups)):
-        return True
+    keys, ratios = differing(groups), [bits_per_nat(group) for group in groups]
     # One setting can still give two tokenizers: BPE learnt from other text, or `init`.
-    ratios = [bits_a_byte_per_nat(group.first) for group in groups]
-    hashes = {group.first.summary.get("data_hash") for group in groups}
-    return len(hashes) > 1 and not math.isclose(min(ratios), max(ratios), rel_tol=1e-6)
+    unlike = "data_hash" in keys and not math.isclose(min(ratios), max(ratios), rel_tol=1e-6)
+    return unlike or any(key.startswith("tokenizer.") for key in keys)

@@ -1,124 +1,135 @@
-"""Runs that differ in seed alone form a group, named by what sets it apart."""
+"""Runs that differ only in seed and learning rate form a group."""
 
-import re
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import PurePath
+from dataclasses import dataclass
+from functools import cache, cached_property
 from statistics import fmean
 from typing import Any
 
-from headlab.errors import UserError
-from headlab.layouts import LETTERS, is_layout_key, layout_name
+from headlab.model import Layout, ModelError
+from headlab.run_folder import INCIDENTAL
 
 from .runs import Run
+from .statistics import Difference, Estimate
 
-# Where the key on the right differs, it accounts for the keys that begin as on the left.
-FOLLOWS = (
-    ("model.", "model.name"),
-    ("model.mlp_width", "model.width"),
-    ("data.", "data.name"),
-    ("tokenizer.", "tokenizer.kind"),
-    ("optimizer.", "optimizer.kind"),
-    ("train.warmup_steps", "train.steps"),
-    ("train.lr", "optimizer.kind"),
-    ("train.lr", "model.width"),
-)
+NOT_SETTINGS = (*INCIDENTAL, "seed", "train.lr", "train.eval_tokens")
+LAYOUT_KEYS = ("attn.", "layout", "heads", "kv_heads", "head_dim")  # keys that begin so
 
 
-@dataclass(eq=False)
+@dataclass
+class AtTarget:
+    """A group's layout, carried over to the model that the study stands in for."""
+
+    layout: str
+    cache_bytes: int
+    fits: bool
+
+
 class Group:
-    settings: dict[str, Any]
-    by_lr: dict[float, dict[int, Run]] = field(default_factory=dict)  # then by seed
-    unfinished: list[Run] = field(default_factory=list)
-    lr: float = 0.0  # the best of `by_lr`
-    name: str = ""
+    """Its runs at its best learning rate, and what was found out about them."""
 
-    @property
-    def runs(self) -> dict[int, Run]:
-        return dict(sorted(self.by_lr[self.lr].items()))
+    # names.py and comparison.py fill these in.
+    name: str
+    layout_name: str
+    baseline: "Group"  # itself, for a baseline
+    loss: Estimate
+    gap: Difference | None = None  # from its baseline
+    at_target: AtTarget | None = None
+    on_frontier = False  # no other group has both a lower loss and a smaller cache
+    train_speed: float | None = None
+    # measure.py adds these, and the two dicts below.
+    recall: Estimate | None = None
+    decode_speed: float | None = None
 
-    @property
-    def first(self) -> Run:
-        return next(iter(self.runs.values()))
+    def __init__(self, settings: dict[str, Any], tried: list[Run]) -> None:
+        self.tried, self.layout = tried, layout_of(tried[0])
+        self.by_lr: dict[float, dict[int, Run]] = {}  # then by seed
+        self.left_out: dict[Run, str] = {}  # with the reasons
+        self.recall_by_distance: dict[int, dict[int, float]] = {}  # then by seed
+        self.decode_by_context: dict[int, float] = {}
 
-    @property
-    def kind(self) -> str:
-        return str(self.settings.get("attn.kind"))
+        finished = {(run.lr, run.seed) for run in tried if not run.problem}
+        self.failures = [run for run in tried if run.failed and (run.lr, run.seed) not in finished]
+        # A rate must not be the best by losing its bad runs, so one failure drops it.
+        sound_rates = {lr for lr, _ in finished} - {run.lr for run in self.failures}
+        for run in sorted(tried, key=lambda run: (run.lr, run.seed)):
+            if run.problem:
+                continue
+            if sound_rates and run.lr not in sound_rates:
+                self.left_out[run] = "another seed failed at its learning rate"
+            elif twin := self.by_lr.setdefault(run.lr, {}).get(run.seed):
+                self.left_out[run] = f"the same settings and seed as {twin}"
+            else:
+                self.by_lr[run.lr][run.seed] = run
 
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.settings.get("model.width") or 0, self.settings.get("model.layers") or 0
-
-    @property
-    def in_ladder(self) -> bool:
-        return self.first.config.get("study") == "ladder"
+        # Over the seeds that all rates share, so that a lucky seed favours none of them.
+        self.loss_by_lr = {}
+        for lr, runs in self.by_lr.items():
+            shared = set(runs).intersection(*self.by_lr.values()) or runs
+            self.loss_by_lr[lr] = fmean(runs[seed].summary["val_loss"] for seed in shared)
+        self.lr = min(self.by_lr, key=self.loss_by_lr.__getitem__, default=tried[0].lr)
+        self.runs = self.by_lr.get(self.lr, {})  # by seed; empty if none has a result
+        self.first = next(iter(self.runs.values()), tried[0])
+        self.lost_runs = [run for run in self.failures if run.lr == self.lr]
+        self.settings = settings | {"train.lr": self.lr}
+        self.size = settings["model.width"], settings["model.layers"]
 
     def values(self, key: str) -> dict[int, float]:
-        """A figure of summary.json, for each seed that has it."""
-        found = {seed: run.summary.get(key) for seed, run in self.runs.items()}
-        return {seed: value for seed, value in found.items() if isinstance(value, int | float)}
+        """A figure of summary.json, by seed."""
+        return {seed: run.summary[key] for seed, run in self.runs.items()}
 
-    def loss_by_lr(self) -> dict[float, float]:
-        """Over the seeds that all rates share, so that a lucky seed favours none of them."""
-        shared = set.intersection(*map(set, self.by_lr.values()))
-        return {
-            lr: fmean(runs[seed].summary["val_loss"] for seed in shared or runs)
-            for lr, runs in sorted(self.by_lr.items())
-        }
-
-
-def group_runs(runs: Sequence[Run]) -> tuple[list[Group], list[Run]]:
-    """The groups, each at its best learning rate, and the runs that count in none of them."""
-    found: dict[frozenset[tuple[str, Any]], Group] = {}
-    left_out = []
-    readable = [run for run in runs if run.config]
-    for run, settings in zip(readable, comparable_settings(readable), strict=True):
-        # A key that an older run lacks is the same as one that is not set.
-        key = frozenset(pair for pair in settings.items() if pair[1] is not None)
-        group = found.setdefault(key, Group(settings))
-        if run.problem:
-            group.unfinished.append(run)
-        elif (kept := group.by_lr.setdefault(run.lr, {}).setdefault(run.seed, run)) is not run:
-            left_out.append(replace(run, problem=f"the same settings and seed as {kept}"))
-    groups = [group for group in found.values() if group.by_lr]
-    for group in groups:
-        losses = group.loss_by_lr()
-        group.lr = min(losses, key=losses.__getitem__)
-        group.settings["train.lr"] = group.lr
-    return groups, [run for run in runs if run.problem] + left_out
-
-
-def comparable_settings(runs: Sequence[Run]) -> list[dict[str, Any]]:
-    """The tokens decide whether data differs: a moved corpus is the same, an edited one is not."""
-    described: dict[str, dict[str, Any]] = {}  # the data settings first seen with each hash
-    digests: dict[str, set[str]] = {}  # the hashes seen with each description of the data
-    found = []
-    for run in runs:
-        settings = run.settings
-        data = {key: settings.pop(key) for key in list(settings) if key.startswith("data.")}
-        source = repr((data, run.section("tokenizer"), settings.get("init")))
-        if digest := run.summary.get("data_hash"):
-            data = described.setdefault(digest, data)
-            digests.setdefault(source, set()).add(digest)
-        found.append(settings | data)
-    if any(len(seen) > 1 for seen in digests.values()):
-        for run, settings in zip(runs, found, strict=True):
-            settings["data_hash"] = run.summary.get("data_hash")
-    return found
-
-
-def split_by_lr(group: Group) -> list[Group]:
-    """With nothing else to compare, the learning rates themselves are the groups."""
-    return [
-        Group(
-            group.settings | {"train.lr": lr},
-            {lr: runs},
-            [run for run in group.unfinished if run.lr == lr],
-            lr,
+    @property
+    def cache(self) -> int:
+        """The bytes that a decision goes by."""
+        return (
+            self.at_target.cache_bytes if self.at_target else self.first.summary["kv_cache_bytes"]
         )
-        for lr, runs in group.by_lr.items()
-    ]
+
+    @property
+    def label(self) -> str:
+        return self.at_target.layout if self.at_target else self.name
+
+    @property
+    def paired_loss(self) -> float:
+        """Its baseline's loss plus its gap. A mean over other seeds would carry their luck."""
+        return self.baseline.loss.mean + (self.gap.mean if self.gap else 0)
+
+    @cached_property
+    def overfit(self) -> Run | None:
+        return next((run for run in self.runs.values() if run.overfits), None)
+
+
+def group_runs(runs: Sequence[Run]) -> list[Group]:
+    found: dict[frozenset[Any], tuple[dict[str, Any], list[Run]]] = {}
+    data_by_hash: dict[str, dict[str, Any]] = {}
+    for run in runs:
+        if not run.config:
+            continue
+        # The tokens decide whether data differs: a moved corpus is the same, an edited one is not.
+        digest, layout = run.summary.get("data_hash", ""), layout_of(run)
+        data = {key: value for key, value in run.config.items() if key.startswith("data.")}
+        skipped = (*NOT_SETTINGS, "data.", *(LAYOUT_KEYS if layout else ()))
+        settings = layout.settings if layout else {}
+        settings = settings | {k: v for k, v in run.config.items() if not k.startswith(skipped)}
+        settings |= data_by_hash.setdefault(digest, data) | {"data_hash": digest}
+        # A key that is not set is the same as one that a run lacks.
+        identity = frozenset(pair for pair in settings.items() if pair[1] is not None)
+        found.setdefault(identity, (settings, []))[1].append(run)
+    return [Group(settings, tried) for settings, tried in found.values()]
+
+
+def layout_of(run: Run) -> Layout | None:
+    """None for a plugin's kind that is not loaded. Its runs are grouped by their config alone."""
+    keys = (*LAYOUT_KEYS, "model.width")
+    return parse_layout(tuple(pair for pair in run.config.items() if pair[0].startswith(keys)))
+
+
+@cache
+def parse_layout(settings: tuple[tuple[str, Any], ...]) -> Layout | None:
+    try:
+        return Layout.from_settings(dict(settings))
+    except (ModelError, KeyError, TypeError):
+        return None
 
 
 def differing(groups: Sequence[Group]) -> list[str]:
@@ -126,91 +137,5 @@ def differing(groups: Sequence[Group]) -> list[str]:
     return [key for key in keys if len({group.settings.get(key) for group in groups}) > 1]
 
 
-def name_and_sort(groups: Sequence[Group]) -> list[Group]:
-    keys = differing(groups)
-    others = [key for key in keys if not is_layout_key(key) and not follows(key, keys, groups)]
-    ladder = all(group.in_ladder for group in groups)
-    others = [key for key in others if not (ladder and key == "train.steps")]  # it follows the size
-    with_heads = not others or len({head_name(group, groups) for group in groups}) > 1
-    for shorten in (True, False):  # two paths can end alike
-        for group in groups:
-            words = [head_name(group, groups)] if with_heads else []
-            words += [word(key, group.settings.get(key), others, shorten) for key in others]
-            group.name = " ".join(words)
-        if len({group.name for group in groups}) == len(groups):
-            break
-    else:
-        for group in groups:
-            group.name = " ".join(word(key, group.settings.get(key), keys, False) for key in keys)
-    kinds = {"mha": 0, "gqa": 1, "mqa": 2, "mla": 3}
-    ordered = ["attn.kind", *LETTERS, *filter(is_layout_key, keys), *others]
-    found = sorted(
-        groups,
-        key=lambda g: (kinds.get(g.kind, 4), [natural(g.settings.get(key)) for key in ordered]),
-    )
-    return sorted(found, key=lambda group: group.size) if ladder else found
-
-
-def follows(key: str, keys: Sequence[str], groups: Sequence[Group]) -> bool:
-    def count(*names: str) -> int:
-        return len({tuple(group.settings.get(name) for name in names) for group in groups})
-
-    leaders = [to for start, to in FOLLOWS if key.startswith(start) and key != to and to in keys]
-    return any(count(leader, key) == count(leader) for leader in leaders)
-
-
-def head_name(group: Group, groups: Sequence[Group]) -> str:
-    """As in gqa-h8-kv2-d32, less what all groups share and what follows from the rest."""
-    own, every = group.settings, [other.settings for other in groups]
-    keys = differing(groups)
-    derived = (s.get("head_dim", 0) * s.get("heads", 0) == s.get("model.width") for s in every)
-    sizes = ("attn.kind", "heads", "kv_heads", "head_dim")
-    alike = [g for g in groups if all(g.settings.get(key) == own.get(key) for key in sizes)]
-    unusual = group.kind == "mla" and "-c" in str(group.first.summary.get("head_config"))
-    told = {
-        "kv_heads": group.kind not in ("mha", "mqa"),
-        "head_dim": "head_dim" in keys and not all(derived),
-        **{key: unusual or key in differing(alike) for key in ("attn.latent_dim", "attn.rope_dim")},
-        "attn.kind": False,
-    }
-    spelled = [key for key in own if is_layout_key(key) and told.get(key, key in keys)]
-    return layout_name(group.kind, {key: own[key] for key in spelled if own[key] is not None})
-
-
-def word(key: str, value: Any, keys: Sequence[str], shorten: bool) -> str:
-    section, _, last = key.rpartition(".")
-    if last in ("name", "kind"):
-        key = section
-    elif Counter(other.rpartition(".")[2] for other in keys)[last] == 1:
-        key = last
-    if shorten and isinstance(value, str) and PurePath(value).is_absolute():
-        value = PurePath(value).name
-    return f"{key}={'none' if value is None else value}"
-
-
-def natural(value: Any) -> list[tuple[float, str]]:
-    """A sort key that puts 2 before 16, in numbers and in names."""
-    if isinstance(value, int | float):
-        return [(value, "")]
-    pieces = re.findall(r"([0-9]+)|([^0-9]+)", "" if value is None else str(value))
-    return [(int(digits or 0), text) for digits, text in pieces]
-
-
-def choose_baseline(groups: Sequence[Group], wanted: str | None) -> Group:
-    """`wanted` is a group's name, or words that fit one group alone, such as gqa or heads=8."""
-    if wanted is None:
-        return groups[0]  # MHA sorts first
-    words = set(wanted.lower().split())
-    found = [group for group in groups if group.name == wanted]
-    found = found or [group for group in groups if words <= aliases(group)]
-    if len(found) != 1:
-        cause = "fits several groups" if found else "fits no group"
-        names = ", ".join(repr(group.name) for group in found or groups)
-        raise UserError(f"--baseline {wanted!r} {cause}. Choose one of {names}")
-    return found[0]
-
-
-def aliases(group: Group) -> set[str]:
-    names = {group.kind, f"attn={group.kind}", str(group.first.summary.get("head_config"))}
-    names |= {*group.name.split(), *(f"{key}={value}" for key, value in group.settings.items())}
-    return {name.lower() for name in names}
+def is_ladder(groups: Sequence[Group]) -> bool:
+    return all(group.first.config.get("study") == "ladder" for group in groups)

@@ -2,72 +2,123 @@
 
 import csv
 import re
+import time
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from io import StringIO
+from json import dumps
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from headlab.errors import UserError
-from headlab.files import atomic_write, write_text
-from headlab.wording import printable
+from headlab.files import write_text
+from headlab.wording import printable, short_path, show
 
-from .charts import CHARTS, Chart
+from . import reruns, tables
+from .charts import CHARTS, Chart, draw_charts
+from .comparison import compare
 from .decision import decide
 from .groups import differing
-from .rows import Comparison
-from .tables import WORDS, all_tables, findings, legend, record
+from .measure import measure
+from .results import Comparison
+from .runs import find_runs
 
 PAGE = "report.html"
 # How the template begins, as the reports of every release do.
-HEAD = """<!doctype html>
+HEAD = b"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="generator" content="headlab compare">
 """
-TEMPLATE = Path(__file__).with_name("report.html.jinja")
+RUN_FIGURES = ("val_loss", "val_bpb", "tokens", "tokens_per_second", "workers")
+
+
+def compare_folders(
+    folders: Sequence[Path],
+    baseline: str | None = None,
+    margin: float | None = None,
+    out: str | None = None,
+    no_measure: bool = False,
+    wandb: bool = False,
+    json: bool = False,
+) -> None:
+    """All that `headlab compare` does. The arguments are its own."""
+    folders = [folder.expanduser() for folder in folders]
+    result = compare(find_runs(folders), baseline, margin)
+    usual, title = folders[0] / "report", folders[0].resolve().name
+    if len(folders) > 1:
+        usual = Path("runs", time.strftime("%Y%m%d-%H%M%S-compare"))
+        title += f" and {len(folders) - 1} more"
+    folder = Path(out or usual).expanduser().absolute()
+    claim(folder)
+
+    if not no_measure:
+        measure(result)
+    given = {"baseline": baseline, "margin": margin}
+    flags = [f"--{key}={value}" for key, value in given.items() if value is not None]
+    commands, charts = reruns.commands(result, folders, flags), draw_charts(result)
+    write_report(result, charts, commands, title, folder)
+    if json:
+        found = tables.as_json(result) | {"commands": commands, "report": str(folder / PAGE)}
+        print(dumps(found, indent=2, allow_nan=False))
+    else:
+        show(f"{tables.as_text(result, commands)}\n\nReport: {short_path(folder / PAGE)}")
+    if wandb:
+        from .publish import log_to_wandb
+
+        log_to_wandb(result, charts, folder, title)
 
 
 def claim(folder: Path) -> None:
     """A report may replace an earlier report, and nothing else."""
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        page = folder / PAGE
-        if not (page.is_file() and page.read_bytes().startswith(HEAD.encode())):
-            raise UserError(
-                f"{folder} exists and is not an earlier report. Give --out a new or empty folder"
-            )
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"{folder} cannot be made ({error.strerror}). Give another --out") from None
+    page = folder / PAGE
+    earlier = page.is_file() and page.read_bytes().startswith(HEAD)
+    if folder.is_file() or (any(folder.glob("*")) and not earlier):
+        raise UserError(f"{folder} is not an earlier report. Give --out a new or empty folder")
+    folder.mkdir(parents=True, exist_ok=True)
 
 
 def write_report(
     result: Comparison, charts: Sequence[Chart], commands: Sequence[str], title: str, folder: Path
-) -> Path:
-    write_text(folder / PAGE, page(result, charts, commands, title))
-    write_csv(folder / "groups.csv", [record(result, row) for row in result.rows])
-    write_csv(folder / "runs.csv", run_records(result))
+) -> None:
+    runs = [
+        {"group": group.name, "lr": run.lr, "seed": run.seed}
+        | {key: run.summary.get(key) for key in RUN_FIGURES}
+        | {"folder": str(run)}
+        for group in result.groups
+        for by_seed in group.by_lr.values()
+        for run in by_seed.values()
+    ]
+    varied = differing(result.groups)
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+        # A macro's output is Markup, whose line breaks are the page's own.
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    page = environment.get_template("report.html.jinja").render(
+        result=result,
+        title=title,
+        decision=decide(result).text,
+        tables=tables,
+        commands=commands,
+        charts=charts,
+        b64encode=b64encode,
+        varied=varied,
+        runs=runs,
+    )
+    write_text(folder / PAGE, page)
+    write_csv(folder / "groups.csv", [tables.record(group) for group in result.groups])
+    write_csv(folder / "runs.csv", runs)
     for name in CHARTS:  # an earlier report may have had a chart that this one lacks
         (folder / f"{name}.png").unlink(missing_ok=True)
     for chart in charts:
-        with atomic_write(folder / f"{chart.name}.png") as file:
-            file.write(chart.png)
-    return folder / PAGE
-
-
-def run_records(result: Comparison) -> list[dict[str, Any]]:
-    figures = ("val_loss", "val_bpb", "tokens", "tokens_per_second", "workers")
-    return [
-        {"group": row.name, "lr": lr, "seed": seed}
-        | {key: run.summary.get(key) for key in figures}
-        | {"folder": str(run)}
-        for row in result.rows
-        for lr, runs in sorted(row.group.by_lr.items())
-        for seed, run in sorted(runs.items())
-    ]
+        (folder / f"{chart.name}.png").write_bytes(chart.png)
 
 
 def write_csv(path: Path, records: Sequence[Mapping[str, Any]]) -> None:
@@ -82,46 +133,3 @@ def write_csv(path: Path, records: Sequence[Mapping[str, Any]]) -> None:
     writer.writerow(records[0])
     writer.writerows(map(cell, row.values()) for row in records)
     write_text(path, text.getvalue())
-
-
-def page(result: Comparison, charts: Sequence[Chart], commands: Sequence[str], title: str) -> str:
-    runs = run_records(result)
-    groups = [row.group for row in result.rows]
-    varied = differing(groups)
-    settings = {"Setting": varied} | {
-        group.name: [str(group.settings.get(key)) for key in varied] for group in groups
-    }
-    shared = [
-        f"{k}={v}" for k, v in groups[0].settings.items() if k not in varied and v is not None
-    ]
-    each_run = {
-        "Run": [run["folder"] for run in runs],
-        "Group": [run["group"] for run in runs],
-        "Seed": [str(run["seed"]) for run in runs],
-        "Loss": [f"{run[result.metric]:.4f}" for run in runs],
-    }
-    environment = jinja2.Environment(
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        undefined=jinja2.StrictUndefined,
-        # A macro's output is Markup, whose line breaks are the page's own.
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
-    environment.filters["base64"] = lambda png: b64encode(png).decode()
-    return environment.from_string(TEMPLATE.read_text(encoding="utf-8")).render(
-        title=title,
-        baseline=result.baseline.name,
-        decision=decide(result).text,
-        findings=findings(result),
-        warnings=result.warnings,
-        tables=all_tables(result),
-        words=list(WORDS),
-        legend=legend(result),
-        commands=commands,
-        left_out=[f"{run}: {run.problem}" for run in result.left_out],
-        charts=charts,
-        settings=settings,
-        shared=shared,
-        runs=each_run,
-    )

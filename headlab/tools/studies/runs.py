@@ -2,31 +2,32 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from headlab import checkpoint, migrate
 from headlab.errors import UserError
-from headlab.run_folder import INCIDENTAL, RunFolder, find_run_folders
+from headlab.plugins import load_plugins
+from headlab.run_folder import RunFolder, find_run_folders
 from headlab.training.schedule import learning_rate
 from headlab.wording import short_path
 
-NOT_SETTINGS = (*INCIDENTAL, "seed", "train.eval_tokens")
-NUMBERS = ("train.lr", "heads", "kv_heads", "head_dim", "model.width", "model.context")
-LR_KEYS = ("train.lr", "optimizer.base_lr")  # the second acts only through the first
-RESULTS = ("val_loss", "val_bpb", "params", "tokens", "kv_elements_per_token")
+NUMBERS = ("seed", "train.lr", "heads", "head_dim", "model.width", "model.layers", "model.context")
+RESULTS = ("val_loss", "val_bpb", "params", "tokens", "kv_cache_bytes")
 OVERFIT_RISE = 0.05  # nats above its best, for a run that has read its text more than once
 MANY_PASSES, OVERFIT_GAP = 4, 0.5  # or so many passes, and so many nats above the training loss
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Run:
     folder: Path
     config: dict[str, Any]  # with dotted keys, as they are typed
     summary: dict[str, Any]
-    problem: str | None  # why it has no result
+    problem: str = ""  # why it has no result
 
     def __str__(self) -> str:
         return short_path(self.folder)
@@ -37,104 +38,98 @@ class Run:
 
     @property
     def lr(self) -> float:
-        return float(self.config.get("train.lr") or 0)
+        return float(self.config["train.lr"])
 
     @property
-    def settings(self) -> dict[str, Any]:
-        """What decides the result, apart from the seed and the learning rate."""
-        found = {
-            key: value
-            for key, value in self.config.items()
-            if key not in LR_KEYS and not key.startswith(NOT_SETTINGS)
-        }
-        if found.get("attn.kind") in ("mha", "gqa", "mqa"):  # attn=gqa kv_heads=1 is MQA
-            heads, kv_heads = found.get("heads"), found.get("kv_heads")
-            found["attn.kind"] = "mha" if kv_heads == heads else "mqa" if kv_heads == 1 else "gqa"
-        return found
+    def failed(self) -> bool:
+        """Unlike a pause or a kill, a failure may be the fault of the run's settings."""
+        return self.problem.startswith(("failed", "diverged"))
 
     def section(self, name: str) -> dict[str, Any]:
-        pairs = (key.partition(".") for key in self.config)
-        return {key: self.config[f"{name}.{key}"] for head, _, key in pairs if head == name and key}
+        """The settings that begin with `name`, such as "train.", without it."""
+        return {k.removeprefix(name): v for k, v in self.config.items() if k.startswith(name)}
 
-    @property
-    def validates_whole(self) -> bool:
-        """Whether every validation read the text that the last one did."""
-        return bool(self.summary.get("val_tokens", 0) <= self.config.get("train.eval_tokens", 0))
+    def curve(self, column: str, by: str = "tokens") -> dict[int, float]:
+        """A column of metrics.csv by tokens trained on. Empty if it cannot be read."""
+        try:
+            rows = RunFolder(self.folder).read_metrics()
+            return {int(row[by]): float(row[column]) for row in rows if row.get(column)}
+        except (OSError, ValueError, KeyError):
+            return {}
+
+    def validation_curve(self, column: str = "val/loss") -> dict[int, float]:
+        """Without the last point if that alone read the whole validation text."""
+        curve = self.curve(column)
+        if curve and self.summary.get("val_tokens", 0) > self.config.get("train.eval_tokens", 0):
+            curve.popitem()
+        return curve
 
     @property
     def overfits(self) -> bool:
-        passes, last = self.summary.get("passes") or 0, self.summary["val_loss"]
+        passes, last = self.summary.get("passes", 0), self.summary["val_loss"]
         if passes <= 1:
             return False
-        curve = list(self.curve("val/loss").values())[: None if self.validates_whole else -1]
+        losses = list(self.validation_curve().values()) or [last]
         trained = list(self.curve("train/loss").values())[-3:] or [last]
-        rose = bool(curve) and curve[-1] > min(curve) + OVERFIT_RISE
+        rose = losses[-1] > min(losses) + OVERFIT_RISE
         return rose or (passes > MANY_PASSES and last > max(trained) + OVERFIT_GAP)
 
     @property
     def left_schedule(self) -> bool:
         """Whether its logged rates are not its settings', as after resuming with more steps."""
-        train = SimpleNamespace(**self.section("train"))
+        train = SimpleNamespace(**self.section("train."))
         return bool(self.config.get("resume")) and any(
             not math.isclose(rate, learning_rate(train, step), rel_tol=1e-4)
             for step, rate in self.curve("train/lr", by="step").items()
         )
 
-    def curve(self, column: str, by: str = "tokens") -> dict[int, float]:
-        """A column of metrics.csv by tokens trained on. Empty if it cannot be read."""
-        try:
-            rows = [row for row in RunFolder(self.folder).read_metrics() if row.get(column)]
-            return {int(float(row[by])): float(row[column]) for row in rows}
-        except (OSError, ValueError, KeyError):
-            return {}
-
 
 def find_runs(folders: Sequence[Path]) -> list[Run]:
     """Every run in or under the folders, once, however many paths lead to it."""
-    runs: dict[Path, Run] = {}
+    load_plugins()
+    runs: dict[Path, RunFolder] = {}
     for folder in folders:
-        if not folder.is_dir():
-            state = "is a file" if folder.exists() else "does not exist"
-            raise UserError(f"{folder} {state}. Give the folder of a run or of a sweep")
         found = find_run_folders(folder.absolute())
         if not found:
             raise UserError(
-                f"{folder} holds no runs: a run is a folder with config.yaml and summary.json. "
+                f"{folder} {'holds no runs' if folder.exists() else 'does not exist'}. "
                 "Give the `out` folder of a run or of a sweep"
             )
         for run in found:
-            if run.path.resolve() not in runs:
-                runs[run.path.resolve()] = read_run(run)
-    return list(runs.values())
+            runs.setdefault(run.path.resolve(), run)
+    return [read_run(run) for run in runs.values()]
 
 
 def read_run(folder: RunFolder) -> Run:
     try:
         config, summary = folder.read_settings(), folder.read_summary()
+        if not summary:
+            raise UserError("summary.json cannot be read")
+        for key in NUMBERS:
+            if not isinstance(config.get(key), int | float):
+                raise UserError(f"config.yaml has no number for {key}")
     except UserError as error:
         return Run(folder.path, {}, {}, str(error).replace(f"{folder.path}/", ""))
-    if not isinstance(config.get("seed"), int):
-        return Run(folder.path, {}, {}, "config.yaml has no seed")
-    for key in NUMBERS:
-        if not isinstance(config.get(key), int | float | None):
-            return Run(folder.path, {}, {}, f"config.yaml has {key}: {config[key]}, not a number")
-    # As text, since groups are found by hashing their settings.
+    if summary.get("initial_loss") is None:
+        model = None
+        with suppress(OSError, ValueError):
+            model = checkpoint.read_config(folder.path / "last.ckpt")
+        config, summary = migrate.run_results(config, summary, model)
+    # Lists become text, since groups are found by hashing their settings.
     config |= {k: json.dumps(v, default=str) for k, v in config.items() if isinstance(v, list)}
-    return Run(
-        folder.path,
-        config,
-        summary,
-        problem_of(summary) if summary else "summary.json cannot be read",
-    )
+    return Run(folder.path, config, summary, problem_of(summary))
 
 
-def problem_of(summary: Mapping[str, Any]) -> str | None:
-    status = summary.get("status", "finished")
+def problem_of(summary: dict[str, Any]) -> str:
+    status = str(summary.get("status"))
     if status != "finished":
-        cause = str(summary.get("error") or "").strip().partition("\n")[0]
-        return f"{status}: {cause}" if cause else str(status)
+        cause = str(summary.get("error") or "").partition("\n")[0]
+        return f"{status}: {cause}" if cause else status
     for key in RESULTS:
         value = summary.get(key)
         if not isinstance(value, int | float) or not 0 <= value < math.inf:
-            return f"its {key} is {'missing' if value is None else repr(value)}"
-    return None
+            return f"failed: its {key} is {value}"
+    began, ended = summary["initial_loss"], summary["val_loss"]
+    if began and ended > began:
+        return f"diverged: its loss rose from {began:.4g} to {ended:.4g}"
+    return ""

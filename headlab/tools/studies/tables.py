@@ -1,6 +1,7 @@
 """A comparison as figures for programs, and as tables and sentences for people."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from textwrap import fill
 from typing import Any
@@ -9,261 +10,188 @@ from headlab.tools.tables import Table, count, format_table
 from headlab.wording import printable, size
 
 from .decision import decide
-from .groups import differing
-from .rows import Comparison, Row, Trend
-from .statistics import ALPHA, SEED_COUNTS, Estimate
+from .fairness import joined
+from .groups import Group, differing
+from .results import Comparison
+from .statistics import Estimate
 
-LEVEL = f"{1 - ALPHA:.0%}"
-WORDS = (
-    "Group",
-    "Verdict",
-    "At the target",
-    "Fits",
-    "With size",
-)  # the columns that are not figures
+WORDS = ("Group", "Verdict", "At the target", "Fits", "With size")  # columns that are not figures
 
 
-def bounds(name: str, value: Estimate | None) -> dict[str, float | None]:
+@dataclass
+class Column:
+    key: str  # in the JSON, groups.csv and W&B
+    value: Callable[[Group], Any]
+    title: str = ""  # in the terminal and on the page, which leave out a column that has none
+    show: Callable[[Any], str] = str
+
+
+def from_summary(key: str, *shown: Any) -> Column:
+    return Column(key, lambda group: group.first.summary.get(key), *shown)
+
+
+def speed(value: float) -> str:
+    return f"{float(f'{value:.3g}'):,.0f}"
+
+
+QUALITY = (
+    Column("name", lambda g: g.name, "Group"),
+    Column("seeds", lambda g: len(g.runs), "Seeds"),
+    Column("loss", lambda g: g.loss, "Loss", "{:.4f}".format),
+    Column("difference", lambda g: g.gap, "Difference", "{:+.4f}".format),
+    Column("verdict", lambda g: g.gap.verdict if g.gap else "baseline", "Verdict"),
+    Column("recall", lambda g: g.recall, "Recall", "{:.3f}".format),
+    Column("val_loss", lambda g: fmean(g.values("val_loss").values())),
+    Column("val_bpb", lambda g: fmean(g.values("val_bpb").values())),
+    Column("paired", lambda g: g.gap and bool(g.gap.pairs)),
+    Column("seeds_needed", lambda g: g.gap and g.gap.seeds_needed),
+    Column("lr", lambda g: g.lr),
+    Column("on_frontier", lambda g: g.on_frontier),
+)
+COSTS = (
+    QUALITY[0],
+    from_summary("tokens"),
+    from_summary("params", "Parameters", "{:,}".format),
+    from_summary("flops_per_token", "FLOPs/token", count),
+    from_summary("kv_bytes_per_token"),
+    from_summary("kv_cache_bytes", "Cache", size),
+    Column("cache_ratio", lambda g: g.cache / max(1, g.baseline.cache), "Ratio", "{:.3g}×".format),
+    Column("train_tokens_per_second", lambda g: g.train_speed, "Train tokens/s", speed),
+    Column("decode_tokens_per_second", lambda g: g.decode_speed, "Decode tokens/s", speed),
+)
+ESTIMATES = ("loss", "difference", "recall")  # each also has a _low and a _high
+
+
+def bounds(key: str, value: Estimate | None) -> dict[str, float | None]:
     low, high = (value and value.interval) or (None, None)
-    return {name: value.mean if value else None, f"{name}_low": low, f"{name}_high": high}
+    return {key: value.mean if value else None, f"{key}_low": low, f"{key}_high": high}
 
 
-def record(result: Comparison, row: Row) -> dict[str, Any]:
-    """One row of the CSV file and of the W&B table."""
-    summary = row.group.first.summary
-    return {
-        "name": row.name,
-        "seeds": len(row.group.runs),
-        "verdict": row.verdict,
-        "val_loss": fmean(row.group.values("val_loss").values()),
-        "val_bpb": fmean(row.group.values("val_bpb").values()),
-        **bounds("loss", row.loss),
-        **bounds("difference", row.gap),
-        "paired": row.gap and bool(row.gap.pairs),
-        "seeds_needed": row.seeds_needed,
-        **bounds("recall", row.recall),
-        "lr": row.group.lr,
-        "tokens": summary["tokens"],
-        "params": summary["params"],
-        "flops_per_token": summary.get("flops_per_token"),
-        "kv_bytes_per_token": row.cache_bytes,
-        "on_frontier": row in result.frontier,
-        "train_tokens_per_second": row.train_speed,
-        "decode_tokens_per_second": row.decode_speed.get(result.decode_context or 0),
-    }
+def record(group: Group) -> dict[str, Any]:
+    """One row of groups.csv and of the W&B table."""
+    found = {}
+    for column in QUALITY + COSTS:
+        key, value = column.key, column.value(group)
+        found.update(bounds(key, value) if key in ESTIMATES else {key: value})
+    return found
 
 
 def as_json(result: Comparison) -> dict[str, Any]:
-    keys = differing([row.group for row in result.rows])
-    groups = [
-        record(result, row)
-        | {
-            "settings": {key: row.group.settings.get(key) for key in keys},
-            "against": row.against and row.against.name,
-            "at_target": row.at_target and vars(row.at_target),
-            "runs": [str(run.folder) for run in row.group.runs.values()],
-            "val_loss_by_lr": row.group.loss_by_lr(),
-            "recall_by_distance": {d: fmean(s.values()) for d, s in row.recall_by_distance.items()},
-            "decode_by_context": row.decode_speed,
+    varied, decision = differing(result.groups), decide(result)
+    recommendation = None
+    if result.plan.target and decision.settled:
+        choice = decision.choice
+        recommendation = {
+            "name": choice and choice.name,
+            "reason": decision.text,
+            "layout": choice and choice.label,
+            "cache_bytes": choice and choice.cache,
         }
-        for row in result.rows
+    groups = [
+        record(g)
+        | {
+            "settings": {key: g.settings.get(key) for key in varied},
+            "against": g.gap and g.baseline.name,
+            "at_target": g.at_target and vars(g.at_target),
+            "runs": [str(run.folder) for run in g.runs.values()],
+            "val_loss_by_lr": g.loss_by_lr,
+            "recall_by_distance": {d: fmean(s.values()) for d, s in g.recall_by_distance.items()},
+            "decode_by_context": g.decode_by_context,
+        }
+        for g in result.groups
     ]
-    decision = decide(result)
-    chosen = decision.row.at_target if decision.row else None
-    recommendation = {
-        "name": decision.row and decision.row.name,
-        "reason": decision.text,
-        "layout": chosen and chosen.layout,
-        "cache_bytes": chosen and chosen.cache_bytes,
-    }
+    trends = [
+        {
+            "name": trend.name,
+            "baseline": result.baseline.layout_name,
+            "trend": trend.direction,
+            "gaps": [{"params": n, **bounds("difference", gap)} for n, gap in trend.gaps.items()],
+            **bounds("slope", trend.slope),
+        }
+        for trend in result.trends
+    ]
     return {
         "decision": decision.text or None,
-        "recommendation": recommendation if result.plan.target else None,
-        "trends": [trend_record(trend) for trend in result.trends],
-        "looks": result.plan.looks,
+        "recommendation": recommendation,
+        "trends": trends,
+        "looks": result.plan.analyses,
         "baseline": result.baseline.name,
         "metric": result.metric,
         "margin": result.margin,
         "decode_context": result.decode_context,
         "groups": groups,
         "warnings": result.warnings,
-        "left_out": [{"run": str(run.folder), "reason": run.problem} for run in result.left_out],
+        "left_out": [{"run": str(r.folder), "reason": why} for r, why in result.left_out.items()],
     }
 
 
-def trend_record(trend: Trend) -> dict[str, Any]:
-    return {
-        "name": trend.name,
-        "baseline": trend.baseline,
-        "trend": trend.direction,
-        "gaps": [{"params": n, **bounds("difference", gap)} for n, gap in trend.gaps.items()],
-        **bounds("slope", trend.slope),
-        "larger_params": trend.larger,
-        "larger_interval": trend.predicted,
-        "held_out_interval": trend.held_out,
-    }
-
-
-def plus_minus(value: Estimate | None, style: str) -> str:
-    if value is None:
-        return ""
-    half = "" if value.half_width is None else f" ± {value.half_width:{style.lstrip('+')}}"
-    return f"{value.mean:{style}}{half}"
-
-
-def table(result: Comparison, columns: dict[str, Callable[[Row], str]]) -> Table:
-    """Without the columns that no row has a figure for."""
-    cells = {title: [cell(row) for row in result.rows] for title, cell in columns.items()}
-    return {"Group": [row.name for row in result.rows]} | {t: c for t, c in cells.items() if any(c)}
-
-
-def quality_table(result: Comparison) -> Table:
-    return table(
-        result,
-        {
-            "Seeds": lambda row: str(len(row.group.runs)),
-            "Loss" if result.metric == "val_loss" else "Bits per byte": (
-                lambda row: plus_minus(row.loss, ".4f")
-            ),
-            "Difference": lambda row: plus_minus(row.gap, "+.4f"),
-            "Verdict": lambda row: row.verdict,
-            "Recall": lambda row: plus_minus(row.recall, ".3f"),
-        },
-    )
-
-
-def cost_table(result: Comparison) -> Table:
-    def speed(value: float | None) -> str:
-        return "" if value is None else f"{float(f'{value:.3g}'):,.0f}"
-
-    def cache(row: Row) -> str:
-        return (
-            f"{size(row.cache_bytes)} ({row.cache_bytes / (row.against or row).cache_bytes:.3g}×)"
-        )
-
-    return table(
-        result,
-        {
-            "Parameters": lambda row: f"{row.group.first.summary['params']:,}",
-            "FLOPs/token": lambda row: count(row.typical("flops_per_token")),
-            "Cache/token": cache,
-            "Train tokens/s": lambda row: speed(row.train_speed),
-            "Decode tokens/s": lambda row: speed(row.decode_speed.get(result.decode_context or 0)),
-        },
-    )
-
-
-def target_table(result: Comparison) -> Table:
-    """Empty without a budget."""
-    if not (found := [(row.name, row.at_target) for row in result.peers if row.at_target]):
-        return {}
-    return {
-        "Group": [name for name, _ in found],
-        "At the target": [there.layout for _, there in found],
-        "Cache": [size(there.cache_bytes) for _, there in found],
-        "Fits": ["yes" if there.fits else "no" for _, there in found],
-    }
-
-
-def trend_table(result: Comparison) -> Table:
-    """Empty without a ladder."""
-    if not (trends := result.trends):
-        return {}
-    sizes = sorted({params for trend in trends for params in trend.gaps})
-    return {
-        f"Gap from {trends[0].baseline}": [trend.name for trend in trends],
-        **{count(n): [plus_minus(trend.gaps.get(n), "+.3f") for trend in trends] for n in sizes},
-        "With size": [trend.direction for trend in trends],
-    }
+def table(rows: Sequence[dict[str, str]]) -> Table:
+    """From each row's cells by title. A row may lack some."""
+    titles = dict.fromkeys(title for row in rows for title in row)
+    return {title: [row.get(title, "") for row in rows] for title in titles}
 
 
 def all_tables(result: Comparison) -> list[Table]:
-    makers = trend_table, quality_table, cost_table, target_table, lr_table
-    return [found for make in makers if (found := make(result))]
-
-
-def lr_table(result: Comparison) -> Table:
-    """Empty unless learning rates were swept."""
-    if all(len(row.group.by_lr) == 1 for row in result.rows):
-        return {}
-
-    def at(lr: float) -> Callable[[Row], str]:
-        def cell(row: Row) -> str:
-            loss = row.group.loss_by_lr().get(lr)
-            return "" if loss is None else f"{'best: ' * (lr == row.group.lr)}{loss:.4f}"
-
-        return cell
-
-    rates = sorted({lr for row in result.rows for lr in row.group.by_lr})
-    return table(result, {f"Loss at lr={lr:g}": at(lr) for lr in rates})
+    groups = result.groups
+    trends = [
+        {f"Gap from {result.baseline.layout_name}": trend.name}
+        | {count(params): f"{gap:+.3f}" for params, gap in trend.gaps.items()}
+        | {"Per doubling": f"{trend.slope:+.4f}", "With size": trend.direction}
+        for trend in result.trends
+    ]
+    tables = [table(trends)]
+    for columns in QUALITY, COSTS:
+        tables.append({})
+        for column in columns:
+            values = [column.value(group) for group in groups]
+            if column.title and any(values):
+                tables[-1][column.title] = ["" if v is None else column.show(v) for v in values]
+    targets = [
+        {"Group": g.name, "At the target": g.label, "Cache": size(g.cache)}
+        | {"Fits": "yes" if g.at_target.fits else "no"}
+        for g in result.peers
+        if g.at_target
+    ]
+    tables.append(table(targets))
+    if any(len(group.by_lr) > 1 for group in groups):
+        rates = [
+            {"Group": g.name, "Best lr": f"{g.lr:g}"}
+            | {f"Loss at lr={lr:g}": f"{loss:.4f}" for lr, loss in g.loss_by_lr.items()}
+            for g in groups
+        ]
+        tables.append(table(rates))
+    return [found for found in tables if found]
 
 
 def findings(result: Comparison) -> list[str]:
-    """A sentence for each trend and each verdict. A ladder's verdicts are its largest size's."""
-    lines = [trend_sentence(trend) for trend in result.trends]
-    for row in result.peers:
-        if not (row.gap and row.against):
-            continue
-        base = row.against.name
-        low, high = row.gap.interval or (0, 0)
-        between = f"{low:+.4f} to {high:+.4f}"
-        if row.verdict == "equivalent":
-            line = f"is equivalent to {base}: the gap, {between}, is within ±{result.margin:.3g}"
-        elif row.verdict != "inconclusive":
-            least, most = sorted([abs(low), abs(high)])
-            line = f"is {row.verdict} than {base}, by {least:.4f} to {most:.4f} {result.unit}"
-        elif row.gap.interval is None:
-            line = f"against {base} is open: one seed cannot tell a gap from luck. "
-            line += f"Start with {row.seeds_needed}"
-        else:
-            seeds = f"About {row.seeds_needed}" if row.seeds_needed else f"Over {SEED_COUNTS[-1]:,}"
-            line = f"against {base} is open: the gap may be {between}. "
-            line += f"{seeds} seeds in all would settle it"
-        overfit = ", but the runs overfit" if row.overfit or row.against.overfit else ""
-        lines.append(f"{row.name} {line}{overfit}.")
-    for (row, other), gap in result.gaps.items():
-        if other is not row.against:
-            found = f"{plus_minus(gap, '+.4f')}, {result.between(row, other)}"
-            lines.append(f"{row.name} against {other.name}: {found}.")
-    return lines or ["All runs have the same settings, so there is nothing to compare them with."]
-
-
-def trend_sentence(trend: Trend) -> str:
-    found = "shows no trend" if trend.direction == "no trend" else trend.direction
-    line = f"The gap of {trend.name} from {trend.baseline} {found} with size: "
-    line += f"{plus_minus(trend.slope, '+.4f')} for each doubling."
-    if trend.predicted:
-        low, high = trend.predicted
-        line += f" If that line holds, it is {low:+.3f} to {high:+.3f} at {count(trend.larger)}."
-    if trend.held_out:
-        (low, high), largest = trend.held_out, max(trend.gaps)
-        seen = trend.gaps[largest].mean
-        line += (
-            f" The smaller sizes alone gave {low:+.3f} to {high:+.3f} for {count(largest)}, and "
-        )
-        line += f"that {'held' if low <= seen <= high else 'did not hold'}: it was {seen:+.3f}."
-    return line
+    """What the tables do not show: the seeds that are needed, and gaps between candidates."""
+    lines = []
+    for (group, other), gap in result.gaps.items():
+        line = f"{group.name} against {other.name}: {gap:+.4f}, {gap.verdict}."
+        if gap.seeds_needed:
+            lines.append(f"{line} About {gap.seeds_needed} seeds in all should settle it.")
+        elif other is not group.baseline:
+            lines.append(line)
+    return lines
 
 
 def legend(result: Comparison) -> list[str]:
-    lines = [f"Loss: {result.unit} on the validation text. ± is a {LEVEL} interval over seeds."]
-    if len(result.rows) > 1:
-        swept = ", allowing for the choice of best learning rates" if lr_table(result) else ""
-        if looks := result.plan.looks:
-            swept += f", over the looks planned at {', '.join(map(str, looks))} seeds"
-        whole = len(result.peers) == len(result.rows)
-        base = result.baseline.name if whole else "the baseline of its size"
-        lines.append(
-            f"Difference: from {base}, seed by seed. These intervals hold all "
-            f"together at {LEVEL}{swept}."
-        )
-    if len({len(row.group.runs) for row in result.rows}) > 1:
-        lines.append("Losses over unequal seeds carry unequal luck: go by the differences.")
+    difference = (
+        "Difference: from the baseline, seed by seed. These intervals hold all together at 95%, "
+        f"and one within ±{result.margin:.3g} is equivalent. With unequal seeds, go by these."
+    )
+    if analyses := result.plan.analyses:
+        difference += f" They allow for the analyses planned at {joined(analyses)} seeds."
     return [
-        *lines,
-        "FLOPs: one forward pass. Cache: all layers over the context, at 16 bits unless quantised.",
+        f"Loss: {result.unit} on the validation text. ± is a 95% interval over seeds.",
+        difference,
+        "FLOPs: one forward pass. Cache: all layers at the full context, 16-bit unless quantised.",
         *result.notes,
     ]
+
+
+def left_out(result: Comparison) -> list[str]:
+    return [f"{run}: {reason}" for run, reason in result.left_out.items()]
 
 
 def as_text(result: Comparison, commands: Sequence[str]) -> str:
@@ -278,7 +206,7 @@ def as_text(result: Comparison, commands: Sequence[str]) -> str:
         *(format_table(table, WORDS) for table in all_tables(result)),
         listed("", findings(result)),
         "\n".join(fill(printable(line), 100, subsequent_indent="  ") for line in legend(result)),
-        listed("Left out:\n", [f"{run}: {run.problem}" for run in result.left_out]),
+        listed("Left out:\n", left_out(result)),
         listed("To add the seeds:\n\n", commands, "    "),
     ]
     return "\n\n".join(filter(None, parts))

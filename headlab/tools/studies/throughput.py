@@ -1,9 +1,8 @@
 """The speed of several models, in turns: decoding against the context, and training."""
 
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from statistics import median
 
 import torch
@@ -26,49 +25,40 @@ HEADROOM = 128  # positions past the longest context: the steps, and a card's al
 
 @dataclass
 class Throughput:
-    """The models are known by their names."""
-
-    speeds: dict[str, dict[int, float]] = field(default_factory=dict)  # tokens/s, by context
-    failures: dict[str, str] = field(default_factory=dict)
-    batch: int = BATCH
-    decoder: str = speed.EAGER
-    dtype: torch.dtype = torch.float32
+    speeds: dict[str, dict[int, float]]  # tokens per second, by the model's name and the context
+    failures: dict[str, str]
+    batch: int
+    decoder: str
 
 
 def decode_speeds(originals: Mapping[str, GPT], device: torch.device) -> Throughput:
-    found, decoders = Throughput(), set()
-    models: dict[str, GPT] = {}
+    models = {
+        name: to_device(with_context(model, CONTEXTS[-1] + HEADROOM), str(device))
+        for name, model in originals.items()
+    }
+    batch, contexts = sizes(list(models.values()), device)
+    failures = {}
 
-    @contextmanager
-    def dropped_on_failure(name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # a kind of the user's own can raise anything
-            if originals[name].config.is_built_in and not isinstance(error, torch.OutOfMemoryError):
-                raise
-            found.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
-            models.pop(name, None)
+    def time_each(context: int, eager: bool) -> dict[str, speed.Timing]:
+        """In turns, so that a busy moment on the machine slows them all."""
+        timings = {}
+        for name, model in list(models.items()):
+            try:
+                timings[name] = time_steps(model, context, batch, eager)
+            except Exception as error:  # a user's kind may not take a context that is stretched
+                failures[name] = repr(error)
+                del models[name]
+        return timings
 
-    for name, original in originals.items():
-        with dropped_on_failure(name):
-            models[name] = to_device(with_context(original, CONTEXTS[-1] + HEADROOM), str(device))
-            decoders.add(time_steps(models[name], CONTEXTS[0], BATCH, eager=False).decoder)
-            found.dtype = models[name].head_weight.dtype
-    if not models:
-        return found
     # All are timed on one decoder, or their speeds would not compare.
-    eager = len(decoders) > 1
-    found.decoder = speed.EAGER if eager else decoders.pop()
-    found.batch, contexts = sizes(list(models.values()), device)
-    rates: dict[tuple[str, int], list[float]] = {}
-    for context in contexts:
-        for _ in range(ROUNDS):  # in turns, so that a busy moment on the machine slows them all
-            for name, model in list(models.items()):
-                with dropped_on_failure(name):
-                    timing = time_steps(model, context, found.batch, eager)
-                    rates.setdefault((name, context), []).append(timing.decode_rate)
-    found.speeds = {name: {n: median(rates[name, n]) for n in contexts} for name in models}
-    return found
+    decoders = {timing.decoder for timing in time_each(contexts[0], eager=False).values()}
+    decoder = decoders.pop() if len(decoders) == 1 else speed.EAGER
+    rounds = {n: [time_each(n, decoder == speed.EAGER) for _ in range(ROUNDS)] for n in contexts}
+    speeds = {
+        name: {n: median(timings[name].decode_rate for timings in rounds[n]) for n in contexts}
+        for name in models
+    }
+    return Throughput(speeds, failures, batch, decoder)
 
 
 def train_speeds(models: list[GPT]) -> list[float]:

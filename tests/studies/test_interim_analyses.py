@@ -1,4 +1,4 @@
-"""Whole studies with planned looks are simulated, through the code that decides real ones."""
+"""Whole studies with interim analyses are simulated, through the code that decides real ones."""
 
 import numpy as np
 import pytest
@@ -6,8 +6,8 @@ from scipy import stats
 
 from headlab.errors import UserError
 from headlab.tools.studies.comparison import compare
-from headlab.tools.study_plan import StudyPlan
-from tests.studies.folders import compared, fake_run, write_group
+from headlab.tools.studies.plan import StudyPlan
+from tests.studies.folders import compared, fake_run, verdict, write_group
 
 KINDS = ("mha", "gqa", "mqa", "mla")
 MEASURED = (0.009, 0.009, 0.016, 0.026)  # from run to run, and no part of it pairs off
@@ -17,15 +17,15 @@ def study(noise, gaps=(0,) * 4, margin=0.02):
     """`noise` is (kinds, seeds). Returns the last comparison, and the count of runs."""
     plan, seeds, open_kinds = StudyPlan(12, margin), dict.fromkeys(KINDS, 0), KINDS
     losses = (3 + np.array(gaps)[:, None] + noise).tolist()
-    for look in plan.looks:
-        seeds |= dict.fromkeys(open_kinds, look)
+    for count in plan.analyses:
+        seeds |= dict.fromkeys(open_kinds, count)
         runs = [
             fake_run(kind, seed, own[seed])
             for kind, own in zip(KINDS, losses, strict=True)
             for seed in range(seeds[kind])
         ]
         result = compare(runs, None, None, plan)
-        if not (open_kinds := {row.group.kind for pair in result.open_pairs for row in pair}):
+        if not (open_kinds := {group.layout.kind for pair in result.open_pairs for group in pair}):
             break
     return result, len(runs)
 
@@ -51,8 +51,8 @@ NO_DIFFERENCE = {
 def test_with_no_true_difference_at_most_5_percent_of_studies_call_one(case, studies):
     # A margin of 0, so that no study stops early at "equivalent".
     rng, (draw, spreads) = np.random.default_rng(0), NO_DIFFERENCE[case]
-    tables = (study(draw(rng, spreads), margin=0.0)[0].rows for _ in range(studies))
-    calls = sum(any(row.verdict in ("better", "worse") for row in rows) for rows in tables)
+    tables = (study(draw(rng, spreads), margin=0.0)[0].groups for _ in range(studies))
+    calls = sum(any(verdict(group) in ("better", "worse") for group in rows) for rows in tables)
     print(f"{case}: {calls / studies:.1%}")
     assert calls <= stats.binom.ppf(0.99, studies, 0.05)
 
@@ -61,27 +61,29 @@ def test_with_no_true_difference_at_most_5_percent_of_studies_call_one(case, stu
 def test_gaps_of_the_usual_size_are_settled(studies):
     rng = np.random.default_rng(1)
     found = [study(normal(rng, MEASURED), (0, 0.02, 0.045, 0.03)) for _ in range(studies)]
-    settled = np.mean([row.verdict == "worse" for result, _ in found for row in result.rows[1:]])
+    settled = np.mean(
+        [verdict(group) == "worse" for result, _ in found for group in result.groups[1:]]
+    )
     print(f"settled: {settled:.1%}, in {np.mean([runs for _, runs in found]):.1f} runs")
     assert settled >= 0.85 - 2 * np.sqrt(0.85 * 0.15 / (3 * studies))
 
 
 @pytest.mark.parametrize("most", [1, 2, 3, 4, 6, 12, 13, 1000])
-def test_the_looks_end_at_max_seeds_and_share_out_half_the_level(most):
+def test_the_analyses_end_at_max_seeds_and_share_out_half_the_level(most):
     plan = StudyPlan(most)
-    assert plan.looks == sorted(set(plan.looks)) and plan.looks[-1] == most
-    assert sum(map(plan.share, plan.looks)) == pytest.approx(0.5)
+    assert plan.analyses == sorted(set(plan.analyses)) and plan.analyses[-1] == most
+    assert sum(map(plan.share, plan.analyses)) == pytest.approx(0.5)
 
 
 def test_compare_follows_the_plan_in_the_folder(tmp_path):
     write_group(tmp_path, "mha", [3.0, 3.1, 2.9, 3.0, 3.0], command=["study=kv"])
     write_group(tmp_path, "mqa", [3.04, 3.15, 2.96], command=["study=kv"])
-    assert compared(tmp_path).rows[1].verdict == "worse"
-    StudyPlan(12, margin=0.01).write(tmp_path)
+    assert verdict(compared(tmp_path).groups[1]) == "worse"
+    (tmp_path / "study.json").write_text('{"max_seeds": 12, "margin": 0.01, "target": null}')
     result = compared(tmp_path.parent / tmp_path.name)
-    assert (result.rows[1].verdict, result.margin, result.warnings) == ("inconclusive", 0.01, [])
+    assert (verdict(result.groups[1]), result.margin, result.warnings) == ("inconclusive", 0.01, [])
     write_group(tmp_path, "mqa", {3: 3.05})
-    assert "planned to look at 3, 5, 8, 12" in " ".join(compared(tmp_path).warnings)
+    assert "planned its analyses at 3, 5, 8, 12" in " ".join(compared(tmp_path).warnings)
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"max_seeds": "x"}', '{"other": 1}', '{"target": 3}'])

@@ -1,0 +1,104 @@
+"""A group's name shows what sets it apart, as in gqa-kv2, mha-h16 or mqa layers=6."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any
+
+from headlab.errors import UserError
+
+from .groups import LAYOUT_KEYS, Group, differing, is_ladder
+
+ORDER = {"mha": 0, "gqa": 1, "mqa": 2, "mla": 3}  # other kinds come after these
+# A key that begins as on the left goes unsaid if one that begins as on the right accounts for it.
+FOLLOWS = {
+    "model.": ("model.name", "init"),
+    "model.mlp_width": "model.width",
+    "match": "init",
+    "data.": "data.name",
+    "data_hash": ("data.", "tokenizer.", "init"),
+    "tokenizer.": ("tokenizer.kind", "init"),
+    "optimizer.": "optimizer.kind",
+    "train.warmup_steps": "train.steps",
+    "train.lr": ("optimizer.kind", "model.width"),
+}
+
+
+def name_and_sort(groups: list[Group]) -> None:
+    keys, ladder = differing(groups), is_ladder(groups)
+    unsaid = (*LAYOUT_KEYS, "train.steps") if ladder else LAYOUT_KEYS  # its steps follow its size
+    main = [key for key in keys if not key.startswith(unsaid) and not follows(key, keys, groups)]
+    for group in groups:
+        group.layout_name = layout_name(group, keys)
+    with_layout = not main or len({group.layout_name for group in groups}) > 1
+    # The shortest names that tell all groups apart. Two paths can end alike.
+    for said, whole_paths in (main, False), (main, True), (keys, True):
+        for group in groups:
+            words = [word(key, group.settings.get(key), said, whole_paths) for key in said]
+            group.name = " ".join([group.layout_name, *words] if with_layout else words)
+        if len({group.name for group in groups}) == len(groups):
+            break
+    groups.sort(key=lambda group: (ORDER.get(group.settings["attn.kind"], 4), natural(group.name)))
+    if ladder:
+        groups.sort(key=lambda group: group.size)
+
+
+def follows(key: str, keys: Sequence[str], groups: Sequence[Group]) -> bool:
+    def variants(*names: str) -> int:
+        return len({tuple(map(group.settings.get, names)) for group in groups})
+
+    return any(
+        other != key and other.startswith(leaders) and variants(other, key) == variants(other)
+        for start, leaders in FOLLOWS.items()
+        if key.startswith(start)
+        for other in keys
+    )
+
+
+def layout_name(group: Group, keys: Sequence[str]) -> str:
+    full_name: str = group.first.summary.get("head_config", "")
+    if not (layout := group.layout):
+        return full_name
+    if "head_dim" not in keys:  # at this width, the name leaves it out
+        layout = replace(layout, width=layout.heads * layout.head_dim)
+    name = layout.short_name
+    if group.settings.get("init"):  # which says more than a digest of its layers' sizes would
+        name = name.partition("-pattern")[0] + "".join(re.findall(r"-pruned\d+|-bits", full_name))
+    kind, dash, rest = name.partition("-")
+    return f"{kind}-h{layout.heads}{dash}{rest}" if "heads" in keys else name
+
+
+def word(key: str, value: Any, keys: Sequence[str], whole_paths: bool) -> str:
+    section, _, last = key.rpartition(".")
+    if last in ("name", "kind"):
+        key = section
+    elif sum(other.endswith(f".{last}") for other in keys) == 1:
+        key = last
+    if isinstance(value, str) and not whole_paths:
+        value = PurePath(value.removesuffix("/last.ckpt")).name
+    return f"{key}={'none' if value is None else value}"
+
+
+def natural(name: str) -> list[str | float]:
+    """A sort key that puts 2 before 16. The pieces are text and numbers in turn."""
+    pieces = re.split(r"([0-9]+\.?[0-9]*(?:e[-+][0-9]+)?)", name)
+    return [float(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
+
+
+def find_group(groups: Sequence[Group], wanted: str) -> Group:
+    """By its name, or by words that fit it alone, such as gqa or heads=8."""
+    words = set(wanted.lower().split())
+    found = [group for group in groups if group.name == wanted]
+    found = found or [group for group in groups if words <= aliases(group)]
+    if len(found) != 1:
+        cause = "fits several groups" if found else "fits no group"
+        names = ", ".join(repr(group.name) for group in found or groups)
+        raise UserError(f"--baseline {wanted!r} {cause}. Choose one of {names}")
+    return found[0]
+
+
+def aliases(group: Group) -> set[str]:
+    kind, full_name = group.settings["attn.kind"], group.first.summary.get("head_config")
+    settings = " ".join(f"{key}={value}" for key, value in group.settings.items())
+    return set(f"{group.name} {kind} attn={kind} {full_name} {settings}".lower().split())
