@@ -82,7 +82,7 @@ def test_a_converted_model_can_be_converted_again(run, monkeypatch):
 def test_a_window_mix_meets_the_ratio_at_every_context(ratio):
     model = random_model("window-mix", layers=5)
     budget = int(cache_bytes_per_token(model.config) / ratio)
-    made = compressor.spread_bits(model, budget, None)
+    made = compressor.spread_bits(model, budget, {})
     for context in 1, 6, 32:
         assert cache_bytes(made.config, context) <= cache_bytes(model.config, context) / ratio
 

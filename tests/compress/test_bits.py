@@ -40,6 +40,53 @@ def test_huge_key_channels_need_no_calibration():
     )
 
 
+@torch.no_grad()
+def move_scale(attention, where, factor):
+    """Make two cached channels larger, and what reads them smaller. The logits stay the same."""
+    pair = [3, 19]  # RoPE turns them together
+    if where == "gain":
+        cached, readers = attention.k_norm.weight[None], attention.q_norm.weight[None]
+    elif where == "latent":
+        cached, readers, pair = attention.latent_norm.weight[None], attention.expand.weight, [3, 9]
+    else:
+        q, k, v = attention.qkv.weight.view(12, 32, 32).split([8, 2, 2])
+        cached, readers = (k, q) if where == "keys" else (v, attention.out.weight.view(-1, 32))
+    cached[:, pair] *= factor
+    readers[:, pair] /= factor
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "where", "factor"),
+    [
+        ("gqa", "keys", 64),
+        ("gqa", "keys", 1 / 64),
+        ("gqa", "values", 300),
+        ("gqa-qk_norm", "gain", 20),
+        ("mla", "latent", 64),
+    ],
+)
+def test_outlier_channels_cost_next_to_nothing(kind, where, factor, calibrated):
+    def cost(model):
+        calibration = calibrate(model, random_ids(8, 33, seed=1)) if calibrated else None
+        return divergence(model, with_cache_bits(model, 4, calibration), ids)
+
+    plain, model = (random_model(kind, head_dim=32) for _ in range(2))
+    ids = random_ids(16, 32)
+    for attention in model.attentions:
+        move_scale(attention, where, factor)
+    assert divergence(plain, model, ids) < 1e-6
+    assert cost(model) < 1.3 * cost(plain)
+
+
+def test_outliers_that_no_scaling_can_tame_are_refused_until_there_are_bits_enough():
+    model = random_model(head_dim=32)
+    model.attentions[1].qkv.weight.data.view(12, 32, 32)[8:10, [3, 19]] *= 64
+    with pytest.raises(ModelError, match=r"layer 1.* 4 bits.*convert --ratio"):
+        with_cache_bits(model, 4)
+    assert divergence(model, with_cache_bits(model, 8), random_ids(8, 32)) < 0.01
+
+
 @pytest.mark.parametrize("kind", ["gqa", "mla", "lowrank", "shared"])
 def test_calibration_lowers_the_loss_on_other_tokens(kind):
     model, ids = random_model(kind), random_ids(16, 32, seed=1)
@@ -53,7 +100,7 @@ def test_short_windows_calibrate_for_the_whole_context():
     model, ids = with_key_bias([12, 28], context=4096), random_ids(8, 32, seed=1)
     fitted = with_cache_bits(model, 4, calibrate(model, random_ids(16, 33)))
     late = divergence(model, fitted, ids, 3000)  # RoPE has turned the bias half way round
-    assert late < 2 * divergence(model, with_cache_bits(model, 4), ids, 3000)
+    assert late < 2 * divergence(model, with_cache_bits(model, 4, {}), ids, 3000)
 
 
 def test_a_format_can_be_changed_and_dropped():

@@ -83,7 +83,7 @@ class Compressor:
         return observe(self.model, self.windows)
 
     @cached_property
-    def calibration(self) -> bits.Calibration:
+    def calibration(self) -> bits.Fit:
         return bits.calibrate(self.model, self.windows)
 
     @cached_property
@@ -93,7 +93,7 @@ class Compressor:
         return [Factors(*layer, self.config.rotary_dim) for layer in progress]
 
     @cached_property
-    def plain_fits(self) -> list[list[tuple[rounding.Fit, float]]]:
+    def plain_fits(self) -> list[list[tuple[bits.Fit, float]]]:
         layers = zip(self.model.attentions, self.samples, strict=True)
         return [rounding.fit_plain(self.config, *layer) for layer in layers]
 
@@ -143,10 +143,10 @@ class Compressor:
         moments = torch.stack([torch.einsum("ntgi,ntgj->gij", g, g) for g in gradients])
         merged = regroup.convert(self.model, count, "mean")
         calibrate(self.model, merged, self.refit_windows, moments)
-        return spread_bits(merged, budget, None) if quantised else merged
+        return spread_bits(merged, budget, {}) if quantised else merged
 
 
-def spread_bits(model: GPT, budget: int, calibration: bits.Calibration | None) -> GPT:
+def spread_bits(model: GPT, budget: int, calibration: bits.Fit) -> GPT:
     """With no prices to go by, each cached element counts the same."""
     layers = layer_costs(model.config)
     menus = [

@@ -11,10 +11,8 @@ from headlab.model import ModelConfig, Rotation, rotate, rotation
 from headlab.model.attention import BLOCK
 from headlab.model.quantise import Codec
 
-from .bits import Moments
+from .bits import Fit, Moments, placed
 from .statistics import Sample
-
-Fit = dict[str, Tensor]  # a codec's centre, basis and inverse
 
 
 @cache
@@ -28,16 +26,14 @@ def turns(config: ModelConfig, sample: Sample) -> Rotation | None:
     """RoPE is relative, so the windows can be moved afterwards to lie all over the context."""
     if not config.rotary_dim:
         return None
-    rows, length = sample.inputs.shape[:2]
-    firsts = ((config.context - length) * torch.linspace(0, 1, rows) ** 3).long()
-    positions = firsts[:, None] + torch.arange(length)
+    positions = placed(config, *sample.inputs.shape[:2])
     return rotation(positions, config.rotary_dim, config.rope_base, config.rope_scaling)
 
 
 def fit_codec(x: Tensor, g: Tensor) -> Fit:
     """For cached vectors (N, T, G, n), and the loss's gradients in them."""
-    moments = Moments(Codec(x.size(2), x.size(3), 8))
-    for window in zip(x.transpose(1, 2).split(1), g.transpose(1, 2).split(1), strict=True):
+    moments = Moments()
+    for window in zip(x.transpose(1, 2), g.transpose(1, 2), strict=True):
         moments.add(*window)
     return moments.fit()
 
