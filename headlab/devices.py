@@ -4,36 +4,41 @@ import os
 import re
 import sys
 import warnings
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import torch
 
 from headlab.errors import UserError
 from headlab.model import GPT, ModelConfig, keep_freed_memory
-from headlab.wording import size
+from headlab.wording import note, size
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # MPS has fast attention for these head sizes alone, and below this width its launches dominate.
 MPS_HEAD_DIMS, MPS_WIDTH = (64, 96, 128, 256), 512
 # NVIDIA's dense 16-bit TFLOP/s with fp32 sums, by words of the card's name. The first fit counts.
-PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989}
-PEAK_TFLOPS |= {"GH200": 989, "B200": 2250, "A100": 312, "L40S": 362, "L4": 121, "A10": 125}
-PEAK_TFLOPS |= {"V100 SXM2": 125, "T4": 65, "GeForce 4090": 165}
+PEAK_TFLOPS = {
+    "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "GH200": 989,
+    "B200": 2250, "A100": 312, "L40S": 362, "L4": 121, "A10": 125, "V100 SXM2": 125, "T4": 65,
+    "GeForce 4090": 165,
+}  # fmt: skip
+OWN_CGROUPS, CGROUP_ROOT = Path("/proc/self/cgroup"), "/sys/fs/cgroup"
 
 
 def choose_device(
     name: str = "auto", config: ModelConfig | None = None, setting: str = "--device "
 ) -> torch.device:
     """`auto` is CUDA if it starts; MPS if it suits `config`; else the CPU."""
-    if name == "cpu":
+    if name == "cpu":  # without starting CUDA
         return torch.device("cpu")
     has_mps = torch.backends.mps.is_available()
     if name == "auto":
         suits_mps = config and config.head_dim in MPS_HEAD_DIMS and config.width >= MPS_WIDTH
         return torch.device("cuda" if cuda_cards() else "mps" if has_mps and suits_mps else "cpu")
     cards = [f"cuda:{index}" for index in range(cuda_cards())]
-    present = [*["cuda"] * bool(cards), *["mps"] * has_mps, "cpu"]
-    if name not in (*present, *cards):
+    present = [kind for kind, found in [("cuda", cards), ("mps", has_mps), ("cpu", True)] if found]
+    if name not in present + cards:
         raise UserError(
             f"{setting}{name} is not here: PyTorch {torch.__version__} can use no such device. "
             f"Use {setting}{' or '.join(present)}"
@@ -52,10 +57,9 @@ def cuda_cards() -> int:
                 require_kernels(*torch.cuda.get_device_capability())
         except (RuntimeError, AssertionError) as error:
             cause = str(error).strip().partition("\n")[0].partition(". ")[0]
-            print(
+            note(
                 f"CUDA cannot start ({cause}), so the CPU is used. "
-                "Install a PyTorch built for this card and driver.",
-                file=sys.stderr,
+                "Install a PyTorch built for this card and driver."
             )
             return 0
     return count
@@ -77,6 +81,12 @@ def has_bf16(device: torch.device | str) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
+def require_causal(device: torch.device, half: bool, cure: str) -> None:
+    """Before 2.13, causal attention in 16 bits on MPS can see the future (pytorch#195910)."""
+    if half and device.type == "mps" and torch.__version__ < "2.13":
+        raise UserError(f"16-bit attention on MPS is wrong before PyTorch 2.13. Upgrade, or {cure}")
+
+
 def to_device(model: GPT, device: str = "auto", dtype: str = "auto") -> GPT:
     """Make a model ready to run, as `--device` and `--dtype` say."""
     chosen = choose_device(device, model.config)
@@ -84,6 +94,7 @@ def to_device(model: GPT, device: str = "auto", dtype: str = "auto") -> GPT:
         dtype = "bf16" if has_bf16(chosen) else "fp32"
     elif dtype == "bf16" and chosen.type == "cuda" and not has_bf16(chosen):
         raise UserError("this card has no bf16. Use --dtype fp16 or fp32")
+    require_causal(chosen, dtype != "fp32", "use --dtype fp32")
     weights = sum(p.numel() for p in model.parameters()) * DTYPES[dtype].itemsize
     require_memory(weights, chosen, f"this model's weights in {dtype}", "Use --device cpu")
     keep_freed_memory()
@@ -91,16 +102,25 @@ def to_device(model: GPT, device: str = "auto", dtype: str = "auto") -> GPT:
 
 
 def memory_bytes(device: torch.device) -> int | None:
-    """All that the device has, where the system tells."""
+    """All that this process may use, where the system tells."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     if sys.platform == "win32":
         return None
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    # A container or a cluster's job may be given less, by its cgroup or by any above it.
+    own = OWN_CGROUPS.read_text() if OWN_CGROUPS.exists() else ""
+    for group in map(Path, re.findall(r"(?m)^\d+:(?:memory)?:(.*)", own)):
+        for level in (group, *group.parents):
+            for file in (f"{level}/memory.max", f"/memory{level}/memory.limit_in_bytes"):  # v2, v1
+                with suppress(OSError, ValueError):  # absent, or "max"
+                    limits.append(int(Path(CGROUP_ROOT + file).read_text()))
+    return min(limits)
 
 
 def require_memory(needed: int, device: torch.device, what: str, cure: str) -> None:
-    if needed > (total := memory_bytes(device) or needed):
+    total = memory_bytes(device)
+    if total and needed > total:
         owner = "the card" if device.type == "cuda" else "this machine"
         raise UserError(f"{what} would take {size(needed)}, and {owner} has {size(total)}. {cure}")
 
@@ -108,5 +128,7 @@ def require_memory(needed: int, device: torch.device, what: str, cure: str) -> N
 def peak_flops(card: str) -> float | None:
     """In 16 bits, for the card of this name, if it is known. A part of a card has no figure."""
     words = set(card.replace("-", " ").split())
-    known = (peak for name, peak in PEAK_TFLOPS.items() if set(name.split()) <= words)
-    return None if words & {"MIG", "Laptop", "D"} else next((1e12 * peak for peak in known), None)
+    for name, peak in PEAK_TFLOPS.items():
+        if set(name.split()) <= words and not words & {"MIG", "Laptop", "D"}:
+            return 1e12 * peak
+    return None

@@ -1,10 +1,14 @@
-"""Weights & Biases: a Lightning logger that never prompts, hangs or ends the training."""
+"""Weights & Biases, as a Lightning logger that never prompts, hangs or ends the training.
+
+Lightning's WandbLogger would prompt for a login, and change WANDB_MODE for the whole process.
+wandb takes seconds to import, so a run with wandb.mode=disabled does without it.
+"""
 
 import os
-import sys
+import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,97 +18,93 @@ from lightning.pytorch.loggers import Logger
 from headlab.data import Corpus
 from headlab.errors import UserError
 from headlab.model import GPT, Generation, Sampling
-from headlab.tools.speed import eager_step
+from headlab.wording import note, quote
 
 os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 
-CONNECT_SECONDS = 20
-UPLOAD_SECONDS = 120  # at the end; what is left stays on disk for `wandb sync`
-NO_LOGIN = "wandb.mode=online needs a login: run `wandb login`, or use offline"
-IN_CONFIG = ("head_config", "params", "kv_elements_per_token", "data_hash")
-IN_SUMMARY = (
-    *("status", "val_loss", "val_bpb", "params", "flops_per_token", "train_flops"),
-    *("kv_bytes_per_token", "kv_cache_bytes", "tokens_per_second"),
-)
+# Not `silent`, which would hide the errors too. The limits are in seconds.
+ONLINE = {"quiet": True, "console": "off", "init_timeout": 20, "finish_timeout": 120}
+IN_CONFIG = ("head_config", "attn", "params", "kv_elements_per_token", "data_hash")
 SAMPLE_SHARE = 0.01  # of the training time, at most, goes into samples
 SAMPLE_TOKENS, PROMPT_TOKENS, SAMPLE_ROWS = 128, 8, 200
 
 
+def has_login() -> bool:
+    # wandb.login would say no inside a run and under WANDB_MODE=offline. It would also start a
+    # service and put its socket in the environment, where a cluster's jobs could not reach it.
+    from wandb.sdk import wandb_setup
+    from wandb.sdk.lib.wbauth import authenticate_session
+
+    host = wandb_setup.singleton().settings.base_url
+    return bool(authenticate_session(host=host, source="headlab", prompt=False))
+
+
 def require_login() -> None:
+    try:
+        if not has_login():
+            raise UserError("run `wandb login`, or use wandb.mode=offline")
+    except Exception as error:
+        raise UserError(f"wandb.mode=online needs a login: {error}") from error
+
+
+def start_run(mode: Any, project: str | None, job_type: str, folder: Path, **options: Any) -> Any:
+    """wandb.init. Mode `auto` follows W&B's own settings. What cannot start online is offline."""
     import wandb
 
-    try:
-        found = wandb.login(prompt=False, verify=False)
-    except wandb.Error as error:
-        raise UserError(f"W&B's login cannot be used: {error}") from error
-    if not found:
-        raise UserError(NO_LOGIN)
+    if wandb.run and wandb.run.id == options.get("id"):  # the caller has begun an agent's run
+        return wandb.run
+    settings = wandb.setup().settings
+    options |= {
+        "project": project or settings.project or "headlab",
+        "job_type": job_type[:64],  # the server's limit
+        "dir": folder,
+        "reinit": "create_new",  # a run of the caller's is left alone
+    }
+    if settings.sweep_id:  # the agent has chosen these
+        options |= {"project": None, "id": None}
+    if mode == "auto":
+        mode = settings.mode
+    if mode not in ("offline", "dryrun", "disabled"):
+        try:
+            if has_login():
+                return wandb.init(mode="online", settings=ONLINE, **options)
+        except wandb.Error as error:
+            note(f"W&B could not start online, so this run is offline: {error}")
+            reset()  # the failed attempt still holds the run's id
+        mode = "offline"
+    return wandb.init(mode=mode, settings={"silent": True, "console": "off"}, **options)
 
 
-def start_run(
-    *,
-    mode: str,
-    project: str | None,
-    entity: str | None,
-    group: str | None,
-    name: str,
-    job_type: str,
-    folder: Path,
-    config: Mapping[str, Any],
-    run_id: str | None = None,
-    tags: Sequence[str] = (),
-) -> Any:
-    """Mode `auto` follows W&B's own settings, and is offline without a login or a network."""
+def finish_run(run: Any, failed: bool = False) -> None:
     import wandb
 
-    def start(mode: Any) -> wandb.Run:
-        return wandb.init(
-            mode=mode,
-            project=project or os.environ.get("WANDB_PROJECT", "headlab"),
-            entity=entity,
-            group=group,
-            name=name,
-            job_type=job_type,
-            dir=folder,
-            config=dict(config),
-            id=run_id,
-            tags=list(tags) or None,
-            resume="allow" if run_id else None,  # offline too: `wandb sync` then joins the parts
-            settings=wandb.Settings(
-                silent=True,
-                console="off",
-                init_timeout=CONNECT_SECONDS if mode == "online" else 300,
-                finish_timeout=UPLOAD_SECONDS,
-            ),
-        )
+    if run is wandb.run:  # the caller's
+        return
+    try:
+        run.finish(exit_code=int(failed))
+    except Exception as error:
+        note(f"W&B could not finish: {error!r}")
+        reset()  # or the next run of a sweep would meet the same failure
+    if run.settings.mode == "online":  # W&B prints a failed upload, but does not tell its caller
+        folder = quote(run.settings.sync_dir)
+        note(f"If a W&B upload failed, send it again with: wandb sync --include-online {folder}")
 
-    try:
-        wanted = wandb.setup(wandb.Settings(silent=True)).settings.mode if mode == "auto" else mode
-        if wanted in ("offline", "dryrun", "disabled"):
-            return start(wanted)
-        if wandb.login(prompt=False, verify=False):
-            run = start("online")
-            print(f"W&B: {run.url}", flush=True)
-            return run
-        if mode == "online":
-            raise UserError(NO_LOGIN)
-    except wandb.Error as error:
-        if mode != "auto":
-            raise UserError(f"W&B could not start: {error}") from error
-        print(f"W&B could not start online, so this run is offline: {error}", file=sys.stderr)
-        wandb.teardown()  # the failed attempt still holds the run's id
-    try:
-        return start("offline")
-    except wandb.Error as error:
-        raise UserError(f"W&B could not start: {error}") from error
+
+def reset() -> None:
+    """End W&B's service, unless a run of the caller's needs it. The next run starts another."""
+    import wandb
+
+    with suppress(Exception, SystemExit):
+        if not wandb.setup().most_recent_active_run:
+            wandb.teardown()
 
 
 def wandb_config(settings: dict[str, Any], summary: Mapping[str, Any]) -> dict[str, Any]:
     """`attn` is a plain name here, with its options beside it, so that W&B can group by each."""
-    options, data = dict(settings["attn"]), settings["data"]
+    options = {key: value for key, value in settings["attn"].items() if key != "kind"}
+    data = settings["data"]
     data = data | {"name": data["path"] or data["hub"] or data["name"]}
-    facts = {key: summary[key] for key in IN_CONFIG}
-    return {**settings, "attn": options.pop("kind"), "data": data, **options, **facts}
+    return options | settings | {"data": data} | {key: summary[key] for key in IN_CONFIG}
 
 
 class WandbRun(Logger):
@@ -112,94 +112,97 @@ class WandbRun(Logger):
 
     name = version = ""
 
-    def __init__(self, settings: Any, folder: Path, run_id: str) -> None:
-        self.settings, self.folder, self.run_id = settings, folder, run_id
-        self.experiment: Any = None  # the wandb.Run, while it works
-
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            print(f"W&B failed, and gets no more of this run: {error!r}", file=sys.stderr)
-            self.experiment = None
-            with suppress(Exception):  # or the next run of a sweep would meet the same failure
-                sys.modules["wandb"].teardown()
+    def __init__(self, settings: Any, folder: Path, run_id: str | None) -> None:
+        self.settings, self.folder = settings, folder
+        # `wandb agent` names the run. The runs of a group must not share that name.
+        named = None if settings.group else os.environ.get("WANDB_RUN_ID")
+        self.run_id = run_id or named or secrets.token_hex(6)
+        self.experiment: Any = None  # the wandb.Run
+        self.logging = False
 
     def start(self, name: str, config: Mapping[str, Any]) -> None:
         if self.settings.mode == "disabled":
             return
-        options: dict[str, Any] = vars(self.settings) | {"name": self.settings.name or name}
-        options["job_type"] = config["head_config"]
-        options |= {"folder": self.folder, "config": config, "run_id": self.run_id}
-        # Only a run that was told to be online stops for W&B, and only before it has begun.
-        with nullcontext() if self.settings.mode == "online" else self.guarded():
-            run = start_run(**options)
+        options = vars(self.settings) | {"name": self.settings.name or name, "config": config}
+        try:
+            # Offline too, `resume` is what lets `wandb sync` join the parts of a run.
+            run = start_run(
+                job_type=config["head_config"],
+                folder=self.folder,
+                id=self.run_id,
+                resume="allow",
+                **options,
+            )
+            run.config.setdefaults(config)  # a run that the caller began lacks it
             run.define_metric("*", step_metric="step")
-            self.experiment = None if run.disabled else run
+            self.experiment, self.run_id, self.logging = run, run.id, not run.disabled
+        except Exception as error:
+            note(f"W&B could not start, so training goes on without it: {error}")
 
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
         """`start` has sent them."""
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        if self.experiment:
-            with self.guarded():
+        try:
+            if self.logging:
                 self.experiment.log({"step": step, **metrics})
-
-    def log_table(self, key: str, columns: list[str], rows: list[list[Any]], step: int) -> None:
-        with self.guarded():
-            # Given as `data`, the rows would make it import pandas.
-            table = sys.modules["wandb"].Table(columns, rows=rows)
-            self.log_metrics({key: table}, step)
+        except Exception as error:
+            note(f"W&B failed, so training goes on without it: {error!r}")
+            self.logging = False
 
     def finish(self, summary: Mapping[str, Any]) -> None:
-        """An unfinished run would swallow the next job of a sweep."""
         if self.experiment:
-            with self.guarded():
-                self.experiment.summary.update({key: summary[key] for key in IN_SUMMARY})
-                failed = summary["status"] in ("failed", "interrupted")
-                self.experiment.finish(exit_code=int(failed))
+            with suppress(Exception):  # finish_run meets the same failure, and reports it
+                self.experiment.summary.update(summary)
+            finish_run(self.experiment, summary["status"] in ("failed", "interrupted"))
 
 
 class SampleTable(Callback):
     """At each validation, W&B gets a new document and the validation text's start, continued."""
 
-    def __init__(self, corpus: Corpus, wandb: WandbRun) -> None:
-        self.tokenizer, self.wandb = corpus.tokenizer, wandb
+    def __init__(self, corpus: Corpus, logger: WandbRun) -> None:
+        self.tokenizer, self.logger = corpus.tokenizer, logger
         self.prompts = [[self.tokenizer.eot_id], corpus.val[:PROMPT_TOKENS].tolist()]
         self.rows: list[list[Any]] = []
-        self.spent, self.began = 0.0, time.perf_counter()
+        self.last_time = time.perf_counter()
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if self.wandb.settings.mode == "disabled":
+        if self.logger.settings.mode == "disabled":
             return
-        began, model = time.perf_counter(), module.model
-        weights = module.gathered(model.state_dict()) if module.device_mesh else None  # FSDP's
-        if not self.wandb.experiment:
-            return
-        allowed = SAMPLE_SHARE * (began - self.began) - self.spent
-        try:
-            model = GPT.from_weights(model.config, weights) if weights else model.eval()
-            texts = self.sample(model, deadline=began + allowed)
-        except Exception as error:  # a new kind of attention may train before it can decode
-            texts = [f"(sampling failed: {error!r})"] * len(self.prompts)
-        module.model.train()
-        for prompt, text in zip(self.prompts, texts, strict=True):
-            self.rows.append([trainer.global_step, self.tokenizer.decode(prompt), text])
-        columns, rows = ["step", "prompt", "text"], self.rows[-SAMPLE_ROWS:]
-        self.wandb.log_table("samples", columns, rows, trainer.global_step)
-        self.spent += time.perf_counter() - began
+        model = module.model
+        weights = module.device_mesh and module.gathered(model.state_dict())  # every FSDP rank must
+        if self.logger.logging:
+            try:
+                model = GPT.from_weights(model.config, weights) if weights else model.eval()
+                self.add_samples(model, trainer.global_step)
+            except Exception as error:
+                note(f"W&B gets no samples at this step: {error!r}")
+            module.model.train()
 
-    def sample(self, model: GPT, deadline: float) -> list[str]:
-        # With generators of its own, so the run's random numbers are left alone.
-        sampling, size = Sampling(temperature=0.8, top_k=40), self.tokenizer.vocab_size
-        steps = []
-        # The plain step, since no deadline could cut the recording of a CUDA graph short.
-        made = Generation(
-            model, self.prompts, SAMPLE_TOKENS, sampling, vocab_size=size, make_step=eager_step
+    def add_samples(self, model: GPT, step: int) -> None:
+        import wandb
+
+        now = time.perf_counter()
+        deadline = now + SAMPLE_SHARE * (now - self.last_time)
+        # It has generators of its own, so the run's random numbers are left alone.
+        generation = Generation(
+            model,
+            self.prompts,
+            SAMPLE_TOKENS,
+            Sampling(temperature=0.8, top_k=40),
+            vocab_size=self.tokenizer.vocab_size,
+            # The plain step, since no deadline could cut the recording of a CUDA graph short.
+            make_step=lambda model, cache: lambda ids: model(ids, cache)[:, 0],
         )
-        for tokens in made:
-            steps.append(tokens.values())
+        steps = []
+        for tokens in generation:
+            steps.append(tokens)
             if len(steps) >= 4 and time.perf_counter() > deadline:
                 break
-        return [self.tokenizer.decode(row) for row in zip(*steps, strict=True)]
+        for row, prompt in enumerate(self.prompts):
+            text = self.tokenizer.decode(tokens[row] for tokens in steps)
+            self.rows.append([step, self.tokenizer.decode(prompt), text])
+        # Given as `data`, the rows would make it import pandas.
+        table = wandb.Table(["step", "prompt", "text"], rows=self.rows[-SAMPLE_ROWS:])
+        self.logger.experiment.log({"step": step, "samples": table})
+        self.last_time = time.perf_counter()

@@ -1,9 +1,35 @@
+"""With the real SDK: offline, or against a server on loopback."""
+
 import json
+import os
+import shlex
+import sys
+import threading
+from pathlib import Path
 
 import pytest
+import wandb
 
+from headlab import api
+from headlab.training import tracking
 from tests.helpers import ROOT, python, wandb_records
-from tests.training.support import assert_same_weights, column, free_port, summary, train
+from tests.training.support import assert_same_weights, column, free_port, refusal, summary, train
+from tests.training.wandb_server import Server
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Whoever asks for it is logged in to it."""
+    with Server() as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        wandb.teardown()  # it reads the environment once
+        monkeypatch.delenv("WANDB_SERVICE", raising=False)
+        monkeypatch.delenv("WANDB_MODE")
+        monkeypatch.setenv("WANDB_BASE_URL", server.url)
+        monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
+        yield server
+        wandb.teardown()
+        server.shutdown()
 
 
 def read_back(folder):
@@ -15,9 +41,20 @@ def read_back(folder):
     return run, [row for row in rows if "train/loss" in row], end.get("exit_code", 0)
 
 
-def test_a_sweep_leaves_one_run_for_each_head_configuration(small, tmp_path):
-    settings = [*small, "wandb.mode=auto", "attn=mha,gqa,mqa", "heads=8"]
-    result = python(ROOT / "train.py", "-m", *settings, cwd=tmp_path)
+def assert_uploaded(server, folder):
+    result = summary(folder)
+    assert result["status"] == "finished"
+    assert server.losses(result["wandb_id"]) == column(folder, "train/loss") != []
+    return server.runs[result["wandb_id"]]
+
+
+def uploaded_config(run):
+    return {key: item["value"] for key, item in json.loads(run["config"]).items()}
+
+
+def test_a_sweep_leaves_one_run_for_each_head_configuration(small, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "left-over")
+    train("-m", *small, "wandb.mode=auto", "attn=mha,gqa,mqa", "heads=8")
     (sweep,) = (tmp_path / "runs").iterdir()
     ids = set()
     for name, kv_heads in [("mha-h8-kv8", 8), ("gqa-h8-kv2", 2), ("mqa-h8-kv1", 1)]:
@@ -26,48 +63,126 @@ def test_a_sweep_leaves_one_run_for_each_head_configuration(small, tmp_path):
         config = run["config"]["update"]
         assert (run["run_group"], run["job_type"], code) == (sweep.name, name, 0)
         assert run["display_name"].startswith(name)
-        assert (config["head_config"], config["attn"], config["kv_heads"]) == (
+        assert [config[key] for key in ("head_config", "attn", "kv_heads")] == [
             name,
             name[:3],
             kv_heads,
-        )
-        for metric in (
-            "tokens",
-            "train/loss",
-            "val/loss",
-            "val/bpb",
-            "train/lr",
-            "train/grad_norm",
-        ):
-            assert (
-                [(r["step"], r[metric]) for r in rows if metric in r]
-                == column(folder, metric)
-                != []
-            )
+        ]
+        for metric in "tokens train/loss val/loss val/bpb train/lr train/grad_norm".split():
+            logged = [(row["step"], row[metric]) for row in rows if metric in row]
+            assert logged == column(folder, metric) != []
         assert rows[-1]["val/loss"] == summary(folder)["val_loss"]
         ids.add(run["run_id"])
     assert len(ids) == 3
-    assert result.stdout.count("wandb sync") == 1
+    assert "".join(capsys.readouterr()).count("wandb sync") == 1
 
 
 def test_a_failed_job_keeps_its_own_run_and_fails_the_sweep(small, tmp_path):
     settings = [*small, "wandb.mode=offline", "train.lr=0.01,1e30,0.02", "out=sweep"]
-    result = python(ROOT / "train.py", "-m", *settings, cwd=tmp_path, ok=False)
+    assert "1 of 3 runs did not finish" in refusal(train, "-m", *settings)
     runs = [read_back(folder) for folder in (tmp_path / "sweep").glob("gqa-*")]
     codes = {run["config"]["update"]["train"]["lr"]: code for run, _, code in runs}
     assert codes == {0.01: 0, 1e30: 1, 0.02: 0}
-    assert "1 of 3 runs did not finish" in result.stderr
 
 
-@pytest.mark.parametrize("key", ["", pytest.param("k" * 40, marks=pytest.mark.slow)])
-def test_without_a_login_or_a_server_a_run_is_offline(small, tmp_path, key):
-    env = {"WANDB_MODE": "online", "WANDB_BASE_URL": f"http://127.0.0.1:{free_port()}"}
-    env |= {"HOME": str(tmp_path), "NETRC": str(tmp_path / "none"), "WANDB_API_KEY": key}
-    result = python(
-        ROOT / "train.py", *small, "wandb.mode=auto", "out=run", cwd=tmp_path, env=env, timeout=120
-    )
-    assert "W&B is offline" in result.stdout
-    assert ("could not start online" in result.stderr) == bool(key)
+@pytest.mark.parametrize("key", ["", "k" * 40], ids=["no login", "no server"])
+def test_without_a_login_or_a_server_a_run_is_offline(
+    small, server, tmp_path, monkeypatch, capsys, key
+):
+    monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("WANDB_API_KEY", key)
+    monkeypatch.setitem(tracking.ONLINE, "init_timeout", 1)
+    train(*small, "wandb.mode=auto", "out=run")
+    out, err = capsys.readouterr()
+    assert "W&B is offline" in out
+    assert ("could not start online" in err) == bool(key)
+    assert len(read_back(tmp_path / "run")[1]) == 20
+
+
+@pytest.mark.parametrize(
+    ("mode", "operation", "status"), [("auto", "RunResumeStatus", 401), ("online", "UpsertBucket", 403)]
+)
+def test_a_wrong_key_or_a_refused_project_is_shown_and_the_run_is_kept(
+    small, server, tmp_path, capsys, mode, operation, status
+):
+    server.refusals[operation] = status
+    train(*small, f"wandb.mode={mode}", "out=run")
+    out, err = capsys.readouterr()
+    assert f"{operation} is refused" in err and "wandb sync" in out
+    run, rows, code = read_back(tmp_path / "run")
+    assert (run["run_id"], len(rows), code) == (summary(tmp_path / "run")["wandb_id"], 20, 0)
+
+
+@pytest.mark.parametrize(("status", "shown"), [(403, "Fatal error"), (503, "Timed out")])
+def test_a_failed_upload_is_shown_and_the_printed_command_mends_it(
+    small, server, tmp_path, monkeypatch, capsys, status, shown
+):
+    monkeypatch.setitem(tracking.ONLINE, "finish_timeout", 1 if status == 503 else 60)
+    monkeypatch.setattr(tracking.SampleTable, "add_samples", lambda *_: None)  # it takes no files
+    server.refusals["file_stream"] = status
+    train(*small, "wandb.mode=auto", "out=my run")
+    err = capsys.readouterr().err
+    assert shown in err and not server.history
+    server.refusals.clear()
+    command = next(line for line in err.splitlines() if "--include-online" in line)
+    python("-m", *shlex.split(command.partition(": ")[2]), cwd=tmp_path)
+    assert_uploaded(server, tmp_path / "my run")
+
+
+@pytest.mark.parametrize(("key", "cause"), [("", "wandb login"), ("short", "API key")])
+def test_online_without_a_usable_login_is_refused_with_the_cause(
+    small, server, tmp_path, monkeypatch, key, cause
+):
+    monkeypatch.setenv("WANDB_API_KEY", key)
+    assert cause in refusal(train, *small, "wandb.mode=online", "out=run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_online_overrides_the_environment(small, server, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    tracking.require_login()
+    assert "WANDB_SERVICE" not in os.environ  # a cluster's job could not reach that socket
+    train(*small, "wandb.mode=online", "out=run")
+    assert_uploaded(server, tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_a_clusters_job_logs_online(small, server, tmp_path):
+    settings = [*small, "wandb.mode=online", "attn=mqa", "out=sweep"]
+    python(ROOT / "train.py", "-m", *settings, "hydra/launcher=submitit_local", cwd=tmp_path)
+    (folder,) = (tmp_path / "sweep").glob("mqa-*")
+    assert_uploaded(server, folder)
+
+
+def test_the_callers_run_is_left_open_and_unchanged(small, server, tmp_path):
+    with wandb.init(dir=tmp_path, settings={"console": "off"}, config={"mine": 1}) as mine:
+        api.train([*small, "wandb.mode=online", "out=run"])
+        assert wandb.run is mine and dict(mine.config) == {"mine": 1}
+        mine.log({"afterwards": 1})
+    assert [row["afterwards"] for row in server.history[mine.id]] == [1]
+    assert_uploaded(server, tmp_path / "run")
+
+
+@pytest.mark.parametrize("begun", [False, True], ids=["a command", "a function"])
+def test_a_run_takes_the_id_that_an_agent_gives(small, server, tmp_path, monkeypatch, capsys, begun):
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep1")
+    monkeypatch.setenv("WANDB_RUN_ID", "chosen")
+    mine = wandb.init(dir=tmp_path, settings={"console": "off"}) if begun else None
+    api.train([*small, "wandb.mode=auto", "attn=mqa", "out=run"])
+    assert wandb.run is mine and "Ignoring" not in capsys.readouterr().err
+    wandb.finish()
+    run = assert_uploaded(server, tmp_path / "run")
+    assert (run["name"], run["sweep"]) == ("chosen", "sweep1")
+    assert uploaded_config(run)["head_config"] == summary(tmp_path / "run")["head_config"]
+
+
+def test_losses_are_logged_though_samples_fail(small, tmp_path, monkeypatch, capsys):
+    def full_disk(*_, **__):
+        raise OSError("no room to stage the table")
+
+    monkeypatch.setattr(wandb.Table, "to_json", full_disk)
+    train(*small, "wandb.mode=offline", "train.eval_every=8", "out=run")
+    assert "no room to stage" in capsys.readouterr().err
     assert len(read_back(tmp_path / "run")[1]) == 20
 
 
