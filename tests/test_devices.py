@@ -1,5 +1,7 @@
 """The choice of device on machines that are not this one."""
 
+import os
+
 import pytest
 import torch
 
@@ -16,7 +18,6 @@ def test_a_working_card_is_taken(monkeypatch):
         devices.choose_device("cuda:2")
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine's CUDA starts")
 def test_a_card_that_cannot_start_gives_one_line_and_the_cpu(monkeypatch, capsys):
     monkeypatch.setattr(devices, "cuda_cards", devices.cache(devices.cuda_cards.__wrapped__))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
@@ -79,3 +80,39 @@ def test_a_peak_is_given_for_known_cards_alone():
         "NVIDIA RTX A1000": None,
     }
     assert {card: devices.peak_flops(card) for card in expected} == expected
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_16_bits_on_mps_are_refused_where_attention_would_see_the_future(monkeypatch, dtype):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    model = random_model()
+    monkeypatch.setattr(model, "to", lambda _, dtype: dtype)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.12.1"))
+    with pytest.raises(UserError, match="use --dtype fp32"):
+        devices.to_device(model, "mps", dtype)
+    assert devices.to_device(model, "mps") == torch.float32
+    assert devices.to_device(model, "cpu", dtype) == devices.DTYPES[dtype]
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.13.0"))
+    assert devices.to_device(model, "mps", dtype) == devices.DTYPES[dtype]
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "expected"),
+    [
+        ("0::/", {"memory.max": 2**20}, 2**20),
+        ("0::/", {"memory.max": "max"}, None),
+        ("0::/job/step", {"job/memory.max": 2**21, "job/step/memory.max": "max"}, 2**21),
+        ("0::/job", {"other/memory.max": 2**20}, None),
+        ("5:cpu:/a\n4:memory:/job", {"memory/job/memory.limit_in_bytes": 2**22}, 2**22),
+        ("4:memory:/docker/abc", {"memory/memory.limit_in_bytes": 2**23}, 2**23),
+        ("4:memory:/", {"memory/memory.limit_in_bytes": 2**63 - 4096}, None),
+    ],
+)
+def test_the_memory_is_what_the_container_allows(tmp_path, monkeypatch, own, files, expected):
+    for name, value in (files | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{value}\n")
+    monkeypatch.setattr(devices, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(devices, "CGROUP_ROOT", str(tmp_path))
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    assert devices.memory_bytes(torch.device("cpu")) == (expected or physical)
