@@ -51,14 +51,12 @@ def start_run(mode: Any, project: str | None, job_type: str, folder: Path, **opt
     """wandb.init. Mode `auto` follows W&B's own settings. What cannot start online is offline."""
     import wandb
 
-    if wandb.run and wandb.run.id == options.get("id"):  # the caller has begun an agent's run
-        return wandb.run
     settings = wandb.setup().settings
     options |= {
         "project": project or settings.project or "headlab",
         "job_type": job_type[:64],  # the server's limit
         "dir": folder,
-        "reinit": "create_new",  # a run of the caller's is left alone
+        "reinit": "create_new" if wandb.run else None,  # a run of the caller's is left alone
     }
     if settings.sweep_id:  # the agent has chosen these
         options |= {"project": None, "id": None}
@@ -76,26 +74,23 @@ def start_run(mode: Any, project: str | None, job_type: str, folder: Path, **opt
 
 
 def finish_run(run: Any, failed: bool = False) -> None:
-    import wandb
-
-    if run is wandb.run:  # the caller's
-        return
     try:
         run.finish(exit_code=int(failed))
     except Exception as error:
         note(f"W&B could not finish: {error!r}")
-        reset()  # or the next run of a sweep would meet the same failure
+        reset(run)  # or the next run of a sweep would meet the same failure
     if run.settings.mode == "online":  # W&B prints a failed upload, but does not tell its caller
         folder = quote(run.settings.sync_dir)
         note(f"If a W&B upload failed, send it again with: wandb sync --include-online {folder}")
 
 
-def reset() -> None:
+def reset(own_run: Any = None) -> None:
     """End W&B's service, unless a run of the caller's needs it. The next run starts another."""
     import wandb
 
     with suppress(Exception, SystemExit):
-        if not wandb.setup().most_recent_active_run:
+        if wandb.run in (None, own_run):
+            wandb.run = None  # a failed finish leaves it set
             wandb.teardown()
 
 
@@ -118,26 +113,26 @@ class WandbRun(Logger):
         named = None if settings.group else os.environ.get("WANDB_RUN_ID")
         self.run_id = run_id or named or secrets.token_hex(6)
         self.experiment: Any = None  # the wandb.Run
-        self.logging = False
+        self.logging = self.borrowed = False
 
     def start(self, name: str, config: Mapping[str, Any]) -> None:
         if self.settings.mode == "disabled":
             return
+        import wandb
+
         options = vars(self.settings) | {"name": self.settings.name or name, "config": config}
+        # Offline too, `resume` is what lets `wandb sync` join the parts of a run.
+        options |= {"id": self.run_id, "resume": "allow", "job_type": config["head_config"]}
         try:
-            # Offline too, `resume` is what lets `wandb sync` join the parts of a run.
-            run = start_run(
-                job_type=config["head_config"],
-                folder=self.folder,
-                id=self.run_id,
-                resume="allow",
-                **options,
-            )
-            run.config.setdefaults(config)  # a run that the caller began lacks it
+            if wandb.run and wandb.run.id == self.run_id:  # an agent's function has begun it
+                run, self.borrowed = wandb.run, True
+                run.config.setdefaults(config)
+            else:
+                run = start_run(folder=self.folder, **options)
             run.define_metric("*", step_metric="step")
             self.experiment, self.run_id, self.logging = run, run.id, not run.disabled
         except Exception as error:
-            note(f"W&B could not start, so training goes on without it: {error}")
+            note(f"W&B could not start, so training goes on without it: {error!r}")
 
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
         """`start` has sent them."""
@@ -154,7 +149,8 @@ class WandbRun(Logger):
         if self.experiment:
             with suppress(Exception):  # finish_run meets the same failure, and reports it
                 self.experiment.summary.update(summary)
-            finish_run(self.experiment, summary["status"] in ("failed", "interrupted"))
+            if not self.borrowed:
+                finish_run(self.experiment, summary["status"] in ("failed", "interrupted"))
 
 
 class SampleTable(Callback):
@@ -167,7 +163,7 @@ class SampleTable(Callback):
         self.last_time = time.perf_counter()
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if self.logger.settings.mode == "disabled":
+        if self.logger.settings.mode == "disabled" or trainer.sanity_checking:
             return
         model = module.model
         weights = module.device_mesh and module.gathered(model.state_dict())  # every FSDP rank must

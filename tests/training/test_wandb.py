@@ -3,12 +3,12 @@
 import json
 import os
 import shlex
-import sys
+import signal
 import threading
-from pathlib import Path
 
 import pytest
 import wandb
+from lightning.pytorch.callbacks import LambdaCallback
 
 from headlab import api
 from headlab.training import tracking
@@ -100,7 +100,8 @@ def test_without_a_login_or_a_server_a_run_is_offline(
 
 
 @pytest.mark.parametrize(
-    ("mode", "operation", "status"), [("auto", "RunResumeStatus", 401), ("online", "UpsertBucket", 403)]
+    ("mode", "operation", "status"),
+    [("auto", "RunResumeStatus", 401), ("online", "UpsertBucket", 403)],
 )
 def test_a_wrong_key_or_a_refused_project_is_shown_and_the_run_is_kept(
     small, server, tmp_path, capsys, mode, operation, status
@@ -118,7 +119,6 @@ def test_a_failed_upload_is_shown_and_the_printed_command_mends_it(
     small, server, tmp_path, monkeypatch, capsys, status, shown
 ):
     monkeypatch.setitem(tracking.ONLINE, "finish_timeout", 1 if status == 503 else 60)
-    monkeypatch.setattr(tracking.SampleTable, "add_samples", lambda *_: None)  # it takes no files
     server.refusals["file_stream"] = status
     train(*small, "wandb.mode=auto", "out=my run")
     err = capsys.readouterr().err
@@ -164,7 +164,9 @@ def test_the_callers_run_is_left_open_and_unchanged(small, server, tmp_path):
 
 
 @pytest.mark.parametrize("begun", [False, True], ids=["a command", "a function"])
-def test_a_run_takes_the_id_that_an_agent_gives(small, server, tmp_path, monkeypatch, capsys, begun):
+def test_a_run_takes_the_id_that_an_agent_gives(
+    small, server, tmp_path, monkeypatch, capsys, begun
+):
     monkeypatch.setenv("WANDB_SWEEP_ID", "sweep1")
     monkeypatch.setenv("WANDB_RUN_ID", "chosen")
     mine = wandb.init(dir=tmp_path, settings={"console": "off"}) if begun else None
@@ -174,6 +176,31 @@ def test_a_run_takes_the_id_that_an_agent_gives(small, server, tmp_path, monkeyp
     run = assert_uploaded(server, tmp_path / "run")
     assert (run["name"], run["sweep"]) == ("chosen", "sweep1")
     assert uploaded_config(run)["head_config"] == summary(tmp_path / "run")["head_config"]
+
+
+def test_a_users_callback_can_call_wandb_log(small, tmp_path):
+    mine = LambdaCallback(on_train_start=lambda *_: wandb.log({"train/loss": -1}))
+    api.train([*small, "wandb.mode=offline", "out=run"], callbacks=[mine])
+    assert read_back(tmp_path / "run")[1][0]["train/loss"] == -1 and wandb.run is None
+
+
+def test_training_outlives_wandbs_process_and_the_next_run_has_another(small, tmp_path, capsys):
+    def end_service(*_):
+        os.kill(wandb.setup().ensure_service()._proc._process.pid, signal.SIGKILL)
+
+    wandb.teardown()  # so that this test starts the process that it ends
+    settings = [*small, "wandb.mode=offline"]
+    result = api.train([*settings, "out=a"], callbacks=[LambdaCallback(on_train_start=end_service)])
+    assert result["status"] == "finished" and "W&B" in capsys.readouterr().err
+    assert wandb.run is None
+    api.train([*settings, "out=b"])
+    assert len(read_back(tmp_path / "b")[1]) == 20
+
+
+def test_a_long_job_type_is_shortened(server, tmp_path):
+    run = tracking.start_run("online", None, "gqa+" * 30, tmp_path)
+    tracking.finish_run(run)
+    assert server.runs[run.id]["jobType"] == "gqa+" * 16
 
 
 def test_losses_are_logged_though_samples_fail(small, tmp_path, monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""As much of W&B's server as the real SDK needs, on loopback."""
+"""As much of W&B's server as the real SDK needs, on loopback. It takes no tables."""
 
 import gzip
 import json
@@ -11,15 +11,18 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.refusals = {}  # a GraphQL operation, or "file_stream" -> the status that it gets
-        self.answers = {}  # a GraphQL operation -> a function from its variables to its data
+        # A GraphQL operation -> a function from its variables to its data
+        self.answers = {"UpsertBucket": self.upsert, "CreateRunFiles": self.upload_urls}
         self.runs, self.history = {}, {}  # by the run's id
 
     def losses(self, run_id):
         return [(r["step"], r["train/loss"]) for r in self.history[run_id] if "train/loss" in r]
 
-    def answer(self, operation, variables):
-        if operation != "UpsertBucket":
-            return self.answers.get(operation, lambda _: {})(variables)
+    def upload_urls(self, variables):
+        files = [{"name": n, "uploadUrl": f"{self.url}/file"} for n in variables["files"]]
+        return {"createRunFiles": {"runID": variables["run"], "uploadHeaders": [], "files": files}}
+
+    def upsert(self, variables):
         run_id = variables.get("name") or variables["id"]
         self.runs.setdefault(run_id, {}).update({k: v for k, v in variables.items() if v})
         project = {"name": "headlab", "entity": {"name": "team"}}
@@ -32,7 +35,7 @@ class Server(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        body = self.rfile.read(int(self.headers["Content-Length"]))
+        body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         if self.headers["Content-Encoding"] == "gzip":
             body = gzip.decompress(body)
         *parents, operation = self.path.split("/")
@@ -45,11 +48,14 @@ class Handler(BaseHTTPRequestHandler):
         elif operation == "file_stream":
             self.server.stream(parents[-1], request.get("files", {}))
         else:
-            reply = {"data": self.server.answer(operation, request.get("variables") or {})}
+            answer = self.server.answers.get(operation, lambda _: {})
+            reply = {"data": answer(request.get("variables") or {})}
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
         self.wfile.write(json.dumps(reply).encode())
+
+    do_PUT = do_POST
 
     def log_message(self, *_):
         pass
