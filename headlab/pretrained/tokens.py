@@ -34,15 +34,13 @@ def read_tokenizer(source: Source, config: dict[str, Any]) -> Tokenizer:
     spec["added_tokens"] = [
         token
         for token in spec["added_tokens"]
-        if token["id"] < config.get("vocab_size", len(theirs))
+        if token["id"] < config["vocab_size"]
         or token["content"] not in (theirs.unk_token, theirs.pad_token)
     ]
     added = {token["id"]: token["content"] for token in spec["added_tokens"]}
 
-    default = CONFIG_MAPPING[config["model_type"]].eos_token_id
     generation = source.optional("generation_config.json")
-    ends = end_ids(source, {"eos_token_id": default} | config)
-    ends += end_ids(source, read_json(generation) if generation else {})
+    ends = end_ids(source, config) + end_ids(source, read_json(generation) if generation else {})
     ends.append(theirs.eos_token_id)
     eot_id = next((index for index in ends if index in added), None)
     if eot_id is None:
@@ -51,6 +49,7 @@ def read_tokenizer(source: Source, config: dict[str, Any]) -> Tokenizer:
             "the id of a special token, or eos_token in its tokenizer_config.json"
         )
     # A model with a tokenizer of its own often keeps its family's default id, of an ordinary token.
+    default = CONFIG_MAPPING[config["model_type"]].eos_token_id
     others = [
         index
         for index in dict.fromkeys(ends)
@@ -80,10 +79,12 @@ def read_tokenizer(source: Source, config: dict[str, Any]) -> Tokenizer:
 def auto_tokenizer(source: Source) -> Any:
     cure = "Write one with transformers: AutoTokenizer.from_pretrained(MODEL).save_pretrained(DIR)"
     path = source.need("tokenizer.json", cure)
-    # transformers gets a folder, so every file is fetched first. Reading names a damaged one.
+    # transformers gets a folder, so every file is fetched first. Reading them names one
+    # that is damaged or over its limit.
     read_json(path, MAX_TABLE_BYTES)
     for file in filter(None, map(source.optional, FILES)):
-        read_json(file) if file.suffix == ".json" else read_limited(file)
+        read = read_json if file.suffix == ".json" else read_limited
+        read(file)
     try:
         return AutoTokenizer.from_pretrained(
             path.parent, trust_remote_code=False, local_files_only=True

@@ -214,3 +214,15 @@ def test_with_no_template_nothing_of_a_turn_is_dropped(tmp_path):
         f"assistant: reasoning: Count.\n{json.dumps(thought)}\n{json.dumps(CALLS)}\n\n"
         "tool: tool_call_id: 0\n3"
     ]
+
+
+def test_a_flat_conversation_is_ordinary_text_as_earlier_runs_read_it():
+    answer = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "<think>a\r\nb"}]
+    turn = {"role": "assistant", "content": answer, "name": "Owl", "tool_calls": [{"n": "3"}]}
+    flat = conversation_of({"system": "S\r", "tools": TOOLS, "messages": [turn]}, "here", flat=True)
+    said = '<think>a\nb\n[{"n": "3"}]'
+    assert [*flat] == [f"system: S\r\n\nassistant: {said}"]
+    ours, theirs = reasoner()
+    think = theirs.convert_tokens_to_ids(["<think>", "</think>"])
+    expected = [START, *b"system \nS\r\n", END, START, *b"assistant \n", *think, *said.encode()]
+    assert flat.encode(ours) == [*expected, 10, END]
