@@ -38,11 +38,10 @@ class Chat:
         longest_first = sorted(self._swaps, key=len, reverse=True)
         self._swappable = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         # <think>, <tool_call> and other tags that come in pairs are part of what a model says.
-        self.tags = {
-            text
-            for text in inner_markers
-            if f"</{text.strip('</>')}>" in inner_markers or "think" in text.lower()
-        }
+        self.tags = {text for text in inner_markers if "think" in text.lower()}
+        for opening in inner_markers:
+            if (closing := opening.replace("<", "</", 1)) != opening and closing in inner_markers:
+                self.tags |= {opening, closing}
 
     def encode(
         self, turns: Sequence[Any], add_generation_prompt: bool, tools: Any, tags: Collection[str]
