@@ -34,7 +34,7 @@ def test_the_static_step_gives_the_eager_tokens(kind, cuda_kernels, monkeypatch)
     assert list(Generation(model, PROMPTS, 40, GREEDY, make_step=static)) == expected
 
 
-@pytest.mark.parametrize("kind", ["gqa-conv4-sink", "mla", "alternate", "shared-window-norm-gate"])
+@pytest.mark.parametrize("kind", ["gqa-conv4-nope", "mla", "alternate", "shared-window-norm-gate"])
 def test_one_graph_serves_every_position_and_bucket(kind, monkeypatch):
     model, counter = random_model(kind, context=20, layers=2), CompileCounter()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
