@@ -10,8 +10,9 @@ from headlab import checkpoint
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.model import Generation, Sampling
-from headlab.tools.compress.bits import with_cache_bits
 from tests.helpers import ALL_KINDS, ROOT, python, random_ids, random_model
+
+OLD_LAYOUTS = json.loads((ROOT / "tests/fixtures/layouts2/recorded.json").read_text())
 
 
 @pytest.fixture
@@ -48,7 +49,7 @@ def test_a_truncated_file_is_refused(file, share):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 3}, "Upgrade headlab"),
+        ({"format_version": checkpoint.FORMAT_VERSION + 1}, "Upgrade headlab"),
         ({"format_version": None}, "no format version"),
         ({"weights": {}}, "damaged"),
     ],
@@ -91,29 +92,24 @@ def test_a_sweeps_folder_lists_its_runs(file):
         checkpoint.load(file.parent)
 
 
-@pytest.mark.parametrize(("kind", "version"), [("mla", 1), ("alternate", 2)])
-def test_format_1_is_written_wherever_it_will_do(tmp_path, kind, version):
-    checkpoint.save(tmp_path / "last.ckpt", random_model(kind), Tokenizer.for_bytes())
-    saved = torch.load(tmp_path / "last.ckpt", weights_only=True)
-    assert (saved["format_version"], "pattern" in saved["config"]) == (version, version == 2)
+def test_every_layout_is_saved_in_todays_format(tmp_path):
+    checkpoint.save(tmp_path / "last.ckpt", random_model("delta"), Tokenizer.for_bytes())
+    assert torch.load(tmp_path / "last.ckpt", weights_only=True)["format_version"] == 3
 
 
-def test_format_2_gives_its_recorded_tokens():
-    folder = ROOT / "tests/fixtures/format2"
+@pytest.mark.parametrize("name", ["format2", "quantised", "format3"])
+def test_a_stored_model_gives_its_recorded_tokens(name):
+    folder = ROOT / "tests/fixtures" / name
     steps = Generation(checkpoint.load(folder)[0], [[1, 2, 3]], 24, Sampling(temperature=0))
     assert [step[0] for step in steps] == json.loads((folder / "recorded.json").read_text())
 
 
-def test_a_quantised_model_gives_its_recorded_tokens_and_drops_back_to_format_1(tmp_path):
-    folder = ROOT / "tests/fixtures/quantised"
-    model, tokenizer = checkpoint.load(folder)
-    assert model.config.cache_bits == ((3, 2), 16, 5)
-    steps = Generation(model, [[1, 2, 3]], 24, Sampling(temperature=0))
-    assert [step[0] for step in steps] == json.loads((folder / "recorded.json").read_text())
-    for bits, version in (4, 2), (16, 1):
-        checkpoint.save(tmp_path / "last.ckpt", with_cache_bits(model, bits), tokenizer)
-        saved = torch.load(tmp_path / "last.ckpt", weights_only=True)
-        assert (saved["format_version"], "cache_bits" in saved["config"]) == (version, version == 2)
+@pytest.mark.parametrize("name", OLD_LAYOUTS)
+def test_format_2s_layouts_give_their_recorded_logits(name):
+    model, _ = checkpoint.load(ROOT / f"tests/fixtures/layouts2/{name}.ckpt")
+    assert model.config.layout.short_name == name
+    logits = model(torch.arange(1, 13)[None])[0, -1, :8]
+    assert logits.tolist() == pytest.approx(OLD_LAYOUTS[name], abs=1e-4)
 
 
 def test_a_kind_that_is_not_loaded_names_the_variable():

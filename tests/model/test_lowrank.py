@@ -51,7 +51,7 @@ def test_rows_of_unequal_length_decode_as_they_do_alone():
 @pytest.mark.parametrize(
     ("options", "changes", "message"),
     [
-        ({"rank": 0}, {}, "rank must be a whole number"),
+        ({"rank": 0}, {}, "rank must be 1 or more"),
         ({"rank": 8, "rotary": 3}, {}, "even and at most rank=8"),
         ({"rank": 8, "rotary": 10}, {}, "even and at most rank=8"),
         ({"rotary": 2}, {"block": "gpt2"}, "needs block=llama"),
