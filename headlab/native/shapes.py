@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from headlab.model import GPT, ModelConfig
-from headlab.model.kinds.grouped import SoftmaxOptions, find_owner
+from headlab.model.softmax import SoftmaxOptions, find_owner
 from headlab.model.kinds.lowrank import LowRankAttention
 from headlab.model.quantise import TRIES
 
