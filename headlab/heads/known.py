@@ -8,7 +8,7 @@ PRUNABLE = {"grouped", "latent", "latent_dim", "rope_dim", "window", "nope", "qk
 PRUNABLE |= {"rope_features", "qkv_bias"}
 # Kinds, their options, and the fields of `ModelConfig` that change attention
 KNOWN = {
-    "heads": PRUNABLE | {"share", "cache_bits"},
+    "heads": PRUNABLE | {"share", "conv", "sink", "cache_bits"},
     "prune": PRUNABLE,
     "convert --kv-heads": {"grouped", "window", "nope"},
 }

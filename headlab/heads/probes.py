@@ -45,8 +45,11 @@ def attention_patterns(model: GPT, ids: Tensor) -> Tensor:
         q, k, sees = attention.query_key_mask(*arguments[:2])
         if k.size(1) != q.size(1):
             k = k.repeat_interleave(torch.tensor(attention.groups, device=k.device), 1)
-        scores = (q @ k.mT).float() * attention.scale
-        layers.append(scores.masked_fill_(~sees, -math.inf).softmax(-1).cpu())
+        scores = ((q @ k.mT).float() * attention.scale).masked_fill_(~sees, -math.inf)
+        weights = scores.softmax(-1)
+        if attention.sinks is not None:  # each takes a share of its head's weight
+            weights *= (scores.logsumexp(-1, True) - attention.sinks[:, None, None]).sigmoid()
+        layers.append(weights.cpu())
 
     with hooks(a.register_forward_pre_hook(record) for a in model.attentions if a.heads):
         model(ids.to(model.head_weight.device), last_only=True)

@@ -38,16 +38,19 @@ def remove_heads(model: GPT, heads: Iterable[Head]) -> GPT:
         keys = queries if attention.kind == "latent" else [size > 0 for size in sizes]
         kept = {"q": queries, "q_rope": queries, "gate": queries, "k": keys, "v": keys}
         prefix = f"blocks.{layer}.attn"
-        for name, module in attention.named_children():
-            if parts := getattr(module, "parts", None):
-                rows = torch.cat([spread(kept.get(part, [True]), n) for part, n in parts.items()])
-                for key, _ in module.named_parameters(f"{prefix}.{name}"):
-                    weights[key] = weights[key][rows]
+        for name, weight in attention.named_parameters():
+            # The convolution has a row for each of qkv's. Norms serve all heads, and stay whole.
+            matrix = attention.get_submodule(name.split(".")[0].replace("conv", "qkv"))
+            if parts := getattr(matrix, "parts", None):
+                rows = torch.cat(
+                    [per_feature(kept.get(part, [True]), n) for part, n in parts.items()]
+                )
+                weights[f"{prefix}.{name}"] = weight.detach()[rows]
         out = f"{prefix}.out.weight"
-        weights[out] = weights[out][:, spread(queries, weights[out].size(1))]
+        weights[out] = weights[out][:, per_feature(queries, weights[out].size(1))]
     return GPT.from_weights(replace(config, groups=tuple(groups)) if gone else config, weights)
 
 
-def spread(kept: list[bool], features: int) -> Tensor:
+def per_feature(kept: list[bool], features: int) -> Tensor:
     """One flag a head becomes one for each of the head's features. It can index any device."""
     return torch.tensor(kept, device="cpu").repeat_interleave(features // len(kept))

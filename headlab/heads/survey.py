@@ -75,14 +75,7 @@ def survey(
     scores = {name: tally.score for name, tally in tallies.items() if tally.cases}
     scores["positional"], offsets = scores["positional"].max(1)
     scores["importance"] = head_importance(model, windows)
-    observed = (
-        pair
-        for batch in tqdm(list(syntax.batches(sentences)), "syntax", leave=False, disable=None)
-        for pair in zip(
-            batch, attention_patterns(model, torch.tensor([s.ids for s in batch])), strict=True
-        )
-    )
-    relations = syntax.score_relations(observed, names)
+    relations = syntax.score_relations(syntax.observe(model, sentences), names)
 
     heads = []
     for index, (layer, head) in enumerate(names):

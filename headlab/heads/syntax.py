@@ -8,18 +8,20 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, islice
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from tqdm import tqdm
 
 from headlab.data import DataError, Tokenizer
 from headlab.errors import UserError
+from headlab.model import GPT
 from headlab.wording import note
 
 from .conllu import Sentence
-from .probes import Head
+from .probes import Head, attention_patterns
 from .windows import spread
 
 BATCH_TOKENS = 512
@@ -84,12 +86,14 @@ def align(words: Sentence, tokenizer: Tokenizer, context: int) -> Aligned | None
     return Aligned(words[:whole], [tokenizer.eot_id, *ids[:kept]], [-1, *owners[:kept]])
 
 
-def batches(sentences: Iterable[Aligned]) -> Iterator[list[Aligned]]:
-    """Sentences of one length together, so that none is padded."""
+def observe(model: GPT, sentences: Iterable[Aligned]) -> Iterator[tuple[Aligned, Tensor]]:
+    """Each sentence with its patterns. Those of one length run together, so none is padded."""
     ordered = sorted(sentences, key=lambda sentence: len(sentence.ids))
-    for length, run in groupby(ordered, lambda sentence: len(sentence.ids)):
-        same, size = list(run), max(1, BATCH_TOKENS // length)
-        yield from (same[first : first + size] for first in range(0, len(same), size))
+    progress = tqdm(ordered, "syntax", leave=False, disable=None)
+    for length, run in groupby(progress, lambda sentence: len(sentence.ids)):
+        while batch := list(islice(run, max(1, BATCH_TOKENS // length))):
+            patterns = attention_patterns(model, torch.tensor([each.ids for each in batch]))
+            yield from zip(batch, patterns, strict=True)
 
 
 def arcs(sentence: Aligned) -> Iterator[tuple[tuple[str, str], int, int]]:

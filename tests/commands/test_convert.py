@@ -1,10 +1,12 @@
 import argparse
 import json
+import random
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from headlab import checkpoint
+from headlab import api, checkpoint
 from headlab.commands import convert, inputs
 from headlab.data import Tokenizer
 from headlab.errors import UserError
@@ -59,6 +61,31 @@ def test_the_report_shows_loss_cache_and_the_next_step(run):
     printed = run("--text text.txt --max-tokens 256 --eval-tokens 100")
     for part in ["512 B", "128 B", "nats per token", "100 held-out tokens", "init=new"]:
         assert part in printed
+
+
+def test_the_suggested_command_fine_tunes_and_shows_no_raw_escape(monkeypatch, capsys):
+    out, text = "new (é)\x1b[2J", "my, text's.txt"
+    words = random.Random(0).choices(["heads", "keys", "values", "of", "the", "cache"], k=900)
+    Path(text).write_text(" ".join(f"{word}{n % 97}" for n, word in enumerate(words)))
+    arguments = (
+        "--ckpt",
+        "model",
+        "--kv-heads",
+        2,
+        "--max-tokens",
+        256,
+        "--out",
+        out,
+        "--text",
+        text,
+    )
+    printed = run_main(convert, monkeypatch, capsys, *arguments)
+    assert "\x1b" not in printed
+    shell = ["bash", "-c", f"printf '%s\\0' {printed.splitlines()[-1]}"]
+    _, _, *overrides, _ = subprocess.check_output(shell, text=True).split("\0")
+    summary = api.train([*overrides, "wandb.mode=disabled", "out=tuned"])
+    assert summary["passes"] < 10 and summary["val_loss"] < summary["initial_loss"]
+    assert checkpoint.load("tuned")[0].config.kv_heads == 2
 
 
 def test_pooling_needs_no_text_and_then_reports_no_loss(run):

@@ -50,6 +50,30 @@ def test_the_best_candidate_is_saved_and_the_figures_describe_it(run):
     assert Path("new/cache-curve.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_each_method_is_measured_or_says_why_it_is_skipped(run, monkeypatch):
+    notes = []
+    monkeypatch.setattr(search, "note", notes.append)
+    checkpoint.save("mqa/last.ckpt", random_model("mqa"), Tokenizer.for_bytes())
+    run("--ratio 9 --curve 9 --using heads,bits")
+    run("--ratio 1.3 --curve 1.3 --ckpt mqa --out other")
+    steps = [note.removeprefix("Method ") for note in notes if note.startswith("Method")]
+    assert [step[:6] for step in steps] == [
+        f"{n} of {of}" for of in (3, 5) for n in range(1, of + 1)
+    ]
+    assert steps[0].endswith("heads: skipped, since it reaches 8.0× at most")
+    assert "skipped, since fewer heads need" in steps[3]
+    assert all("nats" in step or "skipped, since" in step for step in steps)
+
+
+def test_a_mix_that_is_one_of_its_parts_is_measured_once(run, monkeypatch):
+    notes, menu = [], compressor.Compressor.menu
+    monkeypatch.setattr(search, "note", notes.append)
+    monkeypatch.setattr(compressor.Compressor, "menu", lambda self, n, _: menu(self, n, "bits"))
+    result = run("--ratio 2 --curve 2 --using latent,bits --json")
+    assert len(result["candidates"]) == 1
+    assert sum("skipped, since it came out the same as latent" in note for note in notes) == 2
+
+
 def test_a_latent_is_an_ordinary_model(run, monkeypatch, capsys):
     printed = run("--ratio 4 --using latent --curve 2")
     for part in ["latent (saved)", "tokens/s", "Before:", "After:", "held-out", "init=new"]:

@@ -5,9 +5,9 @@ import torch
 
 from headlab.errors import UserError
 from headlab.heads import remove_heads
+from headlab.heads.gradients import spread_positions
 from headlab.heads.regroup import convert
 from headlab.heads.regroup.merge import partition
-from headlab.heads.windows import spread_positions
 from headlab.model import GPT
 from tests.helpers import random_ids, random_model, small_config
 

@@ -1,7 +1,8 @@
-from contextlib import ExitStack
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 from headlab.heads import attention_patterns, head_importance, remove_heads
@@ -74,24 +75,18 @@ def test_probes_leave_the_model_as_it_was():
         assert parameter.requires_grad == (name != "embed.weight")
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [*LAYOUTS, "gqa-nope+mla-nope"])
+@torch.no_grad()
 def test_a_layouts_pattern_is_the_one_that_its_layers_use(layout):
-    model, ids, values, mixed = random_model(layout), random_ids(1, 20), [], []
+    """Given one-hot values, a layer's attention returns its weights, sinks' share and all."""
+    model, ids, used = random_model(layout), random_ids(1, 20), []
 
-    def watch(attention, arguments):
-        x, span = arguments[:2]
-        own = attention.project(x, span.rotation)[2]
-        values.append((span.shared[1] if attention.borrows_kv else own).repeat_interleave(4, 1))
-        gate = attention.gate(x).sigmoid() if attention.options.gate else 1
-        mixed.append(gate)
+    def spy(attend_to, q, k, v, span):
+        one_hot = F.pad(torch.eye(20), (0, -20 % v.size(3))).split(v.size(3), 1)
+        parts = [attend_to(q, k, part.expand_as(v).contiguous(), span) for part in one_hot]
+        used.append(torch.cat(parts, 3)[..., :20])
+        return attend_to(q, k, v, span)
 
-    def ungate(_, arguments):
-        mixed.append(arguments[0] / mixed.pop())
-
-    with ExitStack() as hooks:
-        for attention in model.attentions:
-            hooks.enter_context(attention.register_forward_pre_hook(watch))
-            hooks.enter_context(attention.out.register_forward_pre_hook(ungate))
-        patterns = attention_patterns(model, ids)
-    rebuilt = (patterns @ torch.cat(values, 1)).transpose(1, 2).flatten(2)
-    torch.testing.assert_close(rebuilt, torch.cat(mixed, 2), atol=1e-4, rtol=1e-4)
+    for attention in model.attentions:
+        attention.attend_to = partial(spy, attention.attend_to)
+    assert_close(attention_patterns(model, ids), torch.cat(used, 1), atol=1e-5, rtol=1e-4)

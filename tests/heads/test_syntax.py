@@ -4,9 +4,11 @@ from pytest import approx
 
 from headlab.data import DataError, Tokenizer
 from headlab.errors import UserError
+from headlab.heads import attention_patterns
 from headlab.heads.conllu import read_conllu
-from headlab.heads.syntax import align, arcs, batches, score_relations
+from headlab.heads.syntax import align, arcs, observe, score_relations
 from tests.heads.treebank import FAR, NEAR, conllu
+from tests.helpers import random_model
 
 BYTES = Tokenizer.for_bytes()
 
@@ -61,7 +63,17 @@ def test_a_subject_head_beats_the_fixed_offset_and_a_previous_word_head_only_tie
     assert (subject.baseline, subject.offset, subject.clear) == (approx(2 / 3), 1, True)
     assert subject.chance == approx((1 / 2 + 1 / 2 + 1 / 3) / 3)
     assert (obj.layer, obj.accuracy, obj.baseline, obj.clear) == (0, 1, 1, False)
-    assert sorted(len(batch) for batch in batches(sentences)) == [19, 21, 24, 28, 28]
+
+
+def test_sentences_run_in_unpadded_batches_and_keep_their_own_patterns(read):
+    sentences = [align(words, BYTES, 32) for words in read(conllu(NEAR, NEAR, FAR) * 40)]
+    model, rows = random_model(), []
+    with model.register_forward_pre_hook(lambda _, arguments: rows.append(len(arguments[0]))):
+        observed = list(observe(model, sentences))
+    assert sorted(rows) == [19, 21, 24, 28, 28]
+    for sentence, patterns in observed[::17]:
+        alone = attention_patterns(model, torch.tensor([sentence.ids]))[0]
+        torch.testing.assert_close(patterns, alone)
 
 
 def test_the_best_of_many_random_heads_is_not_flattered(read):

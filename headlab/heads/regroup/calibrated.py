@@ -14,9 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from headlab.errors import UserError
-from headlab.heads.probes import hooks
-from headlab.heads.windows import NOT_FINITE, SINK_WEIGHT, choose_openers, spread_positions
+from headlab.heads.gradients import SINK_WEIGHT, Sample, choose_openers, observe, spread_positions
 from headlab.model import GPT, Span
 
 from .merge import Side, choose_groups, damped_root
@@ -27,31 +25,7 @@ OPENER_SHARE = 1 / 8  # openers for each token of the windows, at most
 RIDGE_TOKENS = 0.8  # the old output weights count as this many tokens for each unknown
 
 
-def measure_sensitivity(model: GPT, windows: Tensor) -> Tensor:
-    """Second moments M of the loss's gradient in each head's key, before RoPE, and in its value.
-
-    They are (layers, 2·G, d, d), the keys first. A small error e in one costs about e·M·e.
-    """
-    d, heads = model.config.head_dim, model.attentions[0].heads
-    projected: list[Tensor] = []
-    moments = model.head_weight.new_zeros(())
-
-    def watch(_module: Any, _inputs: Any, qkv: Tensor) -> None:
-        projected.append(qkv.requires_grad_())
-
-    with hooks(a.get_submodule("qkv").register_forward_hook(watch) for a in model.attentions):
-        for window in windows.split(1):
-            projected.clear()
-            with torch.enable_grad():
-                loss = model(window[:, :-1], targets=window[:, 1:])[0]
-                gradients = torch.autograd.grad(loss, projected)
-            # Position 0 is left out: as the attention sink it would drown all the others.
-            kv = torch.cat(gradients)[:, 1:, heads * d :].unflatten(-1, (-1, d))
-            moments = moments + torch.einsum("ltgi,ltgj->lgij", kv, kv)
-    return moments
-
-
-def calibrate(model: GPT, new: GPT, windows: Tensor, sensitivities: Tensor | None = None) -> None:
+def calibrate(model: GPT, new: GPT, windows: Tensor, samples: list[Sample] | None = None) -> None:
     """Overwrite the attention weights of `new`, a copy of `model` with fewer KV heads."""
     # MPS has neither float64 nor complex linear algebra.
     home = model.head_weight.device
@@ -59,24 +33,20 @@ def calibrate(model: GPT, new: GPT, windows: Tensor, sensitivities: Tensor | Non
     # The same tensors, frozen and without dropout, whatever mode the caller's model is in.
     old = GPT.from_weights(model.config, model.state_dict()).requires_grad_(False).to(device)
     new, windows = new.to(device), windows.to(device)
-    if sensitivities is None:
-        sensitivities = measure_sensitivity(
-            old, windows[:: max(1, windows.numel() // GRADIENT_TOKENS)]
-        )
-    if not sensitivities.isfinite().all():
-        raise UserError(NOT_FINITE)
+    samples = samples or observe(old, windows[:: max(1, windows.numel() // GRADIENT_TOKENS)])
     ids = windows[:, :-1]
     openers = choose_openers(ids, math.ceil(OPENER_SHARE * ids.numel()))
-    positions = spread_positions(ids, model.config)
-    x, rotations = old.inputs(ids, positions[:1] if model.config.rotary_dim else positions)
+    x, _ = old.inputs(ids, spread_positions(ids, model.config))
+    slots = torch.arange(ids.size(1), device=device)[None]
+    _, rotations = old.inputs(ids[:1], slots)
     first, _ = old.inputs(openers, openers * 0)
     actual = wanted = torch.cat([x.flatten(0, 1), first])
-    layers: list[Any] = list(zip(old.blocks, new.blocks, sensitivities, strict=True))
-    for before, after, sensitivity in tqdm(layers, "calibrating", leave=False, disable=None):
-        span = Span(positions[:1], ids.size(1), 0, rotations[before.attn.rotary_dim])
+    layers: list[Any] = list(zip(old.blocks, new.blocks, samples, strict=True))
+    for before, after, sample in tqdm(layers, "calibrating", leave=False, disable=None):
+        span = Span(slots, ids.size(1), 0, rotations[before.attn.rotary_dim])
         wanted = wanted + before.attn.out(head_outputs(before, wanted, ids.shape, span))
         x, first = after.attn_norm(actual).split([ids.numel(), len(openers)])
-        merge_heads(before.attn, after.attn, x, first, sensitivity)
+        merge_heads(before.attn, after.attn, x, first, sample.sensitivity())
         heads = head_outputs(after, actual, ids.shape, span)
         # A norm follows, so an error counts for less in a token whose stream is unusually large.
         size = wanted.norm(dim=-1, keepdim=True) + 1e-12
@@ -97,7 +67,7 @@ def merge_heads(old: Any, new: Any, x: Tensor, first: Tensor, sensitivity: Tenso
     qkv = torch.cat([old.qkv.weight, old.qkv(mean)[:, None]], 1)  # the last column is the mean
     q, k, v = qkv.unflatten(0, (-1, d)).split([old.heads, old.kv_heads, old.kv_heads])
     out = old.out.weight.T.unflatten(0, (-1, d))  # (H, d, D)
-    of_keys, of_values = sensitivity.to(root).chunk(2)
+    of_keys, of_values = sensitivity.to(root)
     keys = Side(k[..., :-1], root, of_keys, rotary=old.rotary_dim > 0)
     values = Side(v[..., :-1], root, of_values, rotary=False)
     groups = choose_groups([keys, values], new.kv_heads)

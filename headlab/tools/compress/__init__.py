@@ -1,1 +1,1 @@
-"""A smaller cache for a trained model. Read search.py, statistics.py, latent.py and bits.py."""
+"""A smaller cache for a trained model. Read search.py, compressor.py, latent.py and bits.py."""

@@ -8,12 +8,14 @@ from torch import Tensor
 from tqdm import tqdm
 
 from headlab.heads import regroup
+from headlab.heads.gradients import Sample, observe
 from headlab.heads.known import unknown
 from headlab.heads.regroup.calibrated import calibrate
 from headlab.model import (
     CACHE_BITS,
     GPT,
     UNQUANTISED,
+    Attention,
     LayerSpec,
     ModelConfig,
     cache_bytes_per_token,
@@ -24,7 +26,6 @@ from headlab.model import (
 from . import bits, formats, rounding
 from .formats import Format
 from .latent import Factors
-from .statistics import Sample, observe
 
 METHODS = ("heads", "heads+bits", "latent", "bits", "latent+bits")
 SAFE_BITS = 4  # with fewer KV heads, the cut is the mildest that needs no fewer bits than this
@@ -118,18 +119,20 @@ class Compressor:
                 weights |= {f"blocks.{layer}.attn.{name}": made[name] for name in made}
         config = replace(self.config, pattern=tuple(pattern))
         model = GPT.from_weights(config, weights)
-        calibration: dict[str, Tensor] = {}
+        calibration = {}
         for layer, (each, attention) in enumerate(zip(chosen, model.attentions, strict=True)):
-            if each.bits == UNQUANTISED:
-                continue
-            if each.rank:
-                fits = [rounding.fit_latent(config, attention, self.samples[layer])]
-            else:
-                fits = [fit for fit, _ in self.plain_fits[layer]]
-            for part, fit in enumerate(fits):
-                calibration |= {f"blocks.{layer}.attn.quantiser.{part}.{k}": fit[k] for k in fit}
+            if each.bits != UNQUANTISED:
+                for part, fit in enumerate(self.fits(layer, attention)):
+                    calibration |= {
+                        f"blocks.{layer}.attn.quantiser.{part}.{k}": fit[k] for k in fit
+                    }
         model = bits.with_cache_bits(model, [each.bits for each in chosen], calibration)
         return model.to(self.model.head_weight.device)
+
+    def fits(self, layer: int, attention: Attention) -> list[bits.Fit]:
+        if attention.kind == "lowrank":
+            return [rounding.fit_latent(self.config, attention, self.samples[layer])]
+        return [fit for fit, _ in self.plain_fits[layer]]
 
     def with_fewer_heads(self, budget: int, quantised: bool) -> GPT:
         """The same count in every layer, since the merit of this method is that it exports."""
@@ -138,11 +141,8 @@ class Compressor:
         count = next(
             (n for n in counts if cache_bytes_per_token(replace(config, kv_heads=n)) <= budget), 1
         )
-        # Of keys and values, (N, T, 2·G, d), without position 0 as in `measure_sensitivity`
-        gradients = (s.gradients[:, 1:, [0, -1]].flatten(2, 3).float() for s in self.samples)
-        moments = torch.stack([torch.einsum("ntgi,ntgj->gij", g, g) for g in gradients])
         merged = regroup.convert(self.model, count, "mean")
-        calibrate(self.model, merged, self.refit_windows, moments)
+        calibrate(self.model, merged, self.refit_windows, self.samples)
         return spread_bits(merged, budget, {}) if quantised else merged
 
 

@@ -1,8 +1,8 @@
 """One layer of MHA or GQA as a linear latent (model/kinds/lowrank.py), and the price of each rank.
 
 Keys and values are W u plus their mean, where u is the layer's input, whitened. With F as in
-statistics.py, the best latent is u along the top eigenvectors of Wᵀ F W, and one that is left out
-costs half its eigenvalue. The features that keep RoPE are set aside first (rotary.py).
+heads/gradients.py, the best latent is u along the top eigenvectors of Wᵀ F W, and one that is left
+out costs half its eigenvalue. The features that keep RoPE are set aside first (rotary.py).
 """
 
 import math
@@ -13,11 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from headlab.heads.gradients import SINK_WEIGHT, Sample
 from headlab.heads.regroup.merge import damped_root
-from headlab.heads.windows import SINK_WEIGHT
 
 from .rotary import TINY, RotaryKeys
-from .statistics import Sample
 
 INPUT_DAMPING = 0.002
 METRIC_DAMPING = 0.01

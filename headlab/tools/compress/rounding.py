@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from headlab.heads.gradients import Sample
 from headlab.model import ModelConfig, Rotation, rotate, rotation
 from headlab.model.attention import BLOCK
 from headlab.model.quantise import Codec
 
 from .bits import Fit, Moments, placed
-from .statistics import Sample
 
 
 @cache

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from headlab.errors import UserError
-from headlab.heads.windows import NOT_FINITE, window_loss
+from headlab.heads.gradients import NOT_FINITE
+from headlab.heads.windows import window_loss
 from headlab.model import GPT, UNQUANTISED, ModelConfig, cache_bytes_per_token
 from headlab.tools.speed import time_generation
 from headlab.wording import note, size

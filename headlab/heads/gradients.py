@@ -4,7 +4,9 @@ An error e in one token's keys and values costs about e·F·e / 2, where F is th
 the loss's gradient. Every way to shrink the cache is priced from that, without running it.
 """
 
+import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,14 +15,37 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from headlab.errors import UserError
-from headlab.heads.windows import NOT_FINITE, choose_openers, spread_positions
-from headlab.model import GPT, Span, attend, linear_cross_entropy, rotate
+from headlab.model import GPT, ModelConfig, Span, linear_cross_entropy, rotate
 
 OPENERS = 256
+# Position 0 is one token in hundreds, but most heads park their attention on it.
+SINK_WEIGHT = 0.1
+NOT_FINITE = "the model's loss on this text is not finite. Its weights may be damaged"
+
+
+def choose_openers(ids: Tensor, count: int) -> Tensor:
+    """Distinct tokens, each to stand alone at position 0.
+
+    A model turns whatever comes first into its attention sink. Fitted on the windows' few first
+    tokens, it fails to do so for some others, and is then lost for the whole sequence.
+    """
+    distinct: Tensor = ids.unique()
+    order = torch.randperm(len(distinct), generator=torch.Generator().manual_seed(0), device="cpu")
+    return distinct[order[:count]]
+
+
+def spread_positions(ids: Tensor, config: ModelConfig) -> Tensor:
+    """(N, T). Short windows take turns at the later learned positions, or none would fit those."""
+    N, T = ids.shape
+    context = T if config.rotary_dim else config.context
+    starts = torch.arange(N, device=ids.device) % math.ceil(context / T) * T
+    positions = starts.clamp(max=context - T)[:, None] + torch.arange(T, device=ids.device)
+    positions[:, 0] = 0
+    return positions
 
 
 class Probe(nn.Module):
-    """Stands in for plain MHA or GQA, and adds errors of zero whose gradients can be taken."""
+    """Stands in for MHA or GQA, and adds errors of zero whose gradients can be taken."""
 
     def __init__(self, attention: Any) -> None:
         super().__init__()
@@ -38,7 +63,7 @@ class Probe(nn.Module):
             q = torch.cat([rotate(q, span.rotation), q], -1)
             k = torch.cat([rotate(k, span.rotation), errors[1]], -1)
         q, k, v = (t.transpose(1, 2) for t in (q, k, F.pad(v, (0, k.size(3) - d))))
-        y = attend(q, k, v, None, inner.scale)[..., :d]
+        y = inner.attend_to(q, k, v, span)[..., :d]
         return inner.out(y.transpose(1, 2).flatten(2))
 
 
@@ -50,22 +75,25 @@ class Sample:
     gradients: Tensor  # (N, T, parts, G, d): keys before RoPE; keys without it, if any; values
     openers: Tensor  # (M, D): the inputs of M different tokens at position 0
 
+    def sensitivity(self) -> Tensor:
+        """F for each head's keys, and for its values, (2, G, d, d)."""
+        # Position 0 is left out: as the attention sink it would drown all the others.
+        g = self.gradients[:, 1:, [0, -1]].float()
+        return torch.einsum("ntpgi,ntpgj->pgij", g, g)
+
 
 @torch.no_grad()
 def observe(model: GPT, windows: Tensor) -> list[Sample]:
-    """One forward and backward pass of plain MHA or GQA over token ids (N, T + 1)."""
+    """One forward and backward pass of MHA or GQA over token ids (N, T + 1)."""
     config, ids = model.config, windows[:, :-1].to(model.head_weight.device)
     copy = GPT.from_weights(config, model.state_dict()).requires_grad_(False)
     probes = [Probe(attention) for attention in copy.attentions]
     for block, probe in zip(copy.blocks, probes, strict=True):
         block.attn = probe
     copy.features(choose_openers(ids, OPENERS)[:, None], None, None)
+    empty = partial(torch.empty, *ids.shape, dtype=torch.bfloat16, device="cpu")
     samples = [
-        Sample(
-            torch.empty(*ids.shape, config.width, dtype=torch.bfloat16, device="cpu"),
-            torch.empty(*ids.shape, *probe.errors.shape[2:], dtype=torch.bfloat16, device="cpu"),
-            probe.x[:, 0].cpu(),
-        )
+        Sample(empty(config.width), empty(*probe.errors.shape[2:]), probe.x[:, 0].cpu())
         for probe in probes
     ]
     positions = spread_positions(ids, config)
