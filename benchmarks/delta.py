@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import Qwen3_5TextConfig
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 
-from headlab.model import GPT, ModelConfig, Span, keep_freed_memory
+from headlab.model import GPT, Layout, ModelConfig, Span, keep_freed_memory
 
 
 def peer(ours: Any) -> Qwen3_5GatedDeltaNet:
@@ -45,7 +45,8 @@ def main() -> None:
     keep_freed_memory()
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
-    config = ModelConfig(256, args.context, 1, args.width, heads=args.heads, attention="delta")
+    layout = Layout.parse("1xdelta", args.width, args.heads, kv_heads=args.heads)
+    config = ModelConfig(256, args.context, 1, **vars(layout))
     ours = GPT(config, seed=None).attentions[0]
     theirs = peer(ours)
     x = torch.randn(args.batch, args.context, args.width, requires_grad=True)

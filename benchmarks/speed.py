@@ -16,7 +16,7 @@ from itertools import count, product
 from pathlib import Path
 from statistics import median
 
-from .turns import in_slices, pass_by_pass, run, workload
+from .turns import pass_by_pass, run, workload
 from .workloads import DECODE_CASES, DECODE_STEPS, SMOLLM, Figures, sizes
 
 NANOGPT_README_FLAGS = (
@@ -56,9 +56,6 @@ class Bench:
     def in_turn(self, *sides: Callable[[], Figures], rounds: int = 0) -> list[list[Figures]]:
         return by_side(lambda: [side() for side in sides], rounds or self.args.rounds)
 
-    def pair(self, name: str, *sides: object, rounds: int = 0) -> list[list[Figures]]:
-        return self.in_turn(*(partial(workload, name, side) for side in sides), rounds=rounds)
-
     def share(self, work: str, results: list[Figures], key: str) -> None:
         """Against the limit that the same process measured, since a machine's speed drifts."""
         reads = key.startswith("read")
@@ -69,9 +66,9 @@ class Bench:
         self.notes.append(f"{work}: {share:.0%} of this machine's {rate:.3g} {unit}.")
 
     def train(self, *overrides: object) -> Figures:
-        self.latest = Path(tempfile.mkdtemp(dir=self.scratch))
-        _, seconds = run(sys.executable, "train.py", *overrides, f"out={self.latest}")
-        return dict(json.loads((self.latest / "summary.json").read_text()), process=seconds)
+        out = Path(tempfile.mkdtemp(dir=self.scratch))
+        _, seconds = run(sys.executable, "train.py", *overrides, f"out={out}")
+        return dict(json.loads((out / "summary.json").read_text()), process=seconds)
 
     def time_to_loss(self) -> None:
         text, checkout = self.args.shakespeare, self.args.nanogpt
@@ -83,16 +80,11 @@ class Bench:
         )
         shutil.copyfile(text, copy / "data/shakespeare_char/input.txt")
         run(sys.executable, "data/shakespeare_char/prepare.py", cwd=copy)
-        seeds = count()
+        seeds, recipe = count(), ["experiment=shakespeare_char", f"data.path={text.absolute()}"]
+        nanogpt = [sys.executable, "train.py", *NANOGPT_README_FLAGS.split()]
         ours, theirs = self.in_turn(
-            lambda: self.train(
-                "experiment=shakespeare_char", f"data.path={text.absolute()}", f"seed={next(seeds)}"
-            ),
-            lambda: {
-                "process": run(sys.executable, "train.py", *NANOGPT_README_FLAGS.split(), cwd=copy)[
-                    1
-                ]
-            },
+            lambda: self.train(*recipe, f"seed={next(seeds)}"),
+            lambda: {"process": run(*nanogpt, cwd=copy)[1]},
             rounds=self.args.long_rounds,
         )
         row("Time to loss, whole process", "nanoGPT", ours, theirs, "process", "s")
@@ -105,27 +97,6 @@ class Bench:
         ours, theirs = by_side(one_round, 2 * self.args.rounds)
         row("Forward and backward", "transformers", ours, theirs, "ms", "ms")
         self.share("Forward and backward", ours, "flops")
-
-    def loop(self) -> None:
-        ours, bare = self.in_turn(
-            self.train, lambda: workload("bare_loop", self.latest), rounds=self.args.long_rounds
-        )
-        row("The default run, whole process", "bare loop", ours, bare, "process", "s")
-        losses = f"{ours[0]['val_loss']:.4f}; the bare loop's {bare[0]['val_loss']:.4f}"
-        self.notes.append(f"The default run's validation loss is {losses}.")
-        ours, bare = by_side(self.steps_in_slices, self.args.long_rounds)
-        row("The default run, its steps", "bare loop", ours, bare, "seconds", "s")
-
-    def steps_in_slices(self) -> list[Figures]:
-        """Short turns spread a machine's drift over both sides. They suit only work that never
-        sleeps, since a sleep would go on through the other side's turn."""
-        out = Path(tempfile.mkdtemp(dir=self.scratch))
-        _, bare = in_slices(
-            [sys.executable, "train.py", f"out={out}"],
-            [sys.executable, "-m", "benchmarks.workloads", "bare_loop", self.latest],
-        )
-        results = (out / "summary.json").read_text(), bare.splitlines()[-1]
-        return [{"seconds": json.loads(result)["train_seconds"] / 2} for result in results]
 
     def gguf(self, kind: str) -> Path:
         path = self.scratch / f"{kind}.gguf"
@@ -198,15 +169,9 @@ class Bench:
             ratio = mha[0]["bytes"] / ours[0]["bytes"]
             self.notes.append(f"There MHA reads {ratio:.1f}× the bytes of {name}.")
 
-    def memory(self) -> None:
-        ours, theirs = self.pair("step_memory", "headlab", "transformers", rounds=1)
-        row("Peak memory of a GPT-2 step", "transformers", ours, theirs, "GB", "GB")
-        short, long = (workload("prefill_memory", length)["MB"] for length in (1024, 10240))
-        self.notes.append(f"Prefill adds {short:.0f} MB at 1,024 tokens, {long:.0f} MB at 10,240.")
-
 
 def main() -> None:
-    names = ["time_to_loss", "step", "loop", "decode", "kv_heads", "memory"]
+    names = ["time_to_loss", "step", "decode", "kv_heads"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument(

@@ -1,12 +1,9 @@
 """Ways to run the sides of a comparison, each in a process of its own."""
 
 import json
-import signal
 import subprocess
 import sys
-import tempfile
 import time
-from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from subprocess import PIPE, Popen
@@ -48,30 +45,3 @@ def pass_by_pass(*sides: str, passes: int = 20) -> list[Figures]:
         | json.loads(process.communicate()[0])
         for process, side in zip(processes, timed, strict=True)
     ]
-
-
-def in_slices(*commands: list[object], seconds: float = 0.5) -> list[str]:
-    """Each command's output, when they take equal turns at having the machine.
-
-    A command that has ended keeps its turn, so with two, all that they time takes twice as long.
-    """
-    with ExitStack() as stack:
-        outputs = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in commands]
-        processes = []
-        for command, output in zip(commands, outputs, strict=True):
-            process = Popen(list(map(str, command)), cwd=ROOT, stdout=output, stderr=output)
-            stack.callback(process.kill)  # a stopped process would not notice Ctrl-C
-            process.send_signal(signal.SIGSTOP)
-            processes.append(process)
-        while any(process.poll() is None for process in processes):
-            for process in processes:
-                process.send_signal(signal.SIGCONT)
-                time.sleep(seconds)
-                process.send_signal(signal.SIGSTOP)
-        texts = []
-        for process, output in zip(processes, outputs, strict=True):
-            output.seek(0)
-            texts.append(output.read())
-            if process.returncode:
-                sys.exit(f"{process.args!r} failed:\n{texts[-1]}")
-        return texts

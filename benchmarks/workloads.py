@@ -5,11 +5,9 @@
 
 import json
 import os
-import resource
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -36,12 +34,6 @@ def seconds(work: Callable[[], object], repeats: int, warm_ups: int = 2) -> floa
 
 def limits() -> Figures:
     return speed.machine_limits(torch.zeros(()))
-
-
-def peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
 
 
 def transformers_model(config: ModelConfig) -> Any:
@@ -91,12 +83,6 @@ def step(side: str) -> Figures:
         figures = {"ms": 1000 * took, "flops": 3 * 8 * forward_flops(config, 256) / took}
         print(json.dumps(figures), flush=True)
     return limits() if side == "headlab" else {}
-
-
-def step_memory(side: str) -> Figures:
-    config = ModelConfig(50257, 1024, 12, 768, 3072, 12, 12, 64, block="gpt2", tie_embeddings=True)
-    training_pass(side, config, batch=2)()
-    return {"GB": peak_bytes() / 1e9}
 
 
 def prompts(batch: int, length: int) -> torch.Tensor:
@@ -161,47 +147,6 @@ def long_cache(kv_heads: str, bits: str = "16") -> Figures:
     rate = speed.time_generation(model, [[1] * 4096] * 8, 20, prefill=False).decode_rate
     read = speed.step_bytes(model, 4096, 8)
     return {"tokens/s": rate, "bytes": read, "read": read * rate / 8} | limits()
-
-
-@torch.inference_mode()
-def prefill_memory(length: str) -> Figures:
-    model = GPT(ModelConfig(50257, int(length), 4, 256, 704, 8, 2, 32)).eval()
-    model(prompts(1, 8), model.new_cache(1, 8), last_only=True)
-    before = peak_bytes()
-    model(prompts(1, int(length)), model.new_cache(1), last_only=True)
-    return {"MB": (peak_bytes() - before) / 1e6}
-
-
-def bare_loop(folder: str) -> Figures:
-    """The steps and validations of the run in `folder`, with no Lightning, logging or saving."""
-    from headlab.data import prepare, train_batch
-    from headlab.run_folder import RunFolder
-    from headlab.tools.evaluation import mean_loss
-    from headlab.training.optimizer import MuonAdamW
-    from headlab.training.schedule import learning_rate
-    from headlab.training.settings import from_flat
-    from headlab.training.shape import model_config
-
-    keep_freed_memory()
-    settings = from_flat(RunFolder(Path(folder)).read_settings())
-    train, context = settings.train, settings.model.context
-    corpus = prepare(settings.data, settings.tokenizer)
-    model = GPT(model_config(settings, corpus.tokenizer.vocab_size), settings.seed)
-    optimizer, took, loss = MuonAdamW(model, settings.optimizer), 0.0, 0.0
-    for index in range(train.steps):
-        began = time.perf_counter()
-        batch = train_batch(corpus.train, settings.seed, index, train.batch_size, context)
-        inputs, targets = map(torch.from_numpy, batch)
-        optimizer.zero_grad()
-        (model(inputs, targets=targets)[0] / (train.batch_size * context)).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), train.clip)
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate(train, index + 1)
-        optimizer.step()
-        took += time.perf_counter() - began
-        if (index + 1) % train.eval_every == 0 or index + 1 == train.steps:
-            loss = mean_loss(model, corpus.val, context)
-    return {"train_seconds": took, "val_loss": loss}
 
 
 if __name__ == "__main__":

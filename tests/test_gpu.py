@@ -25,7 +25,13 @@ DEVICE = os.environ.get("HEADLAB_TEST_DEVICE", "cuda")
 ON_CARD = DEVICE == "cuda"
 GREEDY = Sampling(temperature=0)
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(ON_CARD and not cuda_cards(), reason="no CUDA")]
+# With 16 bits, graphs and kernels, each of these takes a path of its own.
+OPTIONS = ["gqa-conv4", "gqa-sink", "gqa-nope", "mla-c12-r4-window5", "delta+mla-c12-r4"]
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(ON_CARD and not cuda_cards(), reason="it needs CUDA, and `pytest -m gpu`"),
+]
 card_only = pytest.mark.skipif(not ON_CARD, reason="it cannot be rehearsed, or not quickly")
 
 
@@ -40,7 +46,7 @@ def require(dtype):
     return DTYPES[dtype]
 
 
-@pytest.mark.parametrize("kind", ALL_KINDS)
+@pytest.mark.parametrize("kind", [*ALL_KINDS, *OPTIONS])
 def test_the_card_decodes_the_cpus_tokens(kind):
     model, prompts = random_model(kind), [[1, 2, 3], [4] * 9]
     expected = list(Generation(model, prompts, 40, GREEDY))  # past the context
@@ -51,6 +57,7 @@ def test_the_card_decodes_the_cpus_tokens(kind):
     ("kind", "dtype", "compiled"),
     [
         *((kind, dtype, False) for kind in KINDS for dtype in ("fp32", "bf16")),
+        *((kind, "fp32", False) for kind in OPTIONS),
         pytest.param("gqa", "bf16", True, marks=card_only),
         pytest.param("mla", "fp32", True, marks=card_only),
     ],
@@ -59,7 +66,7 @@ def test_the_card_decodes_the_cpus_tokens(kind):
 def test_the_graph_gives_eager_logits_across_buckets_for_ragged_rows(kind, dtype, compiled):
     torch.compiler.reset()
     model = random_model(kind, context=576).to(DEVICE, require(dtype))
-    static, eager = model.new_cache(3), model.new_cache(3)
+    static, eager = model.new_cache(3, 576), model.new_cache(3, 576)
     step, ids = StaticStep(model, static, compiled), random_ids(3, 576).to(DEVICE)
     for longest in (253, 509, 40):  # each of the first two crosses into the next bucket
         for cache in (static, eager):
@@ -74,7 +81,7 @@ def test_the_graph_gives_eager_logits_across_buckets_for_ragged_rows(kind, dtype
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, *OPTIONS])
 @torch.no_grad()
 def test_a_16_bit_model_gives_logits_that_were_never_rounded_to_16_bits(kind, dtype):
     model, ids = random_model(kind).to(DEVICE, require(dtype)), random_ids(2, 20).to(DEVICE)
@@ -104,12 +111,12 @@ def test_the_host_waits_for_the_card_once_per_token(kind, tokens, sampling):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, *OPTIONS])
 def test_no_kind_falls_to_the_unfused_kernel(kind, dtype):
     model, ids = random_model(kind, head_dim=6).to(DEVICE), random_ids(2, 16).to(DEVICE)
     found = kernels_by_phase(model, require(dtype))
     with torch.no_grad():
-        cache = model.new_cache(2)
+        cache = model.new_cache(2, 32)
         model(ids, cache)
         found["second chunk"] = sdpa_kernels(lambda: model(ids, cache))
     assert found["training"] and found["prefill"] and found["second chunk"]

@@ -22,17 +22,19 @@ ROOT = Path(__file__).parents[2]
 TITLES = {
     "machine": "The machine",
     "tests": "The GPU tests",
-    "kinds": "Four kinds of attention, trained on the built-in corpus",
-    "kernels": "The attention kernel that each kind got",
+    "kinds": "Each layout, trained on the built-in corpus",
+    "study": "A study with several runs at a time on one card",
+    "kernels": "The attention kernel that each layout got",
     "training": "Training GPT-2's shape",
     "decoding": "Decoding one row",
     "kv_heads": "MQA against MHA, decoding at a long context",
 }
 # Sections that run together, and their share of the time. What a stage leaves over is passed on.
 # A section that is timed has the card to itself.
-STAGES = [(["machine"], 8), (["tests", "kinds", "kernels"], 31), (["training"], 31)]
+STAGES = [(["machine"], 8), (["tests", "kinds", "study", "kernels"], 31), (["training"], 31)]
 STAGES += [(["decoding"], 20), (["kv_heads"], 10)]
-COMPILING = ["training", "decoding", "kv_heads"]
+# These compile, and their sizes and time limits are for a card with bf16 and flash attention.
+TIMED = ["training", "decoding", "kv_heads"]
 OFFLINE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 REHEARSAL = (
     "This is a rehearsal on a CPU, at a tiny size and with the sections running at once. "
@@ -81,6 +83,14 @@ class Section:
         log = (self.folder / "log").read_text(errors="replace").splitlines()[-60:]
         seconds = round(time.monotonic() - self.began)
         return {"status": status, "seconds": seconds, "figures": figures, "log": log * (code != 0)}
+
+
+def probe() -> str:
+    """What the card lacks, in words. Another process asks, so this one leaves no context there."""
+    asked = subprocess.run([*Section.program(), "probe"], cwd=ROOT, stdout=subprocess.PIPE)
+    if asked.returncode:
+        raise UserError("there is no CUDA GPU here that PyTorch can use. --device cpu rehearses")
+    return asked.stdout.decode().strip()
 
 
 def run_stage(
@@ -135,11 +145,16 @@ def main() -> None:
     if rehearsal:
         print(REHEARSAL, end="\n\n", flush=True)
         os.environ["OMP_NUM_THREADS"] = "1"
-    elif subprocess.run([*Section.program(), "probe"], cwd=ROOT).returncode:
-        raise UserError("there is no CUDA GPU here that PyTorch can use. --device cpu rehearses")
+    lacking = "" if rehearsal else probe()
 
     waiting = {"status": "not run", "seconds": 0, "figures": [], "log": []}
     sections = {name: waiting for name in TITLES if name in args.only}
+    if lacking:
+        why = {"name": "Needs", "value": lacking, "unit": "", "source": "not measured"}
+        for name in filter(sections.get, TIMED):
+            sections[name] = waiting | {"status": "skipped", "figures": [why]}
+            print(section_text(name, sections[name]), end="\n\n", flush=True)
+    to_run = [name for name, result in sections.items() if result is waiting]
     report = {"device": args.device, "rehearsal": rehearsal and REHEARSAL, "sections": sections}
 
     def save() -> None:
@@ -149,19 +164,17 @@ def main() -> None:
     out.mkdir(parents=True, exist_ok=True)
     save()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the sections end too
-    stages = [([name for name in names if name in sections], share) for names, share in STAGES]
-    stages = [(list(sections), 1)] if rehearsal else [stage for stage in stages if stage[0]]
+    stages = [([name for name in names if name in to_run], share) for names, share in STAGES]
+    stages = [(to_run, 1)] if rehearsal else [stage for stage in stages if stage[0]]
     deadline = began
     for names, share in stages:
         deadline += args.seconds * share / sum(share for _, share in stages)
-        warm_ups = [n for n in COMPILING if n in sections and n not in names and "tests" in names]
+        warm_ups = [n for n in TIMED if n in to_run and n not in names and "tests" in names]
         for name, sections[name] in run_stage(names, warm_ups, args.device, deadline):
             save()
             print(section_text(name, sections[name]), end="\n\n", flush=True)
     print(f"Wrote {out / 'gpu-check.md'} and gpu-check.json in {time.monotonic() - began:.0f} s.")
-    if failed := [
-        n for n, found in sections.items() if found["status"] not in ("passed", "skipped")
-    ]:
+    if failed := [n for n in to_run if sections[n]["status"] not in ("passed", "skipped")]:
         sys.exit(f"Not passed: {', '.join(failed)}. --only and --seconds give a section more time.")
 
 

@@ -8,17 +8,20 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from importlib.metadata import version
+from itertools import product
 from xml.etree import ElementTree
 
 import torch
 
 from headlab.devices import DTYPES, has_bf16, memory_bytes, peak_flops
-from headlab.model import GPT, Generation, ModelConfig, Sampling
+from headlab.model import GPT, Generation, Layout, ModelConfig, Sampling
 from headlab.tools import speed
+from model.fast.step import static_logits
 
 from .support import ROOT, TINY_RUN, Figure, Figures, Setup, missing, run_script
 
-KINDS = {"mha": 12, "gqa": 3, "mqa": 1, "mla": None}  # KV heads, of 12
+LAYOUTS = ["mha", "gqa", "mqa", "mla", "gqa-conv4", "gqa-sink", "gqa-nope", "mla-window8"]
+LAYOUTS += ["3xdelta+mla"]
 UNFUSED = "attention_math"  # the kernel that holds all T × T weights
 
 
@@ -52,56 +55,71 @@ def tests(setup: Setup) -> Figures:
     ended = subprocess.run([sys.executable, "-m", "pytest", *options, *workers, *files], env=env)
     outcomes: Counter[str] = Counter()
     for case in ElementTree.parse(xml).iter("testcase"):
-        failed = any(child.tag in ("failure", "error") for child in case)
-        outcomes[
-            "Failed" if failed else "Passed" if case.find("skipped") is None else "Skipped"
-        ] += 1
-        if failed:
+        if any(child.tag in ("failure", "error") for child in case):
+            outcomes["Failed"] += 1
             yield Figure(case.attrib["name"], "failed")
+        elif (skipped := case.find("skipped")) is not None:
+            outcomes["Skipped"] += 1
+            if not setup.tiny:
+                yield Figure(case.attrib["name"], skipped.attrib["message"], source="not measured")
+        else:
+            outcomes["Passed"] += 1
     yield from (Figure(name, outcomes[name], "tests") for name in ("Passed", "Failed", "Skipped"))
     if ended.returncode or not outcomes["Passed"]:
         sys.exit("the tests did not pass")
 
 
 def kinds(setup: Setup) -> Figures:
-    """train.py's default model. GQA is paused halfway, resumed and sampled."""
-    steps = 8 if setup.tiny else 200
-    size = TINY_RUN if setup.tiny else []
-    for kind in KINDS:
-        overrides = [f"attn={kind}", "heads=8", f"train.steps={steps}", *size]
-        if kind == "gqa":
-            paused = setup.train(kind, *overrides, f"train.stop_after={steps // 2}")
-            yield Figure(f"{kind}: {paused['status']} at", paused["steps"], "steps")
-            overrides = []
-        summary = setup.train(kind, *overrides)
-        first, last = setup.column(kind, "train/loss")[0], summary["val_loss"]
-        yield Figure(f"{kind}: first training loss", first, "nats per token")
-        yield Figure(f"{kind}: validation loss after {steps} steps", last, "nats per token")
-        if summary["status"] != "finished" or not last < first:
-            sys.exit(f"{kind} did not learn: {summary}")
-    flags = ["--device", setup.device, "--prompt", "def ", "--max-new-tokens=64", "--ignore-eot"]
-    printed = run_script("sample.py", "--json", "--ckpt", str(setup.folder / "gqa"), *flags)
-    (sample,) = json.loads(printed)["samples"]
-    yield Figure("gqa: sampled", len(sample["token_ids"]), "tokens")
-    if len(sample["token_ids"]) != 64:
-        sys.exit(f"sample.py stopped early: {sample}")
+    """train.py's default model. Each run is paused halfway, resumed and sampled."""
+    steps = 8 if setup.tiny else 100
+    size = [*TINY_RUN, "model.layers=4", "train.batch_size=2"] if setup.tiny else []
+    for name in LAYOUTS:
+        length = f"train.steps={steps}", f"train.stop_after={steps // 2}"
+        paused = setup.train(name, f"layout={name}", *length, *size)
+        summary = setup.train(name)
+        first, last = setup.column(name, "train/loss")[0], summary["val_loss"]
+        yield Figure(f"{name}: first training loss", first, "nats per token")
+        yield Figure(f"{name}: validation loss after {steps} steps", last, "nats per token")
+        if (paused["status"], summary["status"]) != ("paused", "finished") or not last < first:
+            sys.exit(f"{name} did not learn: {summary}")
+        flags = "--device", setup.device, "--prompt", "def ", "--max-new-tokens=40", "--ignore-eot"
+        printed = run_script("sample.py", "--json", "--ckpt", str(setup.folder / name), *flags)
+        (sample,) = json.loads(printed)["samples"]
+        if len(sample["token_ids"]) != 40:
+            sys.exit(f"sample.py stopped early on {name}: {sample}")
+
+
+def study(setup: Setup) -> Figures:
+    """Runs that share the card must each end where they would alone."""
+    workers, steps, size = (2, 4, TINY_RUN) if setup.tiny else (4, 100, [])
+    shared = ["model=micro", "match=params", f"train.steps={steps}", *size]
+    shared += [f"trainer.accelerator={setup.device}", "wandb.mode=disabled"]
+    swept = "study=kv", "attn=mha,mla", "seed=0,1", f"workers={workers}"
+    print(run_script("train.py", *swept, *shared, f"out={setup.folder / 'study'}"))
+    runs = [json.loads(file.read_text()) for file in setup.folder.glob("study/*/summary.json")]
+    if [(run["status"], run["workers"]) for run in runs] != [("finished", workers)] * 4:
+        sys.exit(f"four runs should have finished, {workers} at a time: {runs}")
+    yield Figure("Runs at a time", workers, source="counted")
+    together = next(run for run in runs if (run["attn"], run["seed"]) == ("mla", 1))
+    alone = setup.train("alone", "attn=mla", "seed=1", *shared)
+    yield Figure("mla, seed 1, in the study", together["val_loss"], "nats per token")
+    yield Figure("The same run alone", alone["val_loss"], "nats per token")
+    if not abs(together["val_loss"] - alone["val_loss"]) < 0.05:  # a card's sums vary in order
+        sys.exit("a run ended elsewhere in the study than alone")
 
 
 def kernels(setup: Setup) -> Figures:
     """With GPT-2's heads. In 16 bits, training is under autocast and generation is not."""
     half = "bf16" if setup.tiny or has_bf16(setup.device) else "fp16"
+    length, width = (16, 96) if setup.tiny else (1024, 768)
     unfused = []
-    for dtype in (half, "fp32"):
-        for kind, kv_heads in KINDS.items():
-            attention = "grouped" if kv_heads else "latent"
-            length, head_dim = (16, 8) if setup.tiny else (1024, 64)
-            config = ModelConfig(
-                256, length, 1, 12 * head_dim, heads=12, kv_heads=kv_heads, attention=attention
-            )
-            for phase, found in kernels_by_phase(setup.random_model(config), DTYPES[dtype]).items():
-                name = f"{kind}, {dtype}, {phase}"
-                yield Figure(name, ", ".join(sorted(found)) or "two matrix products, no SDPA")
-                unfused += [name] * (UNFUSED in found)
+    for dtype, name in product([half, "fp32"], LAYOUTS):
+        layout = Layout.parse(name, width, heads=12)
+        config = ModelConfig(256, length, len(layout.pattern), **vars(layout))
+        for phase, found in kernels_by_phase(setup.random_model(config), DTYPES[dtype]).items():
+            label = f"{name}, {dtype}, {phase}"
+            yield Figure(label, ", ".join(sorted(found)) or "two matrix products, no SDPA")
+            unfused += [label] * (UNFUSED in found)
     if unfused:
         sys.exit(f"these fell to the T × T kernel: {'; '.join(unfused)}")
 
@@ -117,7 +135,9 @@ def kernels_by_phase(model: GPT, dtype: torch.dtype) -> dict[str, set[str]]:
     steps, first = iter(generation), torch.zeros_like(ids[:, :1])
     found |= {phase: sdpa_kernels(lambda: next(steps)) for phase in ("prefill", "eager step")}
     with torch.inference_mode():  # what a CUDA graph records
-        return found | {"static step": sdpa_kernels(lambda: generation.static_step(first, first))}
+        cache = model.new_cache(2, length)
+        static = sdpa_kernels(lambda: static_logits(model, cache, first, first, length))
+    return found | {"static step": static}
 
 
 def sdpa_kernels(work: Callable[[], object]) -> set[str]:

@@ -159,7 +159,7 @@ class SampleTable(Callback):
     def __init__(self, corpus: Corpus, logger: WandbRun) -> None:
         self.tokenizer, self.logger = corpus.tokenizer, logger
         self.prompts = [[self.tokenizer.eot_id], corpus.val[:PROMPT_TOKENS].tolist()]
-        self.rows: list[list[Any]] = []
+        self.rows: list[Any] = []
         self.last_time = time.perf_counter()
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:

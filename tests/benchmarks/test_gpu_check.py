@@ -13,7 +13,7 @@ from benchmarks import workloads
 from benchmarks.gpu import __main__ as check, checks, section, speeds, support
 from headlab.errors import UserError
 from headlab.model import count_parameters
-from tests.helpers import run_main
+from tests.helpers import fake_cards, run_main
 
 # It reports a figure, and then ends as its section's name says.
 STAND_IN = """
@@ -67,13 +67,23 @@ def test_on_a_card_timed_sections_run_alone_and_each_is_saved_first(run, tmp_pat
     monkeypatch.setattr(check, "run_stage", run_stage)
     assert "no GPU's" not in run()
     assert [name for names, _ in stages for name in names] == [s.__name__ for s in section.SECTIONS]
-    assert stages[1][1] == check.COMPILING
-    assert stages[2:] == [([name], []) for name in check.COMPILING]
+    assert stages[1][1] == check.TIMED
+    assert stages[2:] == [([name], []) for name in check.TIMED]
+
+
+def test_a_t4_passes_with_the_timed_sections_skipped_by_name(run, monkeypatch):
+    fake_cards(monkeypatch, 1, major=7)
+    monkeypatch.setattr(check, "probe", section.lacking)
+    stand_in = STAND_IN.replace('"kinds"', '"decoding"')  # only sections to be skipped would fail
+    monkeypatch.setattr(check.Section, "program", lambda *_: [sys.executable, "-c", stand_in])
+    printed = run("--seconds", 30)
+    for name, title in check.TITLES.items():
+        assert f"## {title}\n\n{'Skipped' if name in check.TIMED else 'Passed'}" in printed
+    assert printed.count("bf16 and flash attention") == len(check.TIMED)
 
 
 @pytest.mark.slow
-def test_without_a_gpu_it_says_so(run, tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def test_without_a_gpu_it_says_so(run, tmp_path):
     with pytest.raises(UserError, match=r"no CUDA GPU.*--device cpu"):
         run()
     assert not (tmp_path / "out").exists()
@@ -88,7 +98,8 @@ def test_a_missing_package_is_named_and_the_rest_is_measured(tmp_path, monkeypat
     assert ratio.name.startswith("MQA over MHA") and absent[:2] == ("transformers", "not installed")
 
 
-def test_the_unfused_kernel_fails_its_section(tmp_path):
+def test_the_unfused_kernel_fails_its_section(tmp_path, monkeypatch):
+    monkeypatch.setattr(checks, "LAYOUTS", ["mqa"])
     with sdpa_kernel(SDPBackend.MATH), pytest.raises(SystemExit, match="mqa, fp32, training"):
         list(checks.kernels(support.Setup("cpu", tmp_path)))
 

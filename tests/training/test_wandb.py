@@ -68,7 +68,7 @@ def test_a_sweep_leaves_one_run_for_each_head_configuration(small, tmp_path, cap
             name[:3],
             kv_heads,
         ]
-        for metric in "tokens train/loss val/loss val/bpb train/lr train/grad_norm".split():
+        for metric in "tokens", "train/loss", "val/loss", "val/bpb", "train/lr", "train/grad_norm":
             logged = [(row["step"], row[metric]) for row in rows if metric in row]
             assert logged == column(folder, metric) != []
         assert rows[-1]["val/loss"] == summary(folder)["val_loss"]
