@@ -15,7 +15,8 @@ from .config import Bits, ModelConfig
 from .errors import ModelError
 from .fast import kernels
 from .kinds import FILES, KINDS
-from .layout import LETTERS, PRESETS, LayerSpec
+from .layout import LayerSpec
+from .names import LETTERS, PRESETS
 
 BLOCK = 32  # the features of a quantised vector that share a scale
 TYPE_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}

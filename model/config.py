@@ -6,7 +6,8 @@ from typing import Any
 
 from .errors import LIMITS, ModelError, require_range
 from .kinds import attention_class
-from .layout import LayerSpec, Layout, digest, usual_head_dim
+from .layout import LayerSpec, Layout, usual_head_dim
+from .names import digest
 
 DERIVED: Any = None  # the default of a size that follows from the others
 CACHE_BITS = (2, 3, 4, 5, 6, 8)

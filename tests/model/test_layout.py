@@ -1,11 +1,13 @@
 """Layouts: their names, and what must hold for any pattern of kinds and options."""
 
+import re
+
 import pytest
 import torch
 from hypothesis import given, settings, strategies as st
 
 from headlab.model import Layout, ModelConfig, ModelError, cache_bytes
-from tests.helpers import random_ids, random_model, small_config
+from tests.helpers import ROOT, random_ids, random_model, small_config
 
 SOFTMAX = ["-window1", "-window4", "-window17"], ["-share2", "-share3"], ["-conv2", "-conv4"]
 SOFTMAX += ["-qk_norm"], ["-gate"], ["-sink"], ["-nope"]
@@ -98,3 +100,12 @@ def test_a_name_that_means_nothing_is_refused(name, message):
 def test_a_pattern_longer_than_the_model_is_refused():
     with pytest.raises(ModelError, match="repeats every 4 layers"):
         small_config().with_layout(Layout.parse("3xdelta+mla", 32))
+
+
+def test_the_known_models_in_the_docs_can_be_built():
+    table = (ROOT / "docs/attention.md").read_text().partition("## Known models")[2]
+    names = re.findall(r"(?m)^\|[^|]+\| `(\S+)` \|", table.partition("\n## ")[0])
+    assert len(names) > 8
+    for name in names:
+        config = ModelConfig(100, 8192, 12, 128).with_layout(Layout.parse(name, 128))
+        assert cache_bytes(config, 8192) > 0
