@@ -109,8 +109,9 @@ class WandbRun(Logger):
 
     def __init__(self, settings: Any, folder: Path, run_id: str | None) -> None:
         self.settings, self.folder = settings, folder
-        # `wandb agent` names the run. The runs of a group must not share that name.
-        named = None if settings.group else os.environ.get("WANDB_RUN_ID")
+        # `wandb agent` names the run. Without one, the runs of a group must not share a name.
+        shared = settings.group and "WANDB_SWEEP_ID" not in os.environ
+        named = None if shared else os.environ.get("WANDB_RUN_ID")
         self.run_id = run_id or named or secrets.token_hex(6)
         self.experiment: Any = None  # the wandb.Run
         self.logging = self.borrowed = False

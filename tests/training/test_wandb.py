@@ -4,7 +4,9 @@ import json
 import os
 import shlex
 import signal
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 import wandb
@@ -176,6 +178,30 @@ def test_a_run_takes_the_id_that_an_agent_gives(
     run = assert_uploaded(server, tmp_path / "run")
     assert (run["name"], run["sweep"]) == ("chosen", "sweep1")
     assert uploaded_config(run)["head_config"] == summary(tmp_path / "run")["head_config"]
+
+
+@pytest.mark.slow
+def test_a_real_agent_trains_with_its_default_command(small, server, tmp_path):
+    values = dict(word.split("=") for word in small) | {"wandb.mode": "auto", "out": "run"}
+    values |= {"attn": "mqa", "train.lr": 2e-3, "train.warmup_steps": None, "compile": False}
+    arguments = {key: {"value": value} for key, value in values.items()}
+    job = {"type": "run", "run_id": "chosen", "program": str(ROOT / "train.py"), "args": arguments}
+    waiting = [[job]]
+    server.answers |= {
+        "Viewer": lambda _: {"viewer": {"id": "1", "entity": "team"}},
+        "SweepWithRuns": lambda _: {"project": {"sweep": {"runs": {"edges": []}}}},
+        "CreateAgent": lambda _: {"createAgent": {"agent": {"id": "agent1"}}},
+        "Heartbeat": lambda _: {
+            "agentHeartbeat": {"commands": json.dumps(waiting.pop() if waiting else [])}
+        },
+    }
+    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    agent = "agent", "--count", 1, "team/headlab/sweep1"
+    printed = python("-m", "wandb", *agent, cwd=tmp_path, env=path, timeout=120).stderr
+    assert "Ignoring" not in printed and "locked" not in printed
+    run = assert_uploaded(server, tmp_path / "run")
+    assert (run["name"], run["sweep"]) == ("chosen", "sweep1")
+    assert uploaded_config(run)["train"]["lr"] == 2e-3
 
 
 def test_a_users_callback_can_call_wandb_log(small, tmp_path):
