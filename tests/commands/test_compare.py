@@ -128,7 +128,8 @@ def test_names_stay_text(tmp_path, capsys, monkeypatch):
     assert len({line.replace("\\|", "").count("|") for line in table}) == 1
 
 
-def test_a_report_replaces_only_an_earlier_report(study, run, no_charts, monkeypatch):
+def test_a_report_replaces_only_an_earlier_report(study, run, monkeypatch):
+    monkeypatch.setattr(charts, "CHARTS", {"recall": charts.CHARTS["recall"]})
     run(study, "--no-measure")
     (study / "report/recall.png").write_text("from the earlier report")
     again = run(study, "--no-measure", "--baseline", "mqa")

@@ -71,7 +71,3 @@ def write_group(parent, attn, losses, **changes):
 
 def compared(*folders, baseline=None, margin=None):
     return compare(find_runs(folders), baseline, margin)
-
-
-def verdict(group):
-    return group.gap.verdict if group.gap else "baseline"

@@ -14,7 +14,7 @@ from headlab.tools.studies.comparison import compare
 from headlab.tools.studies.reruns import commands
 from headlab.tools.studies.tables import as_json
 from tests.helpers import ROOT, random_model
-from tests.studies.folders import compared, fake_run, verdict, write_group, write_run
+from tests.studies.folders import compared, fake_run, write_group, write_run
 
 BASE = [3.00, 3.10, 2.90]
 WORSE = [3.101, 3.199, 3.000]
@@ -32,7 +32,7 @@ def warned(result, words):
         ([("mha", {"heads": n}) for n in (16, 2, 1)], ["mha-h1", "mha-h2", "mha-h16"]),
         ([("mha", {"head_dim": n}) for n in (32, 8)], ["mha-d8", "mha-d32"]),
         ([("gqa", {"kv_heads": n}) for n in (1, 4, 8)], ["mha", "gqa-kv4", "mqa"]),
-        ([("mla", {"attn.latent_dim": n}) for n in (128, 24)], ["mla-c24", "mla-c128"]),
+        ([("mla", {"attn.latent_dim": n}) for n in (128, 24)], ["mla-c24-r8", "mla-c128-r8"]),
         ([("gqa", {"model.layers": n}) for n in (10, 2)], ["layers=2", "layers=10"]),
         ([("gqa", {"model.width": n}) for n in (128, 64)], ["width=64", "width=128"]),
         ([("gqa", {"train.lr": n}) for n in (0.1, 0.003)], ["lr=0.003", "lr=0.1"]),
@@ -42,8 +42,8 @@ def warned(result, words):
             ["model=small", "model=tiny"],
         ),
         (
-            [("gqa", {"layout": name}) for name in ("3xdelta+mla", "mha", "3xdelta+mqa")],
-            ["mha", "3xdelta+mla", "3xdelta+mqa"],
+            [("mla", {"layout": name}) for name in ("3xdelta+mla", "mha-nope", "mha-conv4-sink")],
+            ["mha-conv4-sink", "mha-nope", "3xdelta+mla"],
         ),
         ([("mqa", {"attn.window": n}) for n in (8, None)], ["mqa", "mqa-window8"]),
         ([("gqa", {"init": f"/{n}/run"}) for n in "ab"], ["init=/a/run", "init=/b/run"]),
@@ -78,12 +78,12 @@ def test_pairing_finds_a_gap_that_the_seeds_spread_would_hide(tmp_path):
     write_group(tmp_path, "mqa", WORSE)
     base, mqa = compared(tmp_path).groups
     assert mqa.loss.mean < base.loss.interval[1]
-    assert (verdict(base), verdict(mqa)) == ("baseline", "worse")
-    assert [verdict(group) for group in compared(tmp_path, baseline="MQA").groups] == [
+    assert (base.verdict, mqa.verdict) == ("baseline", "worse")
+    assert [group.verdict for group in compared(tmp_path, baseline="MQA").groups] == [
         "better",
         "baseline",
     ]
-    assert verdict(compared(tmp_path, margin=0.2).groups[1]) == "equivalent"
+    assert compared(tmp_path, margin=0.2).groups[1].verdict == "equivalent"
 
 
 def test_a_baseline_that_fits_no_group_or_several_is_refused(tmp_path):
@@ -101,7 +101,7 @@ def test_a_seed_counts_once(tmp_path):
         write_run(tmp_path / copy, "mqa", 0, 3.5)
     (tmp_path / "link").symlink_to(tmp_path)
     result = compared(tmp_path, tmp_path / "a", tmp_path / "link")
-    assert [(len(r.runs), verdict(r)) for r in result.groups[1:]] == [(1, "inconclusive")]
+    assert [(len(r.runs), r.verdict) for r in result.groups[1:]] == [(1, "inconclusive")]
     assert ["same settings and seed" in why for why in result.left_out.values()] == [True] * 4
 
 
@@ -146,7 +146,7 @@ def test_tokenizers_are_compared_in_bits_a_byte(tmp_path, settings):
         bits = 2 * loss / 3 / math.log(2)
         write_run(tmp_path, "mqa", seed, 2 * loss, val_bpb=bits, data_hash="b", settings=settings)
     result = compared(tmp_path)
-    assert (result.metric, verdict(result.groups[1])) == ("val_bpb", "better")
+    assert (result.metric, result.groups[1].verdict) == ("val_bpb", "better")
     assert result.margin == pytest.approx(0.02 / math.log(2))
 
 
@@ -267,7 +267,7 @@ def test_a_plugin_that_is_not_loaded_still_compares(tmp_path):
     write_group(tmp_path, "mha", BASE)
     write_group(tmp_path, "unheard_of", WORSE, head_config="unheard_of-h8")
     _, own = compared(tmp_path).groups
-    assert (own.name, verdict(own)) == ("unheard_of-h8", "worse")
+    assert (own.name, own.verdict) == ("unheard_of-h8", "worse")
 
 
 def test_cache_figures_mean_what_they_mean_in_the_summary(tmp_path):

@@ -7,7 +7,7 @@ from scipy import stats
 from headlab.errors import UserError
 from headlab.tools.studies.comparison import compare
 from headlab.tools.studies.plan import StudyPlan
-from tests.studies.folders import compared, fake_run, verdict, write_group
+from tests.studies.folders import compared, fake_run, write_group
 
 KINDS = ("mha", "gqa", "mqa", "mla")
 MEASURED = (0.009, 0.009, 0.016, 0.026)  # from run to run, and no part of it pairs off
@@ -25,7 +25,11 @@ def study(noise, gaps=(0,) * 4, margin=0.02):
             for seed in range(seeds[kind])
         ]
         result = compare(runs, None, None, plan)
-        if not (open_kinds := {group.layout.kind for pair in result.open_pairs for group in pair}):
+        if not (
+            open_kinds := {
+                group.settings["attn.kind"] for pair in result.open_pairs for group in pair
+            }
+        ):
             break
     return result, len(runs)
 
@@ -52,7 +56,7 @@ def test_with_no_true_difference_at_most_5_percent_of_studies_call_one(case, stu
     # A margin of 0, so that no study stops early at "equivalent".
     rng, (draw, spreads) = np.random.default_rng(0), NO_DIFFERENCE[case]
     tables = (study(draw(rng, spreads), margin=0.0)[0].groups for _ in range(studies))
-    calls = sum(any(verdict(group) in ("better", "worse") for group in rows) for rows in tables)
+    calls = sum(any(group.verdict in ("better", "worse") for group in rows) for rows in tables)
     print(f"{case}: {calls / studies:.1%}")
     assert calls <= stats.binom.ppf(0.99, studies, 0.05)
 
@@ -62,7 +66,7 @@ def test_gaps_of_the_usual_size_are_settled(studies):
     rng = np.random.default_rng(1)
     found = [study(normal(rng, MEASURED), (0, 0.02, 0.045, 0.03)) for _ in range(studies)]
     settled = np.mean(
-        [verdict(group) == "worse" for result, _ in found for group in result.groups[1:]]
+        [group.verdict == "worse" for result, _ in found for group in result.groups[1:]]
     )
     print(f"settled: {settled:.1%}, in {np.mean([runs for _, runs in found]):.1f} runs")
     assert settled >= 0.85 - 2 * np.sqrt(0.85 * 0.15 / (3 * studies))
@@ -78,10 +82,10 @@ def test_the_analyses_end_at_max_seeds_and_share_out_half_the_level(most):
 def test_compare_follows_the_plan_in_the_folder(tmp_path):
     write_group(tmp_path, "mha", [3.0, 3.1, 2.9, 3.0, 3.0], command=["study=kv"])
     write_group(tmp_path, "mqa", [3.04, 3.15, 2.96], command=["study=kv"])
-    assert verdict(compared(tmp_path).groups[1]) == "worse"
+    assert compared(tmp_path).groups[1].verdict == "worse"
     (tmp_path / "study.json").write_text('{"max_seeds": 12, "margin": 0.01, "target": null}')
     result = compared(tmp_path.parent / tmp_path.name)
-    assert (verdict(result.groups[1]), result.margin, result.warnings) == ("inconclusive", 0.01, [])
+    assert (result.groups[1].verdict, result.margin, result.warnings) == ("inconclusive", 0.01, [])
     write_group(tmp_path, "mqa", {3: 3.05})
     assert "planned its analyses at 3, 5, 8, 12" in " ".join(compared(tmp_path).warnings)
 

@@ -6,7 +6,7 @@ from scipy import stats
 
 from headlab.tools.studies.comparison import compare
 from headlab.tools.studies.statistics import Difference, difference
-from tests.studies.folders import fake_run, verdict
+from tests.studies.folders import fake_run
 
 KINDS = ("mha", "gqa", "mqa", "mla")
 EVEN = (0.01,) * 4
@@ -39,7 +39,7 @@ def test_with_no_true_difference_at_most_5_percent_of_tables_call_one(case, stud
     # A margin of 0, so that no false call can hide behind "equivalent".
     rng = np.random.default_rng(0)
     tables = (simulate(rng, **NO_DIFFERENCE[case]) for _ in range(studies))
-    calls = sum(any(verdict(group) in ("better", "worse") for group in rows) for rows in tables)
+    calls = sum(any(group.verdict in ("better", "worse") for group in rows) for rows in tables)
     print(f"{case}: {calls / studies:.1%}")
     assert calls <= stats.binom.ppf(0.99, studies, 0.05)
 
@@ -49,19 +49,18 @@ def test_a_planted_difference_is_found_with_its_sign(seeds, gap):
     rng = np.random.default_rng(1)
     tables = [simulate(rng, gaps=(0, 0, gap, -gap), seeds=[range(seeds)] * 4) for _ in range(200)]
     found = [
-        np.mean([verdict(rows[i]) == v for rows in tables])
-        for i, v in [(2, "worse"), (3, "better")]
+        np.mean([rows[i].verdict == v for rows in tables]) for i, v in [(2, "worse"), (3, "better")]
     ]
     print(f"{seeds} seeds, gap {gap}: {found}")
     assert min(found) > 0.9
-    assert np.mean([verdict(rows[1]) != "inconclusive" for rows in tables]) < 0.05
+    assert np.mean([rows[1].verdict != "inconclusive" for rows in tables]) < 0.05
 
 
 def test_a_gap_just_outside_the_margin_is_seldom_called_equivalent():
     rng = np.random.default_rng(2)
     tables = [simulate(rng, (0.002,) * 4, (0, 0.0201, 0, 0), margin=0.02) for _ in range(200)]
-    assert np.mean([verdict(rows[1]) == "equivalent" for rows in tables]) < 0.05
-    assert np.mean([verdict(rows[2]) == "equivalent" for rows in tables]) > 0.7
+    assert np.mean([rows[1].verdict == "equivalent" for rows in tables]) < 0.05
+    assert np.mean([rows[2].verdict == "equivalent" for rows in tables]) > 0.7
 
 
 def test_the_paired_interval_is_scipys_at_the_shared_level():

@@ -6,7 +6,7 @@ there is nothing to draw.
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from io import BytesIO
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from headlab.tools.tables import count
 from headlab.wording import printable, size
 
-from .decision import decide
+from .decision import decide, label
 from .groups import Group
 from .results import Comparison
 
@@ -40,25 +40,25 @@ Series = Mapping[int, Mapping[int, float]]  # by position on the x axis, then by
 
 @dataclass
 class Chart:
-    name: str
     title: str
     caption: str
-    png: bytes
+    png: Path
 
 
-def draw_charts(result: Comparison) -> list[Chart]:
+def draw_charts(result: Comparison, folder: Path) -> list[Chart]:
     charts = []
     with matplotlib.rc_context(STYLE):
         for name, (title, draw) in CHARTS.items():
+            png = folder / f"{name}.png"
+            png.unlink(missing_ok=True)  # an earlier report may have had a chart that this lacks
             figure = Figure(figsize=(8, 4), layout="constrained")
             axes = figure.add_subplot()
             if caption := draw(result, axes):
                 figure.suptitle(title, x=0.01, ha="left", fontweight="bold")
                 if (entries := axes.get_legend_handles_labels())[0]:
                     figure.legend(*entries, loc="outside right center", frameon=False)
-                png = BytesIO()
                 figure.savefig(png, dpi=150, bbox_inches="tight")
-                charts.append(Chart(name, title, caption, png.getvalue()))
+                charts.append(Chart(title, caption, png))
     return charts
 
 
@@ -82,13 +82,13 @@ def bands(result: Comparison, axes: Axes, series_of: Callable[[Group], Series]) 
     return drawn
 
 
-def doubling_axis(axes: Axes, ticks: Collection[int], label: Callable[[int], str] = str) -> None:
+def doubling_axis(axes: Axes, ticks: Collection[int], show: Callable[[int], str] = str) -> None:
     axes.set_xscale("log", base=2)
     kept: list[int] = []
     for tick in sorted(ticks):  # labels that would collide are dropped
-        if not kept or tick / kept[-1] > (max(ticks) / min(ticks)) ** 0.1:
+        if not kept or tick / kept[-1] > (max(ticks) / min(ticks)) ** 0.2:
             kept.append(tick)
-    axes.set_xticks(kept, map(label, kept))
+    axes.set_xticks(kept, map(show, kept))
     axes.minorticks_off()
 
 
@@ -103,7 +103,7 @@ def differences(result: Comparison, axes: Axes) -> str | None:
         look, seeds = style(result, group), list(gap.pairs.values())
         axes.errorbar(gap.mean, y, xerr=gap.half_width, capsize=4, **look)
         axes.plot(seeds, [y + 0.22] * len(seeds), ".", color=look["color"], alpha=0.5)
-    axes.set_yticks(range(len(gaps)), [f"{printable(g.name)}: {gaps[g].verdict}" for g in gaps])
+    axes.set_yticks(range(len(gaps)), [f"{printable(g.name)}: {g.verdict}" for g in gaps])
     base = printable(result.baseline.name)
     axes.set(
         ylim=(len(gaps) - 0.4, -0.6),
@@ -120,7 +120,7 @@ def loss_against_cache(result: Comparison, axes: Axes) -> str:
     for group in result.peers:
         look, seeds = style(result, group), list(group.values(result.metric).values())
         axes.plot([group.cache] * len(seeds), seeds, ".", color=look["color"], alpha=0.45)
-        name = printable(group.label) + (" (take this)" if group is choice else "")
+        name = printable(label(group)) + (" (take this)" if group is choice else "")
         axes.plot(group.cache, group.paired_loss, **look, ms=8, lw=0, label=name)
     frontier = sorted((g.cache, g.paired_loss) for g in result.peers if g.on_frontier)
     axes.plot(*zip(*frontier, strict=True), "--o", c="gray", ms=16, mfc="none", label="frontier")
@@ -182,10 +182,10 @@ def loss_curves(result: Comparison, axes: Axes) -> str | None:
 def recall_by_distance(result: Comparison, axes: Axes) -> str | None:
     if not (distances := bands(result, axes, lambda group: group.recall_by_distance)):
         return None
-    axes.axhline(0, color="gray", linewidth=1)
+    axes.axhspan(-0.03, 0.03, color="#f3f3f3", zorder=0)
     doubling_axis(axes, distances)
     axes.set(xlabel="tokens between a span and its copy", ylabel="nats saved per token")
-    return "Higher is better, and 0 is no copying. Bands run from the lowest seed to the highest."
+    return "Higher is better, and the grey strip is no copying. Bands span the seeds."
 
 
 def decode_speed(result: Comparison, axes: Axes) -> str | None:

@@ -89,7 +89,7 @@ def judge(result: Comparison) -> None:
         add(pair, both if result.plan.target else len(pairs))
         pair[0].gap = result.gaps[pair]
     for pair in rivals:  # without a budget, the baseline is the one to match until it is beaten
-        if result.plan.target or any(g.gap and g.gap.verdict == "better" for g in pair):
+        if result.plan.target or any(group.verdict == "better" for group in pair):
             add(pair, both)
 
 

@@ -65,6 +65,8 @@ def decide_by_loss(result: Comparison) -> Decision:
         if math.inf in needed:
             cure = "That would take over 1,000 seeds: try a wider --margin."
         pairs = joined(f"{a.name} against {b.name}" for a, b in behind)
+        if len(behind) > 3:
+            pairs = f"{len(behind)} comparisons"
         return Decision(f"No decision yet. Still open: {pairs}. {cure}")
 
     cache = f"of {budget}"

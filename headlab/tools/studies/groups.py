@@ -12,8 +12,8 @@ from headlab.run_folder import INCIDENTAL
 from .runs import Run
 from .statistics import Difference, Estimate
 
-NOT_SETTINGS = (*INCIDENTAL, "seed", "train.lr", "train.eval_tokens")
 LAYOUT_KEYS = ("attn.", "layout", "heads", "kv_heads", "head_dim")  # keys that begin so
+NOT_SETTINGS = (*INCIDENTAL, *LAYOUT_KEYS, "data.", "seed", "train.lr", "train.eval_tokens")
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Group:
     decode_speed: float | None = None
 
     def __init__(self, settings: dict[str, Any], tried: list[Run]) -> None:
-        self.tried, self.layout = tried, layout_of(tried[0])
+        self.tried, self.layout = tried, layout_of(tried[0])[0]
         self.by_lr: dict[float, dict[int, Run]] = {}  # then by seed
         self.left_out: dict[Run, str] = {}  # with the reasons
         self.recall_by_distance: dict[int, dict[int, float]] = {}  # then by seed
@@ -86,6 +86,10 @@ class Group:
         )
 
     @property
+    def verdict(self) -> str:
+        return self.gap.verdict if self.gap else "baseline"
+
+    @property
     def label(self) -> str:
         return self.at_target.layout if self.at_target else self.name
 
@@ -106,30 +110,30 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
         if not run.config:
             continue
         # The tokens decide whether data differs: a moved corpus is the same, an edited one is not.
-        digest, layout = run.summary.get("data_hash", ""), layout_of(run)
+        digest = run.summary.get("data_hash", "")
         data = {key: value for key, value in run.config.items() if key.startswith("data.")}
-        skipped = (*NOT_SETTINGS, "data.", *(LAYOUT_KEYS if layout else ()))
-        settings = layout.settings if layout else {}
-        settings = settings | {k: v for k, v in run.config.items() if not k.startswith(skipped)}
-        settings |= data_by_hash.setdefault(digest, data) | {"data_hash": digest}
+        settings = {k: v for k, v in run.config.items() if not k.startswith(NOT_SETTINGS)}
+        settings |= layout_of(run)[1] | data_by_hash.setdefault(digest, data)
+        settings["data_hash"] = digest
         # A key that is not set is the same as one that a run lacks.
         identity = frozenset(pair for pair in settings.items() if pair[1] is not None)
         found.setdefault(identity, (settings, []))[1].append(run)
     return [Group(settings, tried) for settings, tried in found.values()]
 
 
-def layout_of(run: Run) -> Layout | None:
-    """None for a plugin's kind that is not loaded. Its runs are grouped by their config alone."""
+def layout_of(run: Run) -> tuple[Layout | None, dict[str, Any]]:
     keys = (*LAYOUT_KEYS, "model.width")
     return parse_layout(tuple(pair for pair in run.config.items() if pair[0].startswith(keys)))
 
 
 @cache
-def parse_layout(settings: tuple[tuple[str, Any], ...]) -> Layout | None:
+def parse_layout(stored: tuple[tuple[str, Any], ...]) -> tuple[Layout | None, dict[str, Any]]:
+    """With its settings in standard form, so that two spellings of a layout are one group."""
     try:
-        return Layout.from_settings(dict(settings))
-    except (ModelError, KeyError, TypeError):
-        return None
+        layout = Layout.from_settings(dict(stored))
+    except (ModelError, KeyError, TypeError):  # a plugin that is not loaded goes by what is stored
+        return None, dict(stored)
+    return layout, layout.settings
 
 
 def differing(groups: Sequence[Group]) -> list[str]:

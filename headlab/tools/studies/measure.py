@@ -87,7 +87,7 @@ def recall_against_loss(result: Comparison) -> Iterator[str]:
         base = group.baseline
         if not (group.gap and group.recall_by_distance and base.recall_by_distance):
             continue
-        far, lost = max(group.recall_by_distance), group.gap.verdict == "worse"
+        far, lost = max(group.recall_by_distance), group.verdict == "worse"
         for where, own, theirs in (
             ("on average", mean_recall(group), mean_recall(base)),
             (
@@ -99,7 +99,7 @@ def recall_against_loss(result: Comparison) -> Iterator[str]:
             gain = difference(own, theirs, ALPHA / (len(result.groups) - 1), margin=0)
             if gain.excludes_zero and (gain.mean > 0) == lost:
                 yield (
-                    f"Recall disagrees with the loss: {group.name} is {group.gap.verdict} by loss, "
+                    f"Recall disagrees with the loss: {group.name} is {group.verdict} by loss, "
                     f"yet recalls {'more' if lost else 'less'} than {base.name} {where} "
                     f"({gain:+.3f})."
                 )

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import PurePath
 from typing import Any
 
 from headlab.errors import UserError
+from headlab.model import Layout
 
 from .groups import LAYOUT_KEYS, Group, differing, is_ladder
 
@@ -57,16 +59,22 @@ def follows(key: str, keys: Sequence[str], groups: Sequence[Group]) -> bool:
 
 
 def layout_name(group: Group, keys: Sequence[str]) -> str:
-    full_name: str = group.first.summary.get("head_config", "")
-    if not (layout := group.layout):
-        return full_name
-    if "head_dim" not in keys:  # at this width, the name leaves it out
+    stored: str = group.first.summary.get("head_config", group.settings["attn.kind"])
+    if not group.layout:
+        return stored
+    name = short_name(group.layout, "heads" in keys, "head_dim" in keys)
+    if group.settings.get("init"):  # it says more than the sizes of a converted model's layers
+        name = group.layout.kind if "layout" in group.settings else name
+        name += "".join(re.findall(r"-pruned\d+|-bits", stored))
+    return name
+
+
+@cache
+def short_name(layout: Layout, with_heads: bool, with_head_dim: bool) -> str:
+    if not with_head_dim:  # at this width, the name leaves it out
         layout = replace(layout, width=layout.heads * layout.head_dim)
-    name = layout.short_name
-    if group.settings.get("init"):  # which says more than a digest of its layers' sizes would
-        name = name.partition("-pattern")[0] + "".join(re.findall(r"-pruned\d+|-bits", full_name))
-    kind, dash, rest = name.partition("-")
-    return f"{kind}-h{layout.heads}{dash}{rest}" if "heads" in keys else name
+    kind, dash, rest = layout.short_name.partition("-")
+    return f"{kind}-h{layout.heads}{dash}{rest}" if with_heads else layout.short_name
 
 
 def word(key: str, value: Any, keys: Sequence[str], whole_paths: bool) -> str:

@@ -31,12 +31,9 @@ def log_to_wandb(result: Comparison, charts: Sequence[Chart], folder: Path, titl
     try:
         records = [record(group) for group in result.groups]
         table = wandb.Table(list(records[0]), [list(row.values()) for row in records])
-        images = {
-            chart.name: wandb.Image(folder / f"{chart.name}.png", caption=chart.caption)
-            for chart in charts
-        }
+        images = {c.png.stem: wandb.Image(c.png, caption=c.caption) for c in charts}
         logged.log({"comparison": table, **images})
-        logged.summary["verdicts"] = {row["name"]: row["verdict"] for row in records}
+        logged.summary["verdicts"] = {group.name: group.verdict for group in result.groups}
         logged.summary["decision"] = decide(result).text
         logged.summary["warnings"] = result.warnings
         where = f"offline, in {short_path(folder / 'wandb')}" if logged.offline else "online"

@@ -17,7 +17,7 @@ from headlab.files import write_text
 from headlab.wording import printable, short_path, show
 
 from . import reruns, tables
-from .charts import CHARTS, Chart, draw_charts
+from .charts import Chart, draw_charts
 from .comparison import compare
 from .decision import decide
 from .groups import differing
@@ -58,7 +58,7 @@ def compare_folders(
         measure(result)
     given = {"baseline": baseline, "margin": margin}
     flags = [f"--{key}={value}" for key, value in given.items() if value is not None]
-    commands, charts = reruns.commands(result, folders, flags), draw_charts(result)
+    commands, charts = reruns.commands(result, folders, flags), draw_charts(result, folder)
     write_report(result, charts, commands, title, folder)
     if json:
         found = tables.as_json(result) | {"commands": commands, "report": str(folder / PAGE)}
@@ -77,7 +77,9 @@ def claim(folder: Path) -> None:
     earlier = page.is_file() and page.read_bytes().startswith(HEAD)
     if folder.is_file() or (any(folder.glob("*")) and not earlier):
         raise UserError(f"{folder} is not an earlier report. Give --out a new or empty folder")
-    folder.mkdir(parents=True, exist_ok=True)
+    if not earlier:  # marked at once, so that one which is cut short can be replaced too
+        folder.mkdir(parents=True, exist_ok=True)
+        page.write_bytes(HEAD)
 
 
 def write_report(
@@ -115,10 +117,6 @@ def write_report(
     write_text(folder / PAGE, page)
     write_csv(folder / "groups.csv", [tables.record(group) for group in result.groups])
     write_csv(folder / "runs.csv", runs)
-    for name in CHARTS:  # an earlier report may have had a chart that this one lacks
-        (folder / f"{name}.png").unlink(missing_ok=True)
-    for chart in charts:
-        (folder / f"{chart.name}.png").write_bytes(chart.png)
 
 
 def write_csv(path: Path, records: Sequence[Mapping[str, Any]]) -> None:

@@ -4,6 +4,7 @@ import json
 import math
 import time
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -19,6 +20,7 @@ from .comparison import compare
 from .fairness import joined
 from .plan import FILE, StudyPlan, read_plans
 from .report import compare_folders
+from .results import Comparison
 from .runs import find_runs
 
 
@@ -34,26 +36,22 @@ def run_study(sweep: Sweep) -> None:
     write_text(sweep.folder / FILE, json.dumps(vars(kept), indent=2))
     show(f"Study in {short_path(sweep.folder)}: up to {len(jobs)} runs, {sweep.workers} at a time")
 
+    tried: set[Path] = set()
     for seeds in plan.analyses or [math.inf]:
-        now = [job for job in jobs if job.settings.seed < seeds]
-        if plan.analyses:
-            show(f"\nAnalysis at {seeds} seeds, of those planned at {joined(plan.analyses)}")
-        train(sweep, [job for job in now if job.status != "finished"])
-        statuses = {job.status for job in now}
-        if "paused" in statuses:
-            return show(f"Paused. To go on:\n  {sweep.again}")
-        if None in statuses:
-            raise UserError("some runs did not start; see above")
-        result = compare([r for r in find_runs([sweep.folder]) if r.config and r.seed < seeds])
-        for (group, other), gap in result.gaps.items():
-            show(f"  {group.name} against {other.name}: {gap.verdict}")
-        # Only the open groups go on, and only at the learning rates that have not failed.
-        open_groups = [group for pair in result.open_pairs for group in pair]
-        folders = {run.folder for g in open_groups for run in g.tried if run.lr in g.by_lr}
-        going_on = {unseeded(job) for job in now if job.folder.path in folders}
-        jobs = [job for job in jobs if unseeded(job) in going_on]
-        if result.spoiled or not jobs:
-            break
+        # More than once only if the analysis reopens a group that had stopped at fewer seeds.
+        while now := [j for j in jobs if j.settings.seed < seeds and j.folder.path not in tried]:
+            tried.update(job.folder.path for job in now)
+            train(sweep, [job for job in now if job.status != "finished"])
+            statuses = {job.status for job in now}
+            if "paused" in statuses:
+                return show(f"Paused. To go on:\n  {sweep.again}")
+            if None in statuses:
+                raise UserError("some runs did not start; see above")
+            result = compare([r for r in find_runs([sweep.folder]) if r.config and r.seed < seeds])
+            jobs = [] if result.spoiled else open_jobs(sweep.jobs, result)
+            if plan.analyses:
+                still_open = joined(f"{a.name} against {b.name}" for a, b in result.open_pairs)
+                show(f"Open after {seeds} of {plan.max_seeds} seeds: {still_open or 'nothing'}")
 
     print()
     compare_folders([sweep.folder], wandb=sweep.jobs[0].settings.wandb.mode != "disabled")
@@ -75,8 +73,13 @@ def train(sweep: Sweep, jobs: list[Job]) -> None:
         show(f"  {result}  {job.folder.path.name:<40} {done} of {len(jobs)} done, {wait} left")
 
 
-def unseeded(job: Job) -> str:
-    return repr(replace(job.settings, seed=0, out=None))
+def open_jobs(jobs: list[Job], result: Comparison) -> list[Job]:
+    """Every seed of the groups that are open, at the learning rates that were not dropped."""
+    groups = [group for pair in result.open_pairs for group in pair]
+    folders = {run.folder for group in groups for run in group.tried if run.lr in group.by_lr}
+    unseeded = [replace(job.settings, seed=0, out=None) for job in jobs]
+    going_on = [own for job, own in zip(jobs, unseeded, strict=True) if job.folder.path in folders]
+    return [job for job, own in zip(jobs, unseeded, strict=True) if own in going_on]
 
 
 def tokens_of(job: Job) -> int:

@@ -1,7 +1,6 @@
 """A comparison as figures for programs, and as tables and sentences for people."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from statistics import fmean
 from textwrap import fill
 from typing import Any
@@ -12,54 +11,12 @@ from headlab.wording import printable, size
 from .decision import decide
 from .fairness import joined
 from .groups import Group, differing
-from .results import Comparison
+from .results import Comparison, Trend
 from .statistics import Estimate
 
 WORDS = ("Group", "Verdict", "At the target", "Fits", "With size")  # columns that are not figures
-
-
-@dataclass
-class Column:
-    key: str  # in the JSON, groups.csv and W&B
-    value: Callable[[Group], Any]
-    title: str = ""  # in the terminal and on the page, which leave out a column that has none
-    show: Callable[[Any], str] = str
-
-
-def from_summary(key: str, *shown: Any) -> Column:
-    return Column(key, lambda group: group.first.summary.get(key), *shown)
-
-
-def speed(value: float) -> str:
-    return f"{float(f'{value:.3g}'):,.0f}"
-
-
-QUALITY = (
-    Column("name", lambda g: g.name, "Group"),
-    Column("seeds", lambda g: len(g.runs), "Seeds"),
-    Column("loss", lambda g: g.loss, "Loss", "{:.4f}".format),
-    Column("difference", lambda g: g.gap, "Difference", "{:+.4f}".format),
-    Column("verdict", lambda g: g.gap.verdict if g.gap else "baseline", "Verdict"),
-    Column("recall", lambda g: g.recall, "Recall", "{:.3f}".format),
-    Column("val_loss", lambda g: fmean(g.values("val_loss").values())),
-    Column("val_bpb", lambda g: fmean(g.values("val_bpb").values())),
-    Column("paired", lambda g: g.gap and bool(g.gap.pairs)),
-    Column("seeds_needed", lambda g: g.gap and g.gap.seeds_needed),
-    Column("lr", lambda g: g.lr),
-    Column("on_frontier", lambda g: g.on_frontier),
-)
-COSTS = (
-    QUALITY[0],
-    from_summary("tokens"),
-    from_summary("params", "Parameters", "{:,}".format),
-    from_summary("flops_per_token", "FLOPs/token", count),
-    from_summary("kv_bytes_per_token"),
-    from_summary("kv_cache_bytes", "Cache", size),
-    Column("cache_ratio", lambda g: g.cache / max(1, g.baseline.cache), "Ratio", "{:.3g}×".format),
-    Column("train_tokens_per_second", lambda g: g.train_speed, "Train tokens/s", speed),
-    Column("decode_tokens_per_second", lambda g: g.decode_speed, "Decode tokens/s", speed),
-)
-ESTIMATES = ("loss", "difference", "recall")  # each also has a _low and a _high
+Row = dict[str, Any]  # a table's cells by title; None for one that is empty
+FROM_SUMMARY = ("tokens", "params", "flops_per_token", "kv_bytes_per_token", "kv_cache_bytes")
 
 
 def bounds(key: str, value: Estimate | None) -> dict[str, float | None]:
@@ -69,11 +26,23 @@ def bounds(key: str, value: Estimate | None) -> dict[str, float | None]:
 
 def record(group: Group) -> dict[str, Any]:
     """One row of groups.csv and of the W&B table."""
-    found = {}
-    for column in QUALITY + COSTS:
-        key, value = column.key, column.value(group)
-        found.update(bounds(key, value) if key in ESTIMATES else {key: value})
-    return found
+    gap = group.gap
+    return {
+        "name": group.name,
+        "seeds": len(group.runs),
+        "verdict": group.verdict,
+        **{key: fmean(group.values(key).values()) for key in ("val_loss", "val_bpb")},
+        **bounds("loss", group.loss),
+        **bounds("difference", gap),
+        "paired": gap and bool(gap.pairs),
+        "seeds_needed": gap and gap.seeds_needed,
+        **bounds("recall", group.recall),
+        "lr": group.lr,
+        **{key: group.first.summary.get(key) for key in FROM_SUMMARY},
+        "on_frontier": group.on_frontier,
+        "train_tokens_per_second": group.train_speed,
+        "decode_tokens_per_second": group.decode_speed,
+    }
 
 
 def as_json(result: Comparison) -> dict[str, Any]:
@@ -125,42 +94,61 @@ def as_json(result: Comparison) -> dict[str, Any]:
     }
 
 
-def table(rows: Sequence[dict[str, str]]) -> Table:
-    """From each row's cells by title. A row may lack some."""
-    titles = dict.fromkeys(title for row in rows for title in row)
-    return {title: [row.get(title, "") for row in rows] for title in titles}
-
-
 def all_tables(result: Comparison) -> list[Table]:
-    groups = result.groups
-    trends = [
-        {f"Gap from {result.baseline.layout_name}": trend.name}
-        | {count(params): f"{gap:+.3f}" for params, gap in trend.gaps.items()}
-        | {"Per doubling": f"{trend.slope:+.4f}", "With size": trend.direction}
-        for trend in result.trends
-    ]
-    tables = [table(trends)]
-    for columns in QUALITY, COSTS:
-        tables.append({})
-        for column in columns:
-            values = [column.value(group) for group in groups]
-            if column.title and any(values):
-                tables[-1][column.title] = ["" if v is None else column.show(v) for v in values]
-    targets = [
-        {"Group": g.name, "At the target": g.label, "Cache": size(g.cache)}
-        | {"Fits": "yes" if g.at_target.fits else "no"}
-        for g in result.peers
-        if g.at_target
-    ]
-    tables.append(table(targets))
-    if any(len(group.by_lr) > 1 for group in groups):
-        rates = [
-            {"Group": g.name, "Best lr": f"{g.lr:g}"}
-            | {f"Loss at lr={lr:g}": f"{loss:.4f}" for lr, loss in g.loss_by_lr.items()}
-            for g in groups
-        ]
-        tables.append(table(rates))
-    return [found for found in tables if found]
+    """Each is made from its rows. Columns with no figures go, and so do tables with none."""
+    rows_of_each = [[trend_row(trend) for trend in result.trends]]
+    for make_row in quality_row, cost_row, target_row:
+        rows_of_each.append([{"Group": g.name} | make_row(g) for g in result.groups])
+    if any(len(group.by_lr) > 1 for group in result.groups):
+        rows_of_each.append([{"Group": g.name} | rates_row(g) for g in result.groups])
+    tables = []
+    for rows in rows_of_each:
+        columns = {title: [row.get(title) or "" for row in rows] for row in rows for title in row}
+        tables.append({title: cells for title, cells in columns.items() if any(cells)})
+    return [table for table in tables if len(table) > 1]
+
+
+def trend_row(trend: Trend) -> Row:
+    return {
+        f"Gap from {trend.largest.baseline.layout_name}": trend.name,
+        **{count(params): f"{gap:+.3f}" for params, gap in trend.gaps.items()},
+        "Per doubling": f"{trend.slope:+.4f}",
+        "With size": trend.direction,
+    }
+
+
+def quality_row(group: Group) -> Row:
+    return {
+        "Seeds": str(len(group.runs)),
+        "Loss": f"{group.loss:.4f}",
+        "Difference": group.gap and f"{group.gap:+.4f}",
+        "Verdict": group.verdict,
+        "Recall": group.recall and f"{group.recall:.3f}",
+    }
+
+
+def cost_row(group: Group) -> Row:
+    summary = group.first.summary
+    cache, base = summary["kv_cache_bytes"], group.baseline.first.summary["kv_cache_bytes"]
+    return {
+        "Parameters": f"{summary['params']:,}",
+        "FLOPs/token": count(summary.get("flops_per_token")),
+        "Cache": f"{size(cache)} ({cache / max(1, base):.3g}×)",
+        "Train tokens/s": count(group.train_speed),
+        "Decode tokens/s": count(group.decode_speed),
+    }
+
+
+def target_row(group: Group) -> Row:
+    if not group.at_target:
+        return {}
+    fits = "yes" if group.at_target.fits else "no"
+    return {"At the target": group.label, "Cache": size(group.cache), "Fits": fits}
+
+
+def rates_row(group: Group) -> Row:
+    losses = {f"Loss at lr={lr:g}": f"{loss:.4f}" for lr, loss in group.loss_by_lr.items()}
+    return {"Best lr": f"{group.lr:g}", **losses}
 
 
 def findings(result: Comparison) -> list[str]:
@@ -168,7 +156,7 @@ def findings(result: Comparison) -> list[str]:
     lines = []
     for (group, other), gap in result.gaps.items():
         line = f"{group.name} against {other.name}: {gap:+.4f}, {gap.verdict}."
-        if gap.seeds_needed:
+        if gap.seeds_needed and gap.seeds > 1:
             lines.append(f"{line} About {gap.seeds_needed} seeds in all should settle it.")
         elif other is not group.baseline:
             lines.append(line)
