@@ -111,6 +111,14 @@ def test_mistakes_are_refused_and_nothing_is_written(run, tmp_path, arguments, m
     assert not (tmp_path / "runs").exists()
 
 
-@pytest.mark.parametrize("command", ["heads", "prune"])
-def test_help_loads_no_torch(command):
-    assert "torch" not in python("-X", "importtime", "-m", "headlab", command, "--help").stderr
+def test_help_loads_no_torch():
+    script = """
+import contextlib, sys
+from headlab.commands import convert, heads, prune
+sys.argv[1:] = ["--help"]
+for command in convert, heads, prune:
+    with contextlib.suppress(SystemExit):
+        command.main()
+assert "torch" not in sys.modules
+"""
+    assert python("-c", script).stdout.count("usage:") == 3

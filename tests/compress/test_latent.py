@@ -6,7 +6,7 @@ import torch
 
 from headlab.heads import remove_heads
 from headlab.model import cache_bytes_per_token
-from headlab.tools.compress import bits, formats
+from headlab.tools.compress import bits, formats, rounding
 from headlab.tools.compress.compressor import Compressor, smallest
 from headlab.tools.compress.formats import Format, allocate
 from headlab.tools.compress.rounding import noise
@@ -97,6 +97,20 @@ def test_the_formats_fitted_from_the_samples_are_those_of_a_pass_of_their_own():
     for part in "01":
         name = f"blocks.1.attn.quantiser.{part}.centre"
         torch.testing.assert_close(latent.state_dict()[name], plain[name], atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize(("kind", "block"), [("gqa", "gpt2"), ("mha", "gpt2"), ("gqa", "llama")])
+def test_streamlining_keeps_the_logits_and_leaves_the_original_alone(kind, block, monkeypatch):
+    model = random_model(kind, block=block)
+    before, compressor = model(UNSEEN), Compressor(model, WINDOWS)
+    chosen = [Format(0, 0, 8, 24, 8 if block == "llama" else 0)] * 2
+    made = compressor.build(chosen)
+    monkeypatch.setattr(rounding, "streamline", lambda _: None)
+    assert 0 < error(made, compressor.build(chosen)) < 0.01
+    assert torch.equal(model(UNSEEN), before)
+    (codec,) = made.attentions[0].quantiser.codecs
+    assert torch.equal(codec.basis[0], torch.eye(24)) == (block == "gpt2")
+    assert all(torch.equal(w, w.half().float()) for w, _ in made.matrices[:3])
 
 
 def test_each_bit_removes_most_of_the_noise():

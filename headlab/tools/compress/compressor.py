@@ -127,6 +127,9 @@ class Compressor:
                         f"blocks.{layer}.attn.quantiser.{part}.{k}": fit[k] for k in fit
                     }
         model = bits.with_cache_bits(model, [each.bits for each in chosen], calibration)
+        for attention in model.attentions:
+            if attention.kind == "lowrank" and attention.quantiser:
+                rounding.streamline(attention)
         return model.to(self.model.head_weight.device)
 
     def fits(self, layer: int, attention: Attention) -> list[bits.Fit]:

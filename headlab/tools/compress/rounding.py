@@ -63,3 +63,23 @@ def fit_latent(config: ModelConfig, attention: Any, sample: Sample) -> Fit:
     turn = turns(config, sample)
     turn = attention.own_rotation(turn) if attention.rotary else None
     return fit_codec(rotate(x, turn), rotate(g, turn))
+
+
+@torch.no_grad()
+def streamline(attention: Any) -> None:
+    """Make a quantised `LowRankAttention` cheaper to decode. It computes the same, to rounding."""
+    (codec,) = attention.quantiser.codecs
+    qkv, expand, out = attention.qkv, attention.expand, attention.out
+    if not attention.rotary:  # no RoPE stands between them, so the codec folds into the weights
+        centre, basis, c = codec.centre[0, 0], codec.basis[0], attention.rank
+        qkv.weight[-c:] = basis.T @ qkv.weight[-c:]
+        qkv.bias[-c:] = (qkv.bias[-c:] - centre) @ basis
+        # Softmax ignores the keys' share of the centre, and the values' moves to the output.
+        _, values = (expand.weight @ centre).view(2, len(attention.groups), 1, -1)
+        out.bias += out.weight @ values.expand(-1, attention.groups[0], -1).flatten()
+        expand.weight.data = expand.weight @ codec.inverse[0].T
+        codec.centre = torch.zeros_like(codec.centre)
+        codec.basis, codec.inverse = torch.eye(c)[None], torch.eye(c)[None]
+    # The C step reads half the bytes of a matrix that fp16 holds exactly.
+    for matrix in qkv.weight, expand.weight, out.weight, codec.basis, codec.inverse:
+        matrix.data = matrix.half().float().where(matrix.half().isfinite(), matrix)
