@@ -112,6 +112,7 @@ def test_a_mistake_is_named_and_nothing_is_written(run, arguments, reason):
     assert not list(Path().glob("new/*"))
 
 
+@pytest.mark.slow
 def test_the_real_command_refuses_without_a_traceback():
     arguments = "-m headlab convert --ckpt model --kv-heads 3 --out new"
     assert "[1, 2, 4]" in python(*arguments.split(), cwd=Path.cwd(), ok=False).stderr

@@ -3,13 +3,13 @@ import json
 import pytest
 import torch
 
-from headlab import checkpoint
-from headlab.commands import prune
+from headlab import api, checkpoint, sample
+from headlab.commands import evaluate, prune
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.heads import head_names, remove_heads
 from headlab.tools.evaluation import mean_loss
-from tests.helpers import ROOT, python, random_model, run_main
+from tests.helpers import random_model, run_main
 
 TEXT = "".join(f"{n} squared is {n * n}. " for n in range(400))
 HELD_OUT = "Words that the scoring never saw. " * 3
@@ -90,21 +90,21 @@ def test_text_and_sound_weights_are_required(run):
         run(model, "")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gqa", "mla"])
-def test_a_model_with_an_empty_layer_samples_evaluates_and_trains_on(run, tmp_path, kind):
+def test_a_model_with_an_empty_layer_samples_evaluates_and_trains_on(
+    run, kind, monkeypatch, capsys
+):
     model = remove_heads(random_model(kind), [(0, head) for head in range(8)])
     run(model, "--fraction 0.4 --random-draws 0")
 
     def headlab(command, arguments):
-        output = python("-m", "headlab", command, "--json", *arguments.split(), cwd=tmp_path)
-        return json.loads(output.stdout)
+        return json.loads(run_main(command, monkeypatch, capsys, "--json", *arguments.split()))
 
-    (sample,) = headlab("sample", "--ckpt pruned --prompt 1 --max-new-tokens 5")["samples"]
-    assert len(sample["token_ids"]) == 5
+    (made,) = headlab(sample, "--ckpt pruned --prompt 1 --max-new-tokens 5")["samples"]
+    assert len(made["token_ids"]) == 5
     overrides = "init=pruned data.path=text.txt out=tuned train.steps=20 wandb.mode=disabled"
-    python(ROOT / "train.py", *overrides.split(), cwd=tmp_path)
+    api.train(overrides.split())
     pruned, tuned = checkpoint.load("pruned")[0], checkpoint.load("tuned")[0]
     assert head_names(tuned) == head_names(pruned)
-    loss = headlab("evaluate", "--ckpt tuned --text text.txt")["loss"]
+    loss = headlab(evaluate, "--ckpt tuned --text text.txt")["loss"]
     assert loss < mean_loss(pruned, list(TEXT.encode()), 32)

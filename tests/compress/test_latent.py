@@ -106,7 +106,8 @@ def test_streamlining_keeps_the_logits_and_leaves_the_original_alone(kind, block
     chosen = [Format(0, 0, 8, 24, 8 if block == "llama" else 0)] * 2
     made = compressor.build(chosen)
     monkeypatch.setattr(rounding, "streamline", lambda _: None)
-    assert 0 < error(made, compressor.build(chosen)) < 0.01
+    exact = compressor.build([each._replace(bits=16) for each in chosen])
+    assert error(made, exact) < 1.2 * error(compressor.build(chosen), exact)
     assert torch.equal(model(UNSEEN), before)
     (codec,) = made.attentions[0].quantiser.codecs
     assert torch.equal(codec.basis[0], torch.eye(24)) == (block == "gpt2")

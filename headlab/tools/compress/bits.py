@@ -96,7 +96,7 @@ def fit_to_noise(model: GPT, layer: int, strict: bool) -> None:
             raise ModelError(
                 f"a few channels of layer {layer}'s cache are so large that rounding to "
                 f"{codec.bits} bits would drown the rest. Give more --cache-bits, or use "
-                "`convert --ratio`, which gives each layer the bits it needs and measures the loss"
+                "`convert --ratio`, which fits the format to a text and measures the loss"
             )
 
 
