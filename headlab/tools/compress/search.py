@@ -36,15 +36,14 @@ class Search:
         if model.config.cache_bits:
             note(f"The cache's format is replaced: --ratio counts from {size(self.before)}.")
         self.methods = [method for method in METHODS if set(method.split("+")) <= set(using)]
-        sizes = smallest(self.model.config)
-        # The highest ratio of each method that applies
-        self.limits = {m: self.before / sizes[m] for m in self.methods if m in sizes}
+        # The fewest bytes per token of each method that applies
+        self.limits = {m: n for m, n in smallest(self.model.config).items() if m in self.methods}
         if not self.limits:
             raise UserError(f"--using does not apply to this model: {NEEDS}. Allow bits")
-        if ratio > (most := max(self.limits.values())):
+        if (least := min(self.limits.values())) > self.budget(ratio):
             raise UserError(
                 f"--ratio {ratio:g} is out of reach by {', '.join(self.limits)}. "
-                f"Give --ratio {math.floor(100 * most) / 100:g} or less"
+                f"Give --ratio {100 * self.before // least / 100:g} or less"
             )
         total, self.context = len(windows), windows.size(1) - 1
         if total < 2 or self.context < 2:
@@ -60,6 +59,10 @@ class Search:
         self.candidates: list[Trial] = []
         self.curve: list[Trial] = []
 
+    def budget(self, ratio: float) -> int:
+        """Bytes per token. In floating point, 33 / 1.1 falls just short of 30."""
+        return int(self.before / ratio + 1e-9)
+
     def choose(self) -> GPT:
         """The model with the lowest loss. Only the best so far stays in memory."""
         self.original = self.measure("original", self.model) | self.speed(self.model)
@@ -71,10 +74,10 @@ class Search:
             if method not in self.limits:
                 note(f"{step} skipped, since {NEEDS}")
                 continue
-            if self.ratio > self.limits[method]:
-                note(f"{step} skipped, since it reaches {self.limits[method]:.1f}× at most")
+            if (least := self.limits[method]) > self.budget(self.ratio):
+                note(f"{step} skipped, since it reaches {self.before / least:.1f}× at most")
                 continue
-            model = self.compressor.make(method, int(self.before / self.ratio))
+            model = self.compressor.make(method, self.budget(self.ratio))
             if model.config in made_by:
                 note(f"{step} skipped, since it came out the same as {made_by[model.config]}")
                 continue
@@ -89,10 +92,11 @@ class Search:
     def trace(self, ratios: list[float]) -> None:
         """More points for the curve: each method at these ratios, or the best at a few."""
         methods = [m for m in self.limits if m == self.best or (ratios and "heads" not in m)]
-        others = sorted(set(ratios or [self.ratio * factor for factor in CURVE]) - {self.ratio})
-        points = [(m, ratio) for m in methods for ratio in others if 1 < ratio <= self.limits[m]]
-        for index, (method, ratio) in enumerate(points, 1):
-            trial = self.measure(method, self.compressor.make(method, int(self.before / ratio)))
+        others = set(ratios or [self.ratio * factor for factor in CURVE]) - {self.ratio}
+        budgets = [self.budget(ratio) for ratio in sorted(others) if ratio > 1]
+        points = [(m, budget) for m in methods for budget in budgets if budget >= self.limits[m]]
+        for index, (method, budget) in enumerate(points, 1):
+            trial = self.measure(method, self.compressor.make(method, budget))
             self.curve.append(trial | {"decode_tokens_per_second": None, "decoder": None})
             self.report(f"Curve point {index} of {len(points)}, {method}:", trial)
 
