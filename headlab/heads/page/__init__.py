@@ -36,6 +36,7 @@ def render(model: GPT, tokenizer: Tokenizer, prompt: Sequence[int], result: dict
     ids, heads = torch.tensor([prompt]), result["heads"]
     queries, keys = torch.tril_indices(len(prompt), len(prompt))
     weights = probes.attention_patterns(model, ids)[0, :, queries, keys]  # (N, T (T + 1) / 2)
+    packed = (weights * 65535).round().numpy().astype("<u2").tobytes()
     groups = [attention.groups for attention in model.attentions]
     decoder = tokenizer.stream()  # a character that spans tokens is shown at its last, after dots
     data = {
@@ -47,7 +48,7 @@ def render(model: GPT, tokenizer: Tokenizer, prompt: Sequence[int], result: dict
         "groups": groups,
         "widest": max(map(sum, groups)),
         "tokens": [visible(decoder.push(token) or "…") for token in prompt],
-        "weights": base64.b64encode((weights * 65535).round().numpy().astype("<u2", "C")).decode(),
+        "weights": base64.b64encode(packed).decode(),
         "stream": stream(model, tokenizer, ids),
     }
     shared = "shared" if sum(map(len, groups)) < len(heads) else ""

@@ -119,7 +119,7 @@ class Compressor:
                 weights |= {f"blocks.{layer}.attn.{name}": made[name] for name in made}
         config = replace(self.config, pattern=tuple(pattern))
         model = GPT.from_weights(config, weights)
-        calibration = {}
+        calibration: bits.Fit = {}
         for layer, (each, attention) in enumerate(zip(chosen, model.attentions, strict=True)):
             if each.bits != UNQUANTISED:
                 for part, fit in enumerate(self.fits(layer, attention)):
