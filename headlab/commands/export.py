@@ -1,10 +1,9 @@
 """Write a model for transformers (a folder) or llama.cpp (a GGUF file)."""
 
-import shlex
 from pathlib import Path
 
 from headlab.errors import UserError, terminal
-from headlab.wording import size
+from headlab.wording import quote, show, size
 
 from .common import add_model_argument, chosen_model, make_parser, note, print_json
 
@@ -38,6 +37,8 @@ def main() -> None:
     (export_gguf if form == "gguf" else export_huggingface)(model, tokenizer, out, args.dtype)
     if tokenizer.kind == "char":
         note("Other tools drop characters that this tokenizer lacks, where headlab refuses them.")
+    if model.config.dropout and (form, model.config.block) != ("hf", "gpt2"):
+        note("Dropout, which acts only in training, has no place in this format.")
     flags = cache_flags(model)
     if model.config.cache_bits:
         nearest = f"llama.cpp's nearest is {' '.join(flags)}, with a loss of its own"
@@ -50,9 +51,9 @@ def main() -> None:
         result = {"out": str(out), "format": form, "dtype": args.dtype, "bytes": written}
         print_json(result | ({"llama_cpp_flags": flags} if model.config.cache_bits else {}))
         return
-    print(f"Wrote {out} ({size(written)}, {args.dtype}). Try it:")
+    show(f"Wrote {out} ({size(written)}, {args.dtype}). Try it:")
     if form == "gguf":
-        print(f'  llama-completion -m {shlex.join([str(out), *flags])} -p "The" -n 50')
+        print("  llama-completion -m", quote(out), *flags, '-p "The" -n 50')
     else:
         print(f"  transformers.pipeline('text-generation', {str(out)!r})('The', max_new_tokens=50)")
 

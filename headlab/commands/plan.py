@@ -1,15 +1,14 @@
 """Parameters, FLOPs and KV cache size of a model, beside what MHA, GQA, MQA and MLA would need."""
 
 import argparse
-from dataclasses import replace
 
 from headlab.errors import UserError, terminal
-from headlab.tools.plan.limits import check_limit
 from headlab.wording import parse_size
 
 from .common import make_parser, positive_int, print_json
 
 CONTEXT = 4096  # where the model gives none
+LIMITS = {"context": 2**40, "batch": 2**40, "window": 2**26, "memory": 2**60}
 FLAGS = {
     "layers": "how many layers",
     "width": "of the residual stream",
@@ -18,7 +17,6 @@ FLAGS = {
     "head_dim": "the size of a head (default: --width / --heads)",
     "latent_dim": "for MLA: the size of the latent",
     "rope_dim": "for MLA: the size of the rotary key",
-    "window": "each layer keeps only the last N tokens",
 }
 
 
@@ -72,49 +70,59 @@ def main(argv: list[str] | None = None) -> None:
         help="of a quantised cache; with --cache-budget, a list such as 16,8,4",
     )
     described = parser.add_argument_group("in place of a MODEL, or to change it")
+    described.add_argument("--layout", metavar="NAME", help="as in gqa-kv2-sink or 3xdelta+mla")
+    described.add_argument(
+        "--window", type=positive_int, metavar="N", help="each layer keeps only the last N tokens"
+    )
     for name, meaning in FLAGS.items():
         flag = f"--{name.replace('_', '-')}"
         described.add_argument(flag, type=positive_int, metavar="N", help=meaning)
     args = parser.parse_args(argv)
 
-    flags = {name: getattr(args, name) for name in FLAGS}
-    if not (args.model or (args.layers and args.heads and (args.head_dim or args.width))):
-        raise UserError(
-            "give a MODEL or a config.json, or --layers, --heads and one of --width and --head-dim"
-        )
     bits = list(dict.fromkeys(args.cache_bits or [None]))
     if bits[1:] and not args.cache_budget:
         raise UserError(
             "a list of --cache-bits needs --cache-budget. Give that, or one count for both K and V"
         )
 
-    for name in (*FLAGS, "context", "batch", "memory"):
-        flag = f"--{name.replace('_', '-')}"
-        check_limit(flag, getattr(args, name) or 0, name.rpartition("_")[2])
+    for name, limit in LIMITS.items():
+        if (getattr(args, name) or 0) > limit:
+            raise UserError(f"--{name} is over the limit of {limit:,}. Give a smaller number")
 
-    from headlab.model import CACHE_BITS, UNQUANTISED
+    from headlab.model import CACHE_BITS, UNQUANTISED  # these load torch, which --help does not
+    from headlab.plugins import load_plugins
     from headlab.tools.plan import budget, planner, sources
-    from headlab.tools.target import Target
+    from headlab.tools.target import Size, Target
 
     if not set(bits) <= {None, *CACHE_BITS, UNQUANTISED}:
         raise UserError(f"--cache-bits must be among {CACHE_BITS}, or {UNQUANTISED} for none")
-    model = sources.read_shape(args.model) if args.model else None
-    shape = sources.changed(model, flags) if model else sources.from_flags(**flags)
-    if model and model.quantised and not bits[0]:
-        kept = "This model's cache is quantised, and the other rows have the same bits."
-        note = kept if shape.quantised else "The bits saved with the model do not carry over."
-        shape = replace(shape, notes=(*shape.notes, note))
+    load_plugins()
+    if args.model:
+        shape = sources.changed(sources.read_shape(args.model), args)
+    else:
+        shape = sources.from_flags(args)
+    if args.window:
+        shape = shape.with_cost(window=args.window)
+    config, notes = shape.config, []
+    if bits[0] == UNQUANTISED:
+        shape = shape.with_cost(bits=None)
+    elif bits[0]:
+        shape = shape.with_cost(bits=bits[0])
+        notes.append(f"The cache is at {bits[0]} bits, with a 16-bit scale for each 32 elements.")
+    elif config.cache_bits:
+        notes.append("This model's cache is quantised, and the other rows have the same bits.")
     context = args.context or shape.context or CONTEXT
     load = planner.Load(context, args.batch, args.dtype, args.memory)
-    found = planner.plan(shape.with_bits(bits[0]) if bits[0] else shape, load)
+    found = planner.plan(shape, load)
+    found["notes"] += notes
     text = planner.as_text(found)
     found |= {"layouts": [], "command": None}
     if args.cache_budget:
-        room = parse_size(args.cache_budget)
-        target = Target(sources.size_of(shape, context), room, args.batch, args.dtype)
+        size = Size(config.layers, config.width, config.heads, config.head_dim, context)
+        target = Target(size, parse_size(args.cache_budget), args.batch, args.dtype)
         found |= budget.fit(target, bits, args.window, args.cache_budget)
         text += f"\n\n{budget.as_text(found, args.cache_budget)}"
-        if shape.quantised and not bits[0]:
+        if config.cache_bits and not bits[0]:
             text += "\nUnlike this model, those layouts are not quantised. Add --cache-bits."
     if args.json:
         print_json(found)

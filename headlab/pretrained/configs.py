@@ -16,6 +16,7 @@ from .families import (
     DELTA,
     FAMILIES,
     FIXED,
+    FIXED_IN_ALL,
     FULL,
     GPT2_SIZES,
     LATENT,
@@ -24,6 +25,7 @@ from .families import (
     SIZES,
     WINDOW,
     Family,
+    delta_sizes,
 )
 
 Settings = dict[str, Any]
@@ -32,7 +34,9 @@ COUNTS = re.compile(r"(n|num|num_hidden|num_attention)_(layer|head)s?")
 
 def unsupported(feature: str, key: str, value: object, cure: str = "") -> UserError:
     cure = cure or "Choose another model"
-    return UserError(f"headlab does not support {feature} ({key} is {json.dumps(value)}). {cure}")
+    return UserError(
+        f"headlab does not support {feature} ({key} is {json.dumps(value):.200}). {cure}"
+    )
 
 
 def their_config(settings: Settings) -> Any:
@@ -45,7 +49,7 @@ def their_config(settings: Settings) -> Any:
     try:
         return AutoConfig.for_model(**copy.deepcopy(settings))
     except Exception as error:  # its checks raise many types
-        raise UserError(f"transformers refuses a setting: {error}") from None
+        raise UserError(f"transformers refuses a setting: {error.__cause__ or error}") from None
 
 
 def language_model(settings: Settings) -> Settings:
@@ -63,8 +67,10 @@ def language_model(settings: Settings) -> Settings:
 
 def import_config(theirs: Settings) -> ModelConfig:
     """For what `language_model` returns."""
-    refuse_other_arithmetic(theirs)
     family = FAMILIES[theirs["model_type"]]
+    if "mla" in family.always:
+        refuse_other_mla(theirs)
+    refuse_other_arithmetic(theirs)
     names = GPT2_SIZES if "gpt2" in family.always else SIZES
     ours: Settings = {field: theirs.get(key) for field, key in names.items()}
     ours["norm_eps"] = positive(theirs, names["norm_eps"])
@@ -72,8 +78,7 @@ def import_config(theirs: Settings) -> ModelConfig:
     if "gpt2" in family.always:
         return ModelConfig(**ours, block="gpt2")
     if "mla" in family.always:
-        refuse_other_mla(theirs)
-        ours |= {"head_dim": theirs["qk_nope_head_dim"], "kv_heads": None}
+        ours["head_dim"] = theirs["qk_nope_head_dim"]
     config = ModelConfig(**ours, qkv_bias="qkv_bias" in family.always)
     return with_rope(config, theirs["rope_parameters"], family)
 
@@ -86,27 +91,20 @@ def positive(settings: Settings, key: str) -> float:
 
 
 def refuse_other_arithmetic(theirs: Settings) -> None:
-    for key, (feature, values) in FIXED.items():
-        # A key that is not the family's own is a leftover, which transformers ignores too.
-        if hasattr(CONFIG_MAPPING[theirs["model_type"]], key) and theirs[key] not in (
-            None,
-            *values,
-        ):
-            raise unsupported(feature, key, theirs[key])
-    for key, causal in (("is_causal", True), ("use_bidirectional_attention", False)):
-        if theirs.get(key) not in (None, causal):
-            raise unsupported("attention that is not causal", key, theirs[key])
-    for key in ("quantization_config", "quantization"):
-        if theirs.get(key):
-            raise UserError(f"headlab does not load quantised weights ({key}). Use the original")
-    for key, feature in (("auto_map", "custom model code"), ("pruned_heads", "pruned heads")):
-        if theirs.get(key) and theirs["model_type"] != "deepseek_v3":  # now transformers' own code
+    name = theirs["model_type"]
+    # A key of FIXED that is not the family's own is a leftover, which transformers ignores too.
+    rules = {key: rule for key, rule in FIXED.items() if hasattr(CONFIG_MAPPING[name], key)}
+    for key, (feature, values) in (rules | FIXED_IN_ALL).items():
+        native = (name, key) == ("deepseek_v3", "auto_map")  # that code is now transformers' own
+        if theirs.get(key) not in (None, {}, *values) and not native:
             raise unsupported(feature, key, theirs[key])
 
 
 def refuse_other_mla(theirs: Settings) -> None:
     if (dense := theirs["first_k_dense_replace"] or 0) < theirs["num_hidden_layers"]:
         raise unsupported("mixture-of-experts layers", "first_k_dense_replace", dense)
+    if theirs["q_lora_rank"] is not None:
+        raise unsupported("compressed queries", "q_lora_rank", theirs["q_lora_rank"])
     for key, other in ("v_head_dim", "qk_nope_head_dim"), (SIZES["kv_heads"], SIZES["heads"]):
         if theirs[key] != theirs[other]:
             raise unsupported(f"MLA in which this differs from {other}", key, theirs[key])
@@ -142,7 +140,7 @@ def read_pattern(theirs: Settings, family: Family, ours: Settings) -> tuple[Laye
         raise UserError(f"no_rope_layers must have an entry for each of the {count} layers")
     layers = []
     for name, rope in zip(types, has_rope, strict=False):
-        options: Settings = {key: key in family.always for key in ("qk_norm", "gate")}
+        options: Settings = {key: True for key in ("qk_norm", "gate") if key in family.always}
         if not rope:
             options["nope"] = True
         if name == FULL:
@@ -153,8 +151,12 @@ def read_pattern(theirs: Settings, family: Family, ours: Settings) -> tuple[Laye
             layers.append(LayerSpec("delta", delta_options(theirs)))
         else:
             raise unsupported("such a layer in this family", "one of layer_types", name)
-    # The shortest repeat, so that a regular layout has the name that `attn=` gives it.
-    period = next(n for n in range(1, count + 1) if layers[n:] == layers[:-n])
+    return shortest_repeat(layers)
+
+
+def shortest_repeat(layers: list[LayerSpec]) -> tuple[LayerSpec, ...]:
+    """So that a regular layout has the name that `attn=` gives it, whatever the depth."""
+    period = next(n for n in range(1, len(layers) + 1) if layers[n:] == layers[:-n])
     return tuple(layers[:period])
 
 
@@ -171,6 +173,6 @@ def read_window(theirs: Settings, family: Family, context: int) -> int | None:
 def delta_options(theirs: Settings) -> Settings:
     """Those that differ from what the layer would take anyway."""
     sizes = {name: theirs[key] for name, key in DELTA.items()}
-    usual = {"value_heads": theirs[SIZES["heads"]], "key_heads": sizes["value_heads"]}
-    usual |= {"key_dim": theirs["head_dim"], "value_dim": theirs["head_dim"], "conv_width": 4}
+    heads, head_dim = theirs["num_attention_heads"], theirs["head_dim"]
+    usual = delta_sizes(heads, head_dim, {}) | {"key_heads": sizes["value_heads"]}
     return {name: size for name, size in sizes.items() if size != usual[name]}

@@ -3,6 +3,7 @@
 Defaults and older spellings are not here: transformers' own config classes supply them.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +55,14 @@ FIXED: dict[str, tuple[str, list[Any]]] = {
     "add_cross_attention": ("cross-attention", [False]),
     "attention_bias": ("biases in Llama's block", [False]),
     "mlp_bias": ("biases in Llama's block", [False]),
-    "q_lora_rank": ("compressed queries", []),
+}
+FIXED_IN_ALL: dict[str, tuple[str, list[Any]]] = {
+    "is_causal": ("attention that is not causal", [True]),
+    "use_bidirectional_attention": ("attention that is not causal", [False]),
+    "quantization_config": ("quantised weights", []),
+    "quantization": ("quantised weights", []),
+    "auto_map": ("custom model code", []),
+    "pruned_heads": ("pruned heads", []),
 }
 
 # How a model can differ from a plain Llama.
@@ -75,9 +83,9 @@ FEATURES = {
 
 @dataclass(frozen=True)
 class Family:
-    architecture: str
     always: tuple[str, ...] = ()  # of FEATURES
     optional: tuple[str, ...] = ()
+    architecture: str = ""  # its class in transformers
     gain_offset: float = 0.0  # its norms store the gain less this
 
     def computes(self, features: set[str]) -> bool:
@@ -87,15 +95,21 @@ class Family:
 WINDOWS = ("window", "mix", "rope_scaling")
 # By model_type. An export takes the first that computes the model.
 FAMILIES = {
-    "gpt2": Family("GPT2LMHeadModel", ("gpt2",)),
-    "llama": Family("LlamaForCausalLM", (), ("rope_scaling",)),
-    "mistral": Family("MistralForCausalLM", (), ("window", "rope_scaling")),
-    "ministral": Family("MinistralForCausalLM", (), WINDOWS),
-    "qwen2": Family("Qwen2ForCausalLM", ("qkv_bias",), WINDOWS),
-    "qwen3": Family("Qwen3ForCausalLM", ("qk_norm",), WINDOWS),
-    "smollm3": Family("SmolLM3ForCausalLM", (), ("nope", *WINDOWS)),
+    "gpt2": Family(("gpt2",), (), "GPT2LMHeadModel"),
+    "llama": Family((), ("rope_scaling",), "LlamaForCausalLM"),
+    "mistral": Family((), ("window", "rope_scaling"), "MistralForCausalLM"),
+    "ministral": Family((), WINDOWS, "MinistralForCausalLM"),
+    "qwen2": Family(("qkv_bias",), WINDOWS, "Qwen2ForCausalLM"),
+    "qwen3": Family(("qk_norm",), WINDOWS, "Qwen3ForCausalLM"),
+    "smollm3": Family((), ("nope", *WINDOWS), "SmolLM3ForCausalLM"),
     "qwen3_5_text": Family(
-        "Qwen3_5ForCausalLM", ("qk_norm", "gate"), ("delta", "rope_features", "rope_scaling"), 1.0
+        ("qk_norm", "gate"), ("delta", "rope_features", "rope_scaling"), "Qwen3_5ForCausalLM", 1.0
     ),
-    "deepseek_v3": Family("DeepseekV3ForCausalLM", ("mla",)),
+    "deepseek_v3": Family(("mla",), (), "DeepseekV3ForCausalLM"),
 }
+
+
+def delta_sizes(heads: int, head_dim: int, options: Mapping[str, Any]) -> dict[str, Any]:
+    """A DeltaNet layer's options, with the defaults filled in."""
+    usual = {"value_heads": heads, "key_heads": options.get("value_heads", heads)}
+    return usual | {"key_dim": head_dim, "value_dim": head_dim, "conv_width": 4} | dict(options)

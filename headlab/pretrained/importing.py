@@ -12,7 +12,7 @@ from torch import Tensor
 from headlab.data import Tokenizer
 from headlab.devices import require_memory
 from headlab.errors import UserError
-from headlab.model import GPT, ModelConfig, ModelError, count_parameters
+from headlab.model import GPT, ModelConfig, ModelError, count_parameters, skeleton
 
 from .configs import import_config, language_model
 from .families import FAMILIES
@@ -30,6 +30,16 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 def load_pretrained(folder_or_id: str) -> tuple[GPT, Tokenizer]:
     """In eval mode, fp32, on the CPU. A model that is refused has no weights downloaded."""
     source = Source(folder_or_id)
+    config, tokenizer, theirs = describe(source)
+    return GPT.from_weights(config, read_weights(source, config, theirs)), tokenizer
+
+
+def describe_pretrained(folder_or_id: str) -> tuple[ModelConfig, Tokenizer]:
+    """Without reading the weights."""
+    return describe(Source(folder_or_id))[:2]
+
+
+def describe(source: Source) -> tuple[ModelConfig, Tokenizer, dict[str, Any]]:
     theirs = read_json(source.config_file())
     try:
         theirs = language_model(theirs)
@@ -45,7 +55,7 @@ def load_pretrained(folder_or_id: str) -> tuple[GPT, Tokenizer]:
             f"the tokenizer of {source.name} has {tokenizer.vocab_size:,} tokens, but its "
             f"config.json has vocab_size {config.vocab_size:,}. Use the model's own tokenizer.json"
         )
-    return GPT.from_weights(config, read_weights(source, config, theirs)), tokenizer
+    return config, tokenizer, theirs
 
 
 def weight_files(source: Source) -> list[Path]:
@@ -67,9 +77,8 @@ def weight_files(source: Source) -> list[Path]:
 def read_weights(source: Source, config: ModelConfig, theirs: dict[str, Any]) -> dict[str, Tensor]:
     interleaved = "latent" in config.kinds and bool(theirs.get("rope_interleave", True))
     offset = FAMILIES[theirs["model_type"]].gain_offset
-    with torch.device("meta"):
-        skeleton = GPT(config, seed=None)
-    table, shapes = dict(links(skeleton, interleaved, offset)), skeleton.state_dict()
+    model = skeleton(config)
+    table, shapes = dict(links(model, interleaved, offset)), model.state_dict()
     stored = open_tensors(source, "transformer." if config.block == "gpt2" else "model.")
     if config.tie_embeddings and (head := stored.pop("lm_head.weight", None)) is not None:
         embedding = next(name for name, link in table.items() if link.ours == "embed.weight")

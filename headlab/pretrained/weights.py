@@ -10,8 +10,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from headlab.devices import DTYPES
-from headlab.errors import UserError
 from headlab.model import GPT
 
 # Their module or parameter: ours, then the parts of it that theirs holds. * is the layer.
@@ -135,18 +133,3 @@ def part_rows(model: GPT, module: str, parts: list[str], interleaved: bool) -> T
     # Theirs lays out one head's parts together. The latent and its key are one head.
     heads = model.attentions[0].heads if latent and parts[0] in ("q", "k") else 1
     return torch.cat([rows[part].view(heads, -1) for part in parts], 1).flatten()
-
-
-def cast(name: str, tensor: Tensor, dtype: str) -> Tensor:
-    """As an export stores it."""
-    if dtype not in DTYPES:
-        raise UserError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
-    stored = tensor.to("cpu", DTYPES[dtype]).contiguous()
-    if not stored.isfinite().all():
-        if not tensor.isfinite().all():
-            raise UserError(f"{name} holds NaN or infinity. Export an earlier checkpoint")
-        raise UserError(
-            f"{name} reaches {tensor.abs().max():.4g}, which overflows {dtype}. "
-            f"Use --dtype {'bf16 or fp32' if dtype == 'fp16' else 'fp32'}"
-        )
-    return stored

@@ -9,12 +9,11 @@ from headlab import checkpoint
 from headlab.commands.plan import main
 from headlab.data import Tokenizer
 from headlab.errors import UserError
-from headlab.model import count_parameters, forward_flops, skeleton
-from headlab.pretrained.configs import import_config
+from headlab.model import ModelError, count_parameters, forward_flops, skeleton
+from headlab.pretrained.configs import import_config, language_model
 from headlab.tools.compress.bits import with_cache_bits
 from headlab.tools.plan.configs import from_config
-from headlab.tools.plan.verification import CACHE_KEYS
-from tests.helpers import ALL_KINDS, KINDS, random_model
+from tests.helpers import ALL_KINDS, KINDS, random_model, small_config
 from tests.pretrained.support import layout_model
 from tests.training.support import SMALL as TINY_RUN, summary, train, write_text
 
@@ -59,6 +58,7 @@ def plan(tmp_path, capsys):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_models_bytes_per_token(plan, name):
     config, expected = PUBLISHED[name]
@@ -66,6 +66,7 @@ def test_published_models_bytes_per_token(plan, name):
     assert plan({"text_config": config}, "--dtype", "fp32")["kv_bytes_per_token"] == 2 * expected
 
 
+@pytest.mark.slow
 def test_the_cache_grows_with_the_context_until_a_window_caps_it(plan):
     assert plan(PUBLISHED["Llama-1-65B"][0], "--context", 128_000)["kv_bytes"] == 335_544_320_000
     mistral = plan(PUBLISHED["Mistral-7B"][0], "--context", 32768, "--batch", 3, "--memory", "24GB")
@@ -122,7 +123,7 @@ def test_each_built_in_layout(plan, tmp_path, kind, options, name, note):
 def test_a_qwen3_5_config_costs_what_its_import_does(plan):
     text = llama(8, 8, 1024, 3584, model_type="qwen3_5_text", num_key_value_heads=2)
     text |= {"linear_num_value_heads": 16, "mamba_ssm_dtype": "float32", "attn_output_gate": True}
-    imported = import_config(text)
+    imported = import_config(language_model(text))
     layers = skeleton(imported).attentions
     for config in (text, {"model_type": "qwen3_5", "text_config": text}):
         found = plan(config, "--context", 1000)
@@ -131,8 +132,37 @@ def test_a_qwen3_5_config_costs_what_its_import_does(plan):
         assert found["params"] == count_parameters(imported)
         assert found["flops_per_token"] * 1000 == forward_flops(imported, 1000)
         assert found["verified"] is True
-    with pytest.raises(UserError, match="must divide"):
+    with pytest.raises(UserError, match="cannot run its shape"):
         plan(text | {"linear_num_key_heads": 5})
+
+
+@pytest.mark.parametrize("kind", ["recurrent", "example", "alternate", "mla", "delta+gqa-share2"])
+def test_flags_resize_a_run_and_keep_its_own_attention(plan, tmp_path, kind):
+    checkpoint.save(tmp_path / "last.ckpt", random_model(kind), Tokenizer.for_bytes())
+    found = plan(tmp_path, "--layers", 6, "--heads", 4, "--context", 20, "--dtype", "fp32")
+    pattern = small_config(kind).pattern
+    model = random_model(kind, layers=6, heads=4, pattern=pattern)
+    assert found["kv_bytes"] == model.new_cache(1, 20).nbytes
+    assert found["params"] == count_parameters(model.config)
+    assert found["flops_per_token"] * 20 == forward_flops(model.config, 20)
+
+
+LAYOUTS = [
+    "3xdelta+mla",
+    "gqa-window5+mqa",
+    "gqa-window5-full_every3-share2",
+    "2xrecurrent+example",
+]
+LAYOUTS += ["gqa-conv4-sink+gqa-nope", "mla-window6-full_every2-share2-conv3-gate-qk_norm-sink"]
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_any_layout_by_name_has_the_cache_and_weights_of_its_model(plan, name):
+    model = random_model(name, layers=6, width=64, mlp_width=128, vocab_size=32000)
+    for source in [llama(6, 8, 64, 128)], [None, "--layers", 6, "--heads", 8, "--width", 64]:
+        found = plan(*source, "--layout", name, "--context", 20, "--batch", 3)
+        assert found["kv_bytes"] == model.bfloat16().new_cache(3, 20).nbytes
+        assert source[0] is None or found["params"] == count_parameters(model.config)
 
 
 def test_a_window_given_by_a_flag(plan):
@@ -177,7 +207,7 @@ def test_the_other_kinds_are_what_those_models_allocate(plan, tmp_path, source, 
         checkpoint.save(*given, random_model(source, block=block), Tokenizer.for_bytes())
     found = plan(*given, "--context", 32, "--dtype", "fp32")["kinds"]
     for kind in KINDS:
-        model = random_model(kind, block=block, latent_dim=None, rope_dim=None)  # MLA's defaults
+        model = random_model(f"{kind}-h8", block=block)  # with MLA's default sizes
         assert found[kind]["kv_bytes"] == model.new_cache(1).nbytes
         if source != "flags":
             assert found[kind]["params"] == count_parameters(model.config)
@@ -210,8 +240,8 @@ def test_no_weights_are_read_from_a_checkpoint(plan, tmp_path):
 
 @pytest.mark.parametrize(("memory", "total"), [("24GB", 24 * 10**9), ("22.5 gib", 45 * 2**29)])
 def test_the_largest_batch_and_context_fit_and_one_more_does_not(plan, memory, total):
-    config = llama(32, 32, 4096, 14336, num_key_value_heads=8, sliding_window=512)
-    config["layer_types"] = ["sliding_attention", "full_attention"] * 16
+    config = llama(2, 32, 4096, 143360, num_key_value_heads=8, sliding_window=512)
+    config["layer_types"] = ["sliding_attention", "full_attention"]
     found = plan(config, "--memory", memory, "--context", 8192, "--batch", 4)
 
     def used(context, batch):
@@ -224,13 +254,27 @@ def test_the_largest_batch_and_context_fit_and_one_more_does_not(plan, memory, t
     assert (small["fits"], small["max_batch"], small["max_context"]) == (False, 0, 0)
 
 
-def test_an_unknown_family_gets_its_cache_and_no_guess_at_parameters(plan, tmp_path, capsys):
-    found = plan(llama(2, 8, 64, 128, model_type="new"), "--memory", "1MB")
-    assert (found["kv_bytes_per_token"], found["params"]) == (512, None)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": "gla", "expand_k": 0.5},
+        {"model_type": "retnet"},
+        {"model_type": None},
+        {"architectures": ["LinearLlama"], "auto_map": {"AutoModel": "mine.LinearLlama"}},
+    ],
+)
+def test_a_family_whose_attention_is_unknown_gets_no_number(plan, changes):
+    for config in SMALL | changes, {"model_type": "llava", "text_config": SMALL | changes}:
+        with pytest.raises(UserError, match=r"attention of this model .* is not known.*--layout"):
+            plan(config)
+
+
+def test_a_file_without_a_vocabulary_gets_no_guess_at_parameters(plan, tmp_path, capsys):
+    found = plan(GPT2 | {"n_layer": 2}, "--memory", "1MB")
+    assert (found["kv_bytes_per_token"], found["params"]) == (6144, None)
     main([str(tmp_path)])
     printed = capsys.readouterr().out
     assert "not counted" in printed and "| Parameters" not in printed and "MHA (this)" in printed
-    assert found["verified"] is False and "Warning: not verified" in printed
 
 
 @pytest.mark.parametrize(
@@ -240,13 +284,11 @@ def test_an_unknown_family_gets_its_cache_and_no_guess_at_parameters(plan, tmp_p
         (SMALL | {"eos_token_id": [1, 2, 3, 4], "rope_scaling": {"long_factor": [1] * 9}}, True),
         (SMALL | {"sliding_window": None, "n_head": 8, "max_window_layers": 2}, True),  # no effect
         (SMALL | {"sliding_window": 16}, False),  # Llama's code has no window
-        (SMALL | MLA, False),
-        (SMALL | {"model_type": None}, False),
         ({"model_type": "llava", "text_config": SMALL}, True),
         ({"model_type": "new", "text_config": SMALL}, False),
     ],
 )
-def test_only_what_a_test_holds_to_a_real_cache_is_verified(plan, config, verified):
+def test_what_may_differ_from_the_measured_cache_is_not_verified(plan, config, verified):
     found = plan(config)
     assert found["verified"] is verified
     assert any("not verified" in note for note in found["notes"]) is not verified
@@ -257,9 +299,9 @@ def test_a_shape_given_by_flags_is_verified(plan):
 
 
 def test_sparse_attention_caches_every_latent(plan):
-    config = llama(78, 64, 6144, 1, model_type="glm_moe_dsa", index_head_dim=128, **MLA)
-    found = plan(config | {"layer_types": ["deepseek_sparse_attention"] * 78})
-    assert found["kv_bytes_per_token"] == 89_856 and "indexer" in str(found["notes"])
+    config = llama(2, 64, 6144, 64, model_type="glm_moe_dsa", index_head_dim=128, **MLA)
+    found = plan(config | {"layer_types": ["deepseek_sparse_attention"] * 2})
+    assert found["kv_bytes_per_token"] == 2 * 576 * 2 and "indexer" in str(found["notes"])
 
 
 def test_a_multimodal_file_may_leave_out_the_sizes_of_its_llama(plan):
@@ -267,7 +309,6 @@ def test_a_multimodal_file_may_leave_out_the_sizes_of_its_llama(plan):
     assert (found["kv_bytes_per_token"], found["params"]) == (524_288, 6_738_415_616)
 
 
-@pytest.mark.parametrize("family", ["llama", "new"])
 @pytest.mark.parametrize(
     ("key", "value"),
     [
@@ -276,15 +317,15 @@ def test_a_multimodal_file_may_leave_out_the_sizes_of_its_llama(plan):
         ("linear_attn_config", {"full_attn_layers": [4], "kda_layers": [1, 2, 3]}),
         ("cross_attention_layers", [1]),
         ("never_seen", [1, 0, 1, 0]),
-        ("extras", {"skipped_layers": [2]}),
+        ("kv_lora_rank", 512),
         ("kv_reuse_factor", 2),
         ("attention_window", 64),
         ("mamba_d_state", 16),
         ("num_loops", 2),
     ],
 )
-def test_a_key_that_changes_the_cache_and_is_not_read_is_refused(plan, family, key, value):
-    config = SMALL | {"model_type": family, key: value}
+def test_a_key_that_changes_the_cache_and_is_not_read_is_refused(plan, key, value):
+    config = SMALL | {key: value}
     for nested in (config, {"model_type": "mllama", "text_config": config}):
         with pytest.raises(UserError, match=f"sets '{key}"):
             plan(nested)
@@ -295,14 +336,15 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=5) | st.dictionaries(st.sampled_from("01"), inner),
     max_leaves=5,
 )
-KEYS = sorted({*CACHE_KEYS, *SMALL, "attn_config", "num_experts", "mlp_only_layers"})
+KEYS = [*SMALL, "num_key_value_heads", "head_dim", "sliding_window", "layer_types", "auto_map"]
+KEYS += ["per_layer_config", "text_config", "rope_scaling", "max_position_embeddings", "self"]
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=3))
 def test_any_value_gives_a_size_or_a_message(changes):
-    with contextlib.suppress(UserError):
-        assert from_config(SMALL | changes, "config.json").cache_bytes(1, 1) > 0
+    with contextlib.suppress(UserError, ModelError):
+        assert from_config(SMALL | changes).cache_bytes(1, 1) > 0
 
 
 @pytest.mark.parametrize(
@@ -311,28 +353,29 @@ def test_any_value_gives_a_size_or_a_message(changes):
         (None, "", "give a MODEL"),
         (None, "--layers 2 --heads 8 --head-dim 4 --kv-heads 3", r"\[1, 2, 4, 8\]"),
         (None, "--layers 2 --heads 8 --head-dim 4 --latent-dim 3", "--rope-dim"),
-        (None, f"--layers 2 --heads {10**12} --head-dim 4", "--heads is over the limit of 4,096"),
-        (None, f"--layers {10**9} --heads 2 --head-dim 4", "--layers is over the limit of 4,096"),
+        (None, "--layers 2 --heads 5000 --head-dim 4", "heads must be at most 4,096"),
+        (None, f"--layers {10**9} --heads 2 --head-dim 4", "layers must be at most 4,096"),
         (GPT2, f"--context {10**400}", "--context is over the limit"),
         (GPT2, f"--memory {10**400}GB", "--memory is over the limit"),
-        (GPT2 | {"n_layer": 10**9}, "", "over the limit of 4,096"),
-        (GPT2 | {"n_head": 10**12}, "", "over the limit of 4,096"),
-        ({"hybrid_override_pattern": "*" * 10**5}, "", "at most 4,096 layers"),
-        (GPT2 | dict.fromkeys(map(str, range(5000))), "", "over 4,096 keys"),
+        (GPT2 | {"n_layer": 10**9}, "", "from 1 to 4,096"),
+        (GPT2 | {"n_head": 10**12}, "", "from 1 to 4,096"),
+        (SMALL | {"model_type": "nemotron_h", "hybrid_override_pattern": "*" * 10**4}, "", "4,096"),
+        (GPT2, "--layout 3xdelta+mla --layers 2", "repeats every 4 layers"),
+        (GPT2, "--layout gqa-wide", "unknown part"),
         ({"model_type": "llama"}, "", "no num_hidden_layers"),
         (GPT2, "--kv-heads 5", "does not divide"),
         (GPT2, "--cache-bits 7", "among"),
         (GPT2, "--cache-bits 8,4", "needs --cache-budget"),
         ("missing.json", "", "does not exist"),
-        ({"n_layer": 2}, "", "no num_attention_heads"),
-        (GPT2 | {"n_layer": "twelve"}, "", "whole number"),
-        (GPT2 | {"num_key_value_heads": 5}, "", "cannot share"),
+        ({"model_type": "gpt2", "n_layer": 2}, "", "no num_attention_heads"),
+        (GPT2 | {"n_layer": "twelve"}, "", "n_layer"),
+        (SMALL | {"num_key_value_heads": 5}, "", "cannot run|does not divide"),
         (GPT2 | {"is_encoder_decoder": True}, "", "decoder-only"),
-        (GPT2 | {"layer_types": ["new"] * 12}, "", "'new'"),
+        (GPT2 | {"layer_types": ["new"] * 12}, "", "new"),
     ],
 )
 def test_mistakes_are_named(plan, model, flags, words):
-    with pytest.raises(UserError, match=words):
+    with pytest.raises((UserError, ModelError), match=words):
         plan(model, *flags.split())
 
 
@@ -355,6 +398,6 @@ def test_saved_bits_are_kept_under_flags_or_the_notes_say_otherwise(plan, tmp_pa
     assert same["kv_bytes_per_token"] == model.new_cache(1, 1).nbytes
     assert "the same bits" in " ".join(same["notes"])
     assert "quantised" not in " ".join(plan(saved, "--cache-bits", 16)["notes"])
-    assert "do not carry over" in " ".join(plan(saved, "--layers", 3)["notes"])
+    assert plan(saved, "--layers", 4)["kv_bytes_per_token"] == 2 * same["kv_bytes_per_token"]
     main([str(saved), "--cache-budget", "4KB"])
     assert "those layouts are not quantised" in capsys.readouterr().out

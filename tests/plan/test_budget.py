@@ -3,15 +3,13 @@ import re
 from dataclasses import asdict
 
 import pytest
+import yaml
 
 from headlab.commands.plan import main
-from headlab.launch.compose import Command, hydra_session, plan_jobs, study_plan
-from headlab.model import cache_bytes
+from headlab.model import GPT, Layout, ModelConfig
 from headlab.run_folder import flatten
 from headlab.tools.studies.comparison import at_target
-from headlab.tools.studies.groups import Group
-from headlab.training.settings import from_flat
-from headlab.training.shape import fill_heads, layout_settings, model_config
+from headlab.tools.studies.plan import StudyPlan
 from tests.training.support import planned
 
 ASKED = "--layers 24 --width 1024 --heads 16 --context 8192 --cache-budget 200MB"
@@ -28,14 +26,14 @@ def plan(capsys):
 
 def test_every_layout_can_be_typed_and_has_the_cache_of_the_model_that_it_trains(plan):
     found = plan("--layers 6 --width 96 --heads 6 --context 64 --cache-budget 40KB --batch 2")
-    shape = planned("model.layers=6", "model.width=96", "heads=6", "model.context=64")[0]
-    base = flatten(asdict(shape)) | {"kv_heads": None}
     for row in found["layouts"]:
-        config = model_config(fill_heads(from_flat(base | layout_settings(row["name"]))), 300)
-        assert row["kv_bytes"] == 2 * cache_bytes(config, 64), row["name"]
+        config = ModelConfig(300, 64, 6, **vars(Layout.parse(row["name"], 96, heads=6)))
+        cache = GPT(config, seed=None).bfloat16().new_cache(2)
+        assert row["kv_bytes"] == cache.nbytes, row["name"]
         assert row["fits"] == (row["kv_bytes"] <= 40_000)
     names = [row["name"] for row in found["layouts"]]
     assert {"mha", "gqa-kv3", "gqa-kv2", "mqa", "delta", "mqa-share2"} < set(names)
+    assert {"3xdelta+mla", "mla-share2", "mqa-window8-full_every4-share2"} < set(names)
     assert len(set(names)) == len(names)
 
 
@@ -50,12 +48,14 @@ def test_every_layout_can_be_typed_and_has_the_cache_of_the_model_that_it_trains
 )
 def test_the_printed_study_holds_layouts_that_fit_and_remembers_the_target(plan, asked):
     found = plan(asked)
-    words = [*found["command"], "seed=0"]
-    with hydra_session(Command(words, words)) as command:
-        jobs, config = plan_jobs(command)
-    target = study_plan(config).read_target()
-    mha, *others = (at_target(Group(flatten(asdict(job.settings))), target) for job in jobs)
-    assert mha.layout == "mha" and len(others) >= 2 and all(other.fits for other in others)
+    words = dict(word.split("=") for word in found["command"])
+    given = {
+        k.removeprefix("target."): yaml.safe_load(v) for k, v in words.items() if "target." in k
+    }
+    target = StudyPlan(target=given).read_target()
+    runs = planned(*found["command"], "seed=0")
+    mha, *others = (at_target(flatten(asdict(run)), target) for run in runs)
+    assert mha.layout.startswith("mha") and len(others) >= 2 and all(other.fits for other in others)
     if asked == ASKED:
         assert [other.layout for other in others] == found["candidates"]
         assert (others[0].layout, others[0].cache_bytes) == ("gqa-kv2", 24 * 2 * 2 * 64 * 8192 * 2)

@@ -1,16 +1,15 @@
 """transformers is the oracle: its models' parameters, and the caches that they really fill."""
 
 import copy
+import socket
 
 import pytest
 import torch
 
+from headlab.errors import UserError
 from headlab.tools.plan.configs import from_config
-from headlab.tools.plan.families import FAMILIES
-from headlab.tools.plan.fields import NESTED_DEFAULTS
-from headlab.tools.plan.verification import GPT2, SIZES, VERIFIED
 
-pytestmark = pytest.mark.slow  # it imports some twenty of transformers' families
+pytestmark = pytest.mark.slow  # it imports some thirty of transformers' families
 
 SMALL = {"num_hidden_layers": 6, "hidden_size": 48, "num_attention_heads": 6, "vocab_size": 99}
 SMALL |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -28,6 +27,7 @@ HYBRID = GQA | {"head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_hea
 HYBRID |= {"linear_key_head_dim": 6, "linear_value_head_dim": 10, "linear_conv_kernel_dim": 3}
 VISION = {"num_hidden_layers": 1, "hidden_size": 8, "num_attention_heads": 2}
 VISION |= {"intermediate_size": 8, "image_size": 8, "patch_size": 4}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
 CASES = {
     "gpt2": [{}, {"n_inner": 20}],
     "gpt_neox": [{"intermediate_size": 40}],
@@ -37,7 +37,7 @@ CASES = {
     "mistral": [WINDOW],
     "ministral": [WINDOW, LISTED],
     "mixtral": [WINDOW | {"num_local_experts": 4}],
-    "phi3": [GQA, WINDOW],
+    "phi3": [GQA | {"rope_parameters": LONGROPE}, WINDOW],
     "olmo2": [SIZED],
     "smollm3": [SIZED],
     "gemma": [SIZED],
@@ -64,6 +64,10 @@ CASES = {
     ],
     "deepseek_v2": [MLA | {"q_lora_rank": None, "n_shared_experts": 2}],
     "deepseek_v3": [MLA | {"q_lora_rank": 14}],
+    "jamba": [GQA | {"attn_layer_period": 3, "attn_layer_offset": 1, "num_experts": 4}],
+    "lfm2": [GQA | {"full_attn_idxs": [2, 5]}],
+    "mamba": [{}],
+    "mpt": [{}],
     "llava": [{"text_config": SMALL | GQA | {"model_type": "llama"}, "vision_config": VISION}],
     "gemma3": [
         {"text_config": SMALL | WINDOW | {"model_type": "gemma3_text"}, "vision_config": VISION}
@@ -90,88 +94,82 @@ def build(family, changes):
 def allocated(model, context):
     """The elements of the cache after that many tokens."""
     with torch.no_grad():
-        cache = model(torch.arange(context)[None], use_cache=True).past_key_values
+        output = model(torch.arange(context)[None], use_cache=True)
+    cache = output.get("past_key_values", output.get("cache_params"))
     held = 0
     for layer in cache.layers:
         if getattr(layer, "keys", None) is not None:
             # Between steps a window holds one token less than it attends to.
             tokens = layer.keys.size(2) + layer.is_sliding
             held += tokens * (layer.keys[:, :, 0].numel() + layer.values[:, :, 0].numel())
-        elif model.config.model_type.startswith("qwen3_5"):
+        elif hasattr(layer, "conv_states"):
             # Its convolution keeps one token more than the next step needs. The matrix is fp32.
-            held += layer.conv_states[0][..., 1:].numel() + 4 * layer.recurrent_states[0].numel()
+            held += layer.conv_states[0][..., 1:].numel()
+            held += sum(4 * t.numel() for t in layer.recurrent_states.values() if t is not None)
     return held
 
 
-def test_every_counted_family_is_verified():
-    assert set(FAMILIES) <= set(VERIFIED) == set(CASES)
-
-
-@pytest.mark.parametrize("family", VERIFIED)
+@pytest.mark.parametrize("family", CASES)
 def test_parameters_and_cache_are_those_of_the_real_model(family):
-    keys = set()
     for changes in CASES[family]:
         written, model = build(family, changes)
         files = [written]
-        if "layer_types" not in changes:  # older files give the rule, and not the list
+        if "layer_types" in written.keys() - changes.keys():  # older files give only the rule
             files.append({k: v for k, v in written.items() if k != "layer_types"} | changes)
         for config in files:
-            shape = from_config(config, family)
+            shape = from_config(config)
             assert (shape.cache_bytes(12, 1), shape.unverified) == (allocated(model, 12), None)
-            if "text_config" not in changes:
-                assert shape.params == (model.num_parameters() if family in FAMILIES else None)
-            keys |= {key for key, value in config.items() if value}
-    assert VERIFIED[family] <= keys
+            assert "text_config" in changes or shape.params == model.num_parameters()
 
 
-@pytest.mark.parametrize("family", VERIFIED)
-def test_a_key_left_out_takes_the_default_of_transformers(family):
-    from transformers import AutoConfig
-
-    wide = {"num_hidden_layers": 36, "hidden_size": 384, "num_attention_heads": 64}
-    wide |= {"num_key_value_heads": 2, "head_dim": 12, "use_sliding_window": True}
-    wide |= {"sliding_window": 5, "max_window_layers": 4, "sliding_window_pattern": 3}
-    wide = MLA | wide | {"n_layer": 3, "n_head": 4, "n_embd": 32, "multi_query": False}
-    wide |= {"full_attention_interval": 3}
-    wide = {key: wide[key] for key in VERIFIED[family] - {"layer_types"}}
-    for key in wide.keys() - SIZES - GPT2:
-        given = {other: value for other, value in wide.items() if other != key}
-        completed = from_config(AutoConfig.for_model(family, **given).to_dict(), family)
-        shape = from_config(given | {"model_type": family}, family)
-        assert shape.cache_bytes(10**5, 1) == completed.cache_bytes(10**5, 1), key
+def test_layers_that_read_an_earlier_cache_add_none():
+    sizes = {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 4, "global_head_dim": 24}
+    types = {"layer_types": ["sliding_attention", "full_attention"] * 3}
+    written, model = build(
+        "gemma4_text", WINDOW | sizes | types | {"vocab_size_per_layer_input": 99}
+    )
+    shape = from_config(written)
+    assert (shape.cache_bytes(12, 1), shape.params) == (
+        allocated(model, 12),
+        model.num_parameters(),
+    )
+    assert [layer.cost.borrowed for layer in shape.layers[-3:]] == [0, 2 * 2 * 12, 2 * 2 * 24]
 
 
-@pytest.mark.parametrize("family", NESTED_DEFAULTS)
-def test_a_language_model_that_gives_no_sizes_has_those_of_transformers(family):
-    from transformers import AutoConfig
-
-    bare = from_config({"text_config": {"model_type": family, "vocab_size": 32000}}, family)
-    completed = from_config(AutoConfig.for_model(family).to_dict(), family)
-    assert (bare.layers, bare.params) == (completed.layers, completed.params)
+def test_a_language_model_that_transformers_has_only_without_its_head():
+    text = SMALL | SIZED | {"model_type": "qwen3_vl_text", "tie_word_embeddings": False}
+    shape = from_config({"model_type": "qwen3_vl", "text_config": text})
+    _, same = build("qwen3", SIZED)
+    assert (shape.cache_bytes(12, 1), shape.params) == (allocated(same, 12), same.num_parameters())
 
 
-def test_a_hybrid_has_its_keys_and_values_right_but_is_not_verified_without_its_state():
-    rule = {"attn_layer_period": 3, "attn_layer_offset": 1, "use_mamba_kernels": False}
-    written, model = build("jamba", GQA | rule)
-    shape = from_config(written, "jamba")
-    assert shape.cache_bytes(12, 1) == allocated(model, 12) and shape.unverified
+@pytest.mark.parametrize("family", ["rwkv", "minimax", "deepseek_v4", "bert", "t5", "vit"])
+def test_what_keeps_no_cache_or_one_of_its_own_kind_gets_no_number(family):
+    with pytest.raises(UserError):
+        from_config(configure(family, {}).to_dict())
+
+
+def test_measuring_a_family_that_looks_for_kernels_opens_no_connection(monkeypatch):
+    asked = []
+
+    def refuse(host, *arguments, **options):
+        asked.append(host)
+        raise OSError
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    config = SMALL | {"model_type": "gpt_neo", "attention_types": [[["global"], 6]]}
+    assert from_config(config).cache_bytes(1, 1) == 6 * 2 * 48 and asked == []
 
 
 def test_falcon_40b_shares_its_kv_heads_whatever_multi_query_says():
     # Not against the cache: transformers copies these KV heads out before it stores them.
     written, model = build("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2})
-    shape = from_config(written, "falcon")
+    shape = from_config(written)
     assert (shape.params, shape.layers[0].kv_heads) == (model.num_parameters(), 2)
-    assert shape.unverified
 
 
 def test_an_expert_that_a_token_skips_costs_it_nothing():
-    few, many = (
-        from_config(build("mixtral", GQA | {"num_local_experts": n})[0], "") for n in (2, 5)
-    )
+    few, many = (from_config(build("mixtral", GQA | {"num_local_experts": n})[0]) for n in (2, 5))
     routers = 6 * 3 * 48
-    assert (
-        few.non_attention.idle == 0
-        and many.params - many.non_attention.idle == few.params + routers
-    )
+    assert few.rest.idle == 0 and many.params - many.rest.idle == few.params + routers
     assert many.flops_per_token(9) == few.flops_per_token(9) + 2 * routers

@@ -100,6 +100,8 @@ def their_model(family, **settings):
     shape |= {"max_position_embeddings": 32}
     if family != "gpt2":
         shape |= {"intermediate_size": 40, "num_key_value_heads": 2}
+    if family == "smollm3":
+        shape |= {"pad_token_id": None}
     if family == "deepseek_v3":
         shape |= {"num_key_value_heads": 6, "kv_lora_rank": 12, "q_lora_rank": None}
         shape |= {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8}
@@ -124,7 +126,7 @@ def layout_model(kind, options, **changes):
     """Random, with the layout that `attn=KIND attn.OPTION=…` gives."""
     shape = {"layers": 4, "context": 96} | changes
     config = with_attention(small_config(**shape), kind, **options)
-    model = random_model(**{"attention": kind, "pattern": config.pattern} | shape)
+    model = random_model(**{"pattern": config.pattern} | shape)
     for name, parameter in model.named_parameters():
         if name.endswith("log_rate"):
             parameter.data -= 3  # so that the state lasts beyond a chunk

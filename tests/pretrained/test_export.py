@@ -4,7 +4,7 @@ import sys
 import gguf
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from headlab.checkpoint import load
 from headlab.data import Tokenizer
@@ -86,7 +86,13 @@ def test_the_weights_are_as_readable_as_the_other_files(tmp_path):
         ("gqa", {"groups": ((4, 4), (4,))}, "pruned unevenly"),
         ("gqa", {"groups": ((4, 3), (4, 3))}, "pruned unevenly"),
         ("mha", {"block": "gpt2"}, "8 heads of 8 and width 32"),
-        ("mla", {"block": "gpt2", "head_dim": 4}, "GPT-2's block with MLA"),
+        ("mla", {"block": "gpt2", "head_dim": 4}, "GPT-2's block and MLA"),
+        ("gqa-kv2+gqa-kv4", {}, "differ in their KV heads"),
+        ("gqa+mla", {}, "differ in being MLA"),
+        ("mla-c12+mla-c8", {}, "differ in their sizes"),
+        ("delta+mla", {}, "MLA and DeltaNet layers"),
+        ("gqa+gqa-qk_norm", {}, "differ in qk_norm"),
+        ("gqa+example", {}, "example layers cannot be exported"),
         *((kind, {}, f"{kind}.* cannot be exported") for kind in OWN_KINDS if kind != "delta"),
     ],
 )
@@ -96,8 +102,28 @@ def test_what_a_format_cannot_express_is_refused(tmp_path, export, kind, changes
     assert list(tmp_path.iterdir()) == []
 
 
+@BOTH
+def test_a_weight_that_an_edit_has_added_is_not_dropped(tmp_path, export):
+    model = random_model()
+    model.attentions[1].temperature = torch.nn.Parameter(torch.ones(8))
+    with pytest.raises(UserError, match=r"blocks.1.attn.temperature cannot be exported"):
+        export(model, BYTES, tmp_path / "out")
+
+
+def test_a_window_of_one_is_refused_since_transformers_cache_misreads_it(tmp_path):
+    with pytest.raises(UserError, match="window=1"):
+        export_huggingface(random_model("gqa-window1"), BYTES, tmp_path)
+
+
+def test_mixed_windows_in_qwen_are_marked_so_that_vllm_cannot_ignore_them(tmp_path, capsys):
+    export_huggingface(random_model("gqa-window5-full_every2-qk_norm", layers=28), BYTES, tmp_path)
+    config = AutoConfig.from_pretrained(tmp_path)  # whose default max_window_layers is 28
+    assert config.max_window_layers != config.num_hidden_layers
+    assert "--model-impl transformers" in capsys.readouterr().err
+
+
 def test_gqa_in_gpt2s_block_is_refused_for_transformers(tmp_path):
-    with pytest.raises(UserError, match="GPT-2's block with GQA"):
+    with pytest.raises(UserError, match="GPT-2's block only with MHA"):
         export_huggingface(random_model(block="gpt2", head_dim=4), BYTES, tmp_path)
 
 

@@ -17,7 +17,7 @@ import sample
 from headlab.checkpoint import load
 from headlab.data import Tokenizer
 from headlab.errors import UserError
-from headlab.model import LayerSpec, ModelConfig, RopeScaling
+from headlab.model import LayerSpec, Layout, ModelConfig, RopeScaling
 from headlab.pretrained.configs import import_config, language_model
 from headlab.pretrained.families import FAMILIES
 from headlab.tools.export import export_gguf, export_huggingface
@@ -42,9 +42,10 @@ LONG = {"num_hidden_layers": 4, "max_position_embeddings": 96}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 80}
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 5}
+NOPE = LayerSpec("grouped", {"nope": True})
 GATED = {"qk_norm": True, "gate": True}
 HYBRID = GATED | {"full_every": 2}
-SIZES = {"key_heads": 2, "key_dim": 8, "value_dim": 12}
+DELTA = "delta-key_heads2-key_dim8-value_dim12"
 
 
 @torch.no_grad()
@@ -55,30 +56,49 @@ def assert_same_cached(model, theirs):
 
 
 @pytest.mark.parametrize(
-    ("family", "settings", "first"),
+    ("family", "settings", "layout"),
     [
-        ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}}, None),
-        ("mistral", {"sliding_window": 5}, {"window": 5}),
+        ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}}, "gqa"),
+        ("mistral", {"sliding_window": 5}, "gqa-window5"),
         (
             "ministral",
             {"sliding_window": 5, "layer_types": [WINDOW, FULL] * 2},
-            {"window": 5, "full_every": 2},
+            "gqa-window5-full_every2",
         ),
-        ("ministral", {"sliding_window": 5, "layer_types": [FULL, *[WINDOW] * 3]}, {}),
-        ("ministral", {"sliding_window": 96}, None),
-        ("qwen2", {"sliding_window": 5, "max_window_layers": 0, "tie_word_embeddings": True}, None),
-        ("qwen2", QWEN_WINDOW | {"max_window_layers": 2}, {}),
-        ("qwen3", {"rms_norm_eps": 1e-2}, {"qk_norm": True}),
-        ("qwen3", QWEN_WINDOW | {"max_window_layers": 0}, {"window": 5, "qk_norm": True}),
-        ("qwen3_5_text", {}, SIZES | GATED | {"full_every": 4}),
-        ("qwen3_5_text", {"layer_types": [FULL, LINEAR] * 2, "linear_conv_kernel_dim": 2}, GATED),
-        ("qwen3_5_text", {"layer_types": [FULL] * 4, "partial_rotary_factor": 0.5}, GATED),
+        (
+            "ministral",
+            {"sliding_window": 5, "layer_types": [FULL, *[WINDOW] * 3]},
+            "gqa+3xgqa-window5",
+        ),
+        ("ministral", {"sliding_window": 96}, "gqa"),
+        (
+            "qwen2",
+            {"sliding_window": 5, "max_window_layers": 0, "tie_word_embeddings": True},
+            "gqa",
+        ),
+        ("qwen2", QWEN_WINDOW | {"max_window_layers": 2}, "2xgqa+2xgqa-window5"),
+        ("smollm3", {}, "3xgqa+gqa-nope"),
+        ("smollm3", {"no_rope_layers": [0, 1, 1, 0]}, "gqa-nope+2xgqa"),
+        ("smollm3", QWEN_WINDOW | {"no_rope_layer_interval": 2}, "gqa+gqa-window5-nope"),
+        ("qwen3", {"rms_norm_eps": 1e-2}, "gqa-qk_norm"),
+        ("qwen3", QWEN_WINDOW | {"max_window_layers": 0}, "gqa-window5-qk_norm"),
+        ("qwen3_5_text", {}, f"{DELTA}-qk_norm-gate-full_every4"),
+        (
+            "qwen3_5_text",
+            {"layer_types": [FULL, LINEAR] * 2, "linear_conv_kernel_dim": 2},
+            f"gqa-qk_norm-gate+{DELTA}-conv_width2",
+        ),
+        (
+            "qwen3_5_text",
+            {"layer_types": [FULL] * 4, "partial_rotary_factor": 0.5},
+            "gqa-qk_norm-gate",
+        ),
     ],
 )
-def test_an_import_has_their_logits_and_goes_back(tmp_path, family, settings, first):
+def test_an_import_has_their_logits_and_goes_back(tmp_path, family, settings, layout):
     theirs = their_model(family, **LONG | settings)
     model, tokenizer = load(save_theirs(theirs, tmp_path / "in"))
-    assert (model.config.pattern[0].options if model.config.pattern else None) == first
+    assert model.config.layout == Layout.parse(layout, 48, 6, 2, model.config.head_dim)
     assert_same_logits(model, theirs, IDS)
     assert_same_cached(model, theirs)
     export_huggingface(model, tokenizer, tmp_path / "out")
@@ -115,7 +135,9 @@ def test_a_config_in_its_published_spelling(tmp_path, family, settings, older):
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"deepseek_v3"}))
 def test_a_key_left_out_takes_the_default_of_transformers(family):
     completed = AutoConfig.for_model(family).to_dict()
-    assert import_config({"model_type": family}) == import_config(language_model(completed))
+    config = import_config(language_model({"model_type": family}))
+    assert config == import_config(language_model(completed))
+    assert config.vocab_size == completed["vocab_size"]
 
 
 def test_a_window_that_covers_the_context_leaves_a_plain_model(tmp_path):
@@ -151,8 +173,11 @@ def test_their_kinds_of_tokenizer_load(tmp_path, kind):
     if kind == "llama3":
         steps += [processors.TemplateProcessing("<|start|> $A", None, [("<|start|>", 500)])]
     inner.post_processor = processors.Sequence(steps)
-    save_theirs(their_model("qwen2", vocab_size=512, eos_token_id=0), tmp_path)
+    save_theirs(their_model("llama", vocab_size=512, eos_token_id=0), tmp_path)
     inner.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "PreTrainedTokenizerFast"}'
+    )
     tokenizer, text = load(tmp_path)[1], AWKWARD + "<think>cafe\u0301"
     start = [] if tokenizer.start_id is None else [tokenizer.start_id]
     assert start + tokenizer.encode(text) == inner.encode(text).ids
@@ -170,7 +195,7 @@ def test_a_very_long_context_is_not_allocated(tmp_path):
     ("family", "settings", "name"),
     [
         ("qwen3_5_text", {}, r"delta(?!.*pattern)"),
-        ("qwen2", QWEN_WINDOW | {"max_window_layers": 2}, "gqa.*-pattern"),
+        ("qwen2", QWEN_WINDOW | {"max_window_layers": 2}, r"2xgqa.*\+2xgqa.*window5"),
     ],
 )
 def test_an_import_trains_and_samples(tmp_path, monkeypatch, capsys, family, settings, name):
@@ -193,11 +218,15 @@ def test_an_import_trains_and_samples(tmp_path, monkeypatch, capsys, family, set
     ("family", "kind", "options", "changes"),
     [
         ("mistral", "grouped", {"window": 5}, {}),
+        ("mistral", "grouped", {"window": 2}, {}),
+        ("smollm3", "grouped", {"nope": True}, {"heads": 6}),
+        ("smollm3", "grouped", {}, {"pattern": (LayerSpec("grouped", {"window": 5}), NOPE)}),
         ("mistral", "grouped", {}, {"heads": 6, "rope_scaling": RopeScaling(8.0, 1.0, 4.0, 128)}),
         ("ministral", "grouped", {"window": 5, "full_every": 3}, {"heads": 6}),
         ("qwen3", "grouped", {"window": 5, "full_every": 2, "qk_norm": True}, {"heads": 6}),
         ("qwen3_5_text", "grouped", GATED, {"head_dim": 22, "rope_features": 6, "heads": 6}),
         ("qwen3_5_text", "delta", HYBRID, {"tie_embeddings": True}),
+        ("qwen3_5_text", "delta", HYBRID | {"conv_width": 1}, {}),
         ("qwen3_5_text", "delta", {}, {}),
     ],
 )
@@ -224,7 +253,16 @@ def windows(*sizes):
 @pytest.mark.parametrize(
     ("kind", "options", "changes", "reason"),
     [
-        ("grouped", {"share": 2}, {}, "share K and V"),
+        ("grouped", {"share": 2}, {}, "attn.share cannot be exported"),
+        ("grouped", {"sink": True}, {}, "attn.sink cannot be exported"),
+        ("grouped", {"conv": 4}, {}, "attn.conv cannot be exported"),
+        ("grouped", {"nope": True, "qk_norm": True}, {}, "without RoPE and QK-norm"),
+        ("delta", HYBRID | {"negative": True}, {}, "attn.negative cannot be exported"),
+        *(
+            ("latent", {name: True}, {}, f"attn.{name} cannot")
+            for name in ("gate", "nope", "qk_norm")
+        ),
+        ("latent", {"window": 5}, {}, "attn.window cannot be exported"),
         ("grouped", {"gate": True}, {}, "with a gate. Its qwen3.* also needs .*QK-norm"),
         ("grouped", GATED | {"window": 5}, {}, "a window, QK-norm and a gate"),
         ("delta", {"full_every": 2}, {}, "DeltaNet layers. .* also needs QK-norm and a gate"),
@@ -246,6 +284,7 @@ def test_a_layout_that_neither_tool_computes(tmp_path, export, kind, options, ch
         ("delta", {}, {}, "full layers at a regular interval"),
         ("grouped", {"window": 5}, {}, "also needs full layers"),
         ("grouped", GATED, {}, "also needs DeltaNet"),
+        ("grouped", {"nope": True}, {}, "layers without RoPE"),
         ("delta", {}, {"pattern": (LayerSpec("grouped", GATED), LayerSpec("delta"))}, "regular"),
         ("grouped", {"window": 5}, {"qkv_bias": True}, "a window and biases"),
     ],

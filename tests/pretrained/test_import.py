@@ -15,6 +15,8 @@ from .support import assert_same_logits, edit_json, make_tokenizer, save_theirs,
 
 IDS = random_ids(2, 32)
 ROPE = {"rope_type": "default", "rope_theta": 1e6}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+DENSE = {"num_hidden_layers": 2, "q_lora_rank": None}
 
 
 @pytest.fixture
@@ -124,32 +126,37 @@ def test_tied_embeddings_saved_twice_or_as_the_head(tmp_path, keep):
         ("llama", {"auto_map": {"AutoModel": "mine.Model"}}, "custom model code"),
         ("llama", {"num_key_value_heads": 5}, "does not divide"),
         ("llama", {"num_attention_heads": 0}, "num_attention_heads must be"),
-        ("llama", {"hidden_size": "48"}, "hidden_size must be"),
-        ("llama", {"rms_norm_eps": None}, "rms_norm_eps must be"),
-        ("llama", {"tie_word_embeddings": "false"}, "tie_word_embeddings must be"),
+        ("llama", {"hidden_size": "48"}, "'hidden_size' expected int"),
+        ("llama", {"rms_norm_eps": None}, "'rms_norm_eps' expected float"),
+        ("llama", {"tie_word_embeddings": "false"}, "'tie_word_embeddings' expected bool"),
         ("llama", {"sliding_window": 16}, "sliding window in this family"),
         ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": "2"}, "max_window_layers"),
         ("qwen3", {"attention_bias": True}, "attention_bias"),
         ("qwen3", {"layer_types": ["linear_attention"] * 32}, "linear_attention"),
-        ("ministral", {"layer_types": ["full_attention"]}, "each of the 32 layers"),
+        ("ministral", {"layer_types": ["full_attention"]}, r"\(32\) must .*layer_types"),
         ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 32}, "sliding_attention"),
         ("qwen3_5_text", {"linear_num_key_heads": 5}, "must divide"),
         ("qwen3_5_text", {"linear_conv_kernel_dim": 10**6}, "conv_width must be"),
         ("qwen3_5_text", {"partial_rotary_factor": "half"}, "partial_rotary_factor must be"),
-        ("qwen3_5_text", {"partial_rotary_factor": 2}, "at most head_dim"),
+        ("qwen3_5_text", {"partial_rotary_factor": 2}, "rope_features must be at most 256"),
         ("qwen3_5", {}, "text_config"),
         ("qwen3_5", {"text_config": {}, "quantization_config": {"bits": 4}}, "quantised"),
-        ("deepseek_v3", {"rope_scaling": {"rope_type": "llama3"}}, "RoPE scaling"),
+        ("deepseek_v3", DENSE | {"rope_scaling": LLAMA3}, "RoPE scaling"),
         ("llama", {"is_causal": False}, "not causal .is_causal is false"),
         ("gpt2", {"is_causal": False}, "not causal"),
         ("llama", {"use_bidirectional_attention": True}, "not causal"),
         ("llama", {"rope_theta": 10**400}, "rope_theta must be"),
         ("llama", {"rms_norm_eps": float("inf")}, "rms_norm_eps must be"),
-        ("llama", {"num_hidden_layers": 10**9}, "layers must be at most"),
-        ("llama", {"num_attention_heads": 10**12 + 39, "head_dim": 2}, "heads must be at most"),
+        ("llama", {"num_hidden_layers": 10**9}, "layers must be from 1 to 4,096"),
+        (
+            "llama",
+            {"num_attention_heads": 10**12 + 39, "head_dim": 2},
+            "heads must be from 1 to 4,096",
+        ),
         ("gpt2", {"n_positions": 10**30}, "context must be at most"),
         ("llama", {"hidden_size": 2**17, "intermediate_size": 2**21}, r"would take [\d.]+ TiB"),
+        ("smollm3", {"no_rope_layers": [1], "layer_types": ["full_attention"] * 36}, "36 layers"),
         ("qwen3_moe", {}, "qwen3_moe"),
         (None, {}, "model_type"),
         ("gpt2", {"activation_function": "gelu"}, "activation_function"),
@@ -227,7 +234,7 @@ def test_finding_the_end_of_text_token(folder):
     edit_json(folder / "config.json", eos_token_id=2)  # Llama's default, an ordinary token here
     with pytest.raises(UserError, match="no end-of-text token"):
         load(folder)
-    settings = {"eos_token": {"content": "<|endoftext|>"}}
+    settings = {"eos_token": {"__type": "AddedToken", "content": "<|endoftext|>"}}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     assert load(folder)[1].end_ids == (256,)
 

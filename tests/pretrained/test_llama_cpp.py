@@ -85,6 +85,7 @@ SCALED = {"rope_scaling": RopeScaling(8.0, 1.0, 4.0, 100)}
         ("qwen3", "grouped", {"qk_norm": True}, {"norm_eps": 0.1}, "fp32"),
         ("mimo2", "grouped", {"window": 5, "full_every": 4}, {"tie_embeddings": True}, "fp32"),
         ("mimo2", "grouped", {"window": 5, "full_every": 2}, {"rope_base": 100.0}, "fp32"),
+        ("mimo2", "grouped", {"window": 1, "full_every": 2}, {}, "fp32"),
         ("mimo2", "grouped", {}, {"pattern": IRREGULAR}, "fp16"),
         (
             "step35",
@@ -133,12 +134,12 @@ def test_each_of_six_end_tokens_stops_llama_cpp(tmp_path, end):
 
 
 @pytest.mark.parametrize(
-    ("kind", "sizes", "bits"),
-    [("gqa", {}, (5, 3)), ("mla", {"latent_dim": 64, "rope_dim": 32}, 8)],
+    ("kind", "bits"),
+    [("gqa", (5, 3)), ("mla-c64-r32", 8)],
 )
-def test_it_takes_the_cache_flags_that_export_names(tmp_path, kind, sizes, bits):
+def test_it_takes_the_cache_flags_that_export_names(tmp_path, kind, bits):
     tokenizer, path = make_tokenizer("bytes"), tmp_path / "m.gguf"
-    model = with_cache_bits(model_for(tokenizer, kind, head_dim=64, **sizes), bits)
+    model = with_cache_bits(model_for(tokenizer, kind, head_dim=64), bits)
     export_gguf(model, tokenizer, path)
     flags, request = cache_flags(model), {"prompt": "The", "n_predict": 4, "ignore_eos": True}
     assert flags

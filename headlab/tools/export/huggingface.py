@@ -15,11 +15,20 @@ from headlab.devices import DTYPES
 from headlab.errors import UserError
 from headlab.files import write_text
 from headlab.model import GPT, ModelConfig
-from headlab.pretrained.families import DELTA, FAMILIES, LINEAR, ROPE_SCALING
+from headlab.pretrained.families import (
+    DELTA,
+    FAMILIES,
+    GPT2_SIZES,
+    LATENT,
+    LINEAR,
+    ROPE_SCALING,
+    SIZES,
+)
 from headlab.pretrained.tokens import named_id, special_ids, tokenizer_files
-from headlab.pretrained.weights import cast, links
+from headlab.wording import note
 
-from .layers import describe_layers, uniform
+from .layers import describe_layers
+from .tensors import cast, their_tensors
 
 WEIGHTS = "model.safetensors"
 # In the order that they appear. With config.json last, a part is never taken for a model.
@@ -38,11 +47,9 @@ def export_huggingface(model: GPT, tokenizer: Tokenizer, folder: Path, dtype: st
     """Fill a new or empty folder. A failure leaves none of its files."""
     require_unused(folder)
     config = export_config(model.config)
-    ours, offset = model.state_dict(), FAMILIES[config["model_type"]].gain_offset
-    tensors = {
-        name: cast(name, link.read(ours), dtype)
-        for name, link in links(model, model.config.kind == "mla", offset)
-    }
+    offset = FAMILIES[config["model_type"]].gain_offset
+    tensors = their_tensors(model, "rope_interleave" in config, offset)
+    tensors = {name: cast(name, tensor, dtype) for name, tensor in tensors.items()}
     config["dtype"] = str(DTYPES[dtype]).removeprefix("torch.")
     texts = json_files(config, tokenizer, model.config.context)
     created, staging = not folder.exists(), folder / STAGING
@@ -67,64 +74,66 @@ def export_huggingface(model: GPT, tokenizer: Tokenizer, folder: Path, dtype: st
 
 
 def export_config(config: ModelConfig) -> dict[str, Any]:
-    layers, config = describe_layers(config), uniform(config)
-    if config.block == "gpt2" and (
-        config.kv_heads != config.heads or config.heads * config.head_dim != config.width
-    ):
-        raise UserError(
-            f"transformers' GPT-2 has only MHA with heads × head_dim = width. This model has "
-            f"GPT-2's block with {config.kind.upper()}, {config.heads} heads of "
-            f"{config.head_dim} and width {config.width}. The default block exports in any shape"
-        )
-    name = layers.choose("transformers", {name: f.abilities for name, f in FAMILIES.items()})
+    layers = describe_layers(config)
+    config, name = layers.config, layers.choose("transformers", FAMILIES)
     if name == "llama" and config.width % config.heads:
         name = "mistral"  # LlamaConfig refuses such a width. With no window it is the same network.
-    family = FAMILIES[name]
-    theirs: dict[str, Any] = {
-        "architectures": [family.architecture],
-        "model_type": name,
-        **{key: getattr(config, field) for field, (key, _) in family.fields.items()},
-        **{key: values[0] for key, (_, values) in family.fixed.items()},
-        **{DELTA[option][0]: size for option, size in layers.delta.items()},
-    }
+    family, keys = FAMILIES[name], GPT2_SIZES if name == "gpt2" else SIZES
+    theirs: dict[str, Any] = {"architectures": [family.architecture], "model_type": name}
+    theirs |= {key: getattr(config, field) for field, key in keys.items()}
+    theirs |= {(DELTA | LATENT)[option]: size for option, size in layers.sizes.items()}
     if name == "gpt2":
-        dropout = config.dropout
-        return theirs | {"resid_pdrop": dropout, "embd_pdrop": dropout, "attn_pdrop": 0.0}
+        if config.kv_heads != config.heads:
+            raise UserError("transformers has GPT-2's block only with MHA. Use --format gguf")
+        dropout = {"resid_pdrop": config.dropout, "embd_pdrop": config.dropout, "attn_pdrop": 0.0}
+        return theirs | dropout | {"activation_function": "gelu_new"}
     if name == "deepseek_v3":
+        theirs["qk_nope_head_dim"] = theirs["v_head_dim"] = theirs.pop("head_dim")
         theirs |= {
-            "num_key_value_heads": config.heads,
-            "v_head_dim": config.head_dim,
             "q_lora_rank": None,
             "rope_interleave": True,  # some runtimes know no other layout
             "first_k_dense_replace": config.layers,
             "num_nextn_predict_layers": 0,
         }
-    optional = family.abilities.optional
-    if "window" in optional:
+    if layers.window == 1:
+        raise UserError(
+            "attn.window=1 cannot be exported: with that window, transformers' cache keeps every "
+            "token and gives other logits. Train with a window of 2 or more"
+        )
+    if "window" in family.optional:
         theirs["sliding_window"] = layers.window
-    if family.window_switch:
-        theirs["use_sliding_window"] = bool(layers.window)
-    if "mix" in optional or "delta" in optional:
+    if name in ("qwen2", "qwen3", "smollm3"):
+        # Unless max_window_layers differs from the depth, vLLM's Qwen ignores mixed windows.
+        theirs |= {"use_sliding_window": bool(layers.window), "max_window_layers": 0}
+    if name in ("qwen2", "qwen3") and "mix" in layers.features:
+        note("vLLM's own Qwen has no mixed windows. Serve this with --model-impl transformers.")
+    if "mix" in family.optional or "delta" in family.optional:
         theirs["layer_types"] = layers.types
+    if "nope" in family.optional:
+        theirs["no_rope_layers"] = list(map(int, layers.has_rope))  # 1 where a layer has RoPE
+        theirs["pad_token_id"] = None  # the default lies outside a small vocabulary
     if set(layers.types) == {LINEAR}:
         theirs["use_cache"] = False  # transformers' cache fails with no attention layer
-    return theirs | rope_settings(config, partial="rope_features" in optional)
+    rope = rope_settings(config)
+    if "rope_features" not in family.optional:
+        del rope["partial_rotary_factor"]
+    return (
+        theirs
+        | rope
+        | {"hidden_act": "silu", "num_key_value_heads": config.kv_heads or config.heads}
+    )
 
 
-def rope_settings(config: ModelConfig, partial: bool) -> dict[str, Any]:
-    """In both spellings, for transformers 4 and 5."""
-    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": float(config.rope_base)}
-    older: dict[str, Any] = {}
-    if partial:
-        share = config.rotary_dim / config.head_dim
-        if int(config.head_dim * share) < config.rotary_dim:  # as transformers rounds it
-            share = math.nextafter(share, 1)
-        rope["partial_rotary_factor"] = older["partial_rotary_factor"] = share
+def rope_settings(config: ModelConfig) -> dict[str, Any]:
+    """As transformers 4 spells them, which 5 reads too."""
+    share = config.rotary_dim / config.head_dim
+    if int(config.head_dim * share) < config.rotary_dim:  # as transformers rounds it
+        share = math.nextafter(share, 1)
+    rope: dict[str, Any] = {"rope_theta": float(config.rope_base), "partial_rotary_factor": share}
     if config.rope_scaling:
         scaling = {key: getattr(config.rope_scaling, name) for name, key in ROPE_SCALING.items()}
-        older["rope_scaling"] = {"rope_type": "llama3", **scaling}
-        rope |= older["rope_scaling"]
-    return {"rope_parameters": rope, **older}
+        rope["rope_scaling"] = {"rope_type": "llama3", **scaling}
+    return rope
 
 
 def require_unused(folder: Path) -> None:

@@ -1,215 +1,233 @@
-"""The attention layers of any decoder, from its Hugging Face config.json."""
+"""The shape of a config.json, measured on the model that transformers builds from it.
 
-from dataclasses import replace
+That model lies on the meta device, where tensors have shapes and no memory. It reads one token,
+and what its cache then holds is the cost. A folder's own code never runs.
+"""
+
+import math
+import re
+from dataclasses import fields, replace
 from typing import Any
+from unittest import mock
 
 import torch
+import transformers
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from headlab.errors import UserError
-from headlab.model import ModelConfig, ModelError, attention_class, with_attention
-from headlab.pretrained.families import DELTA
+from headlab.model import Cost, LayerSpec, ModelConfig
+from headlab.model.errors import LIMITS
+from headlab.pretrained import read_config
+from headlab.pretrained.configs import Settings, shortest_repeat, their_config
+from headlab.pretrained.families import DELTA, LATENT
 
-from .families import FAMILIES, Family, count_non_attention, has_qkv_bias
-from .fields import USE_FLAGS, Fields
-from .limits import LIMITS
-from .shape import Layer, Shape, grouped, latent, layout_notes, of_module
-from .verification import refuse_unread, unverified_part
+from .shape import Layer, Parameters, Shape, from_model, kind_of
 
-FULL, WINDOW, STATE = "full", "window", "state"
-LAYER_TYPES = {
-    **dict.fromkeys(("full_attention", "attention", "global", "hybrid", "*"), FULL),
-    **dict.fromkeys(("indexed_attention", "deepseek_sparse_attention"), FULL),
-    **dict.fromkeys(("sliding_attention", "chunked_attention", "local"), WINDOW),
-    **dict.fromkeys(("linear_attention", "mamba", "recurrent", "conv", "mlp", "moe"), STATE),
-    **dict.fromkeys("ME-", STATE),  # as hybrid_override_pattern spells them
-}
+TEXT_MODELS = ("thinker_config", "text_config", "llm_config", "language_config")
+# A multimodal model's file may leave even these to the defaults. In another, that is a mistake.
+FOR_CACHE = ("num_hidden_layers", "num_attention_heads", "hidden_size")
+FOR_WEIGHTS = ("vocab_size", "intermediate_size", "num_experts_per_tok")
+# Settings that speak of another attention than the model_type has.
+CHANGES_CACHE = re.compile(
+    r"(^|_)(kv(?!_ch)|loops)(_|$)|compress|cross_attention|linear_attn|mamba_d|attention_window|block_conf"
+)
+IGNORED = re.compile("implementation$|^text_config$")  # the first could name a kernel to download
+LAYER = re.compile(r"(?!.*(?:image|audio))\D*\.(\d+)\..*")  # the name of a module in one
+MIXER = re.compile(r"(Attention|MLA|Mixer|DeltaNet|ShortConv)$")  # a layer's attention, by class
 
 
-def from_config(config: dict[str, Any], source: str) -> Shape:
-    notes, wrappers = [], []
-    for key in ("thinker_config", "text_config", "llm_config", "language_config"):
-        if isinstance(config.get(key), dict):
-            wrappers.append(str(config.get("model_type") or ""))
-            config = config[key]
+class WithoutValues(TorchDispatchMode):
+    """Code that asks for a tensor's value, as some kinds of RoPE do, gets 0."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return 0 if func is torch.ops.aten._local_scalar_dense.default else func(*args, **kwargs)
+
+
+def from_file(model: str) -> Shape:
+    settings = read_config(model)
+    try:
+        return from_config(settings)
+    except (
+        ValueError,
+        AttributeError,
+        LookupError,
+    ) as error:  # a family may spell things otherwise
+        raise UserError(
+            f"cannot plan {model}: {error}. Describe the model with --layers, --heads, "
+            "--head-dim and --layout instead"
+        ) from None
+
+
+def from_config(settings: Settings) -> Shape:
+    notes, doubts, needed = [], [], FOR_CACHE + FOR_WEIGHTS
+    for key in TEXT_MODELS:
+        if isinstance(settings.get(key), dict):
+            if not is_known(settings):
+                doubts.append("transformers does not know the model round this language model")
+            elif "model_type" not in settings[key]:
+                settings = their_config(settings).to_dict()  # which names it
             notes.append(f"Only the language model under {key} is counted.")
-    encoder = "type_vocab_size" in config or "MaskedLM" in str(config.get("architectures"))
-    bidirectional = config.get("use_bidirectional_attention") is True
-    if (
-        config.get("is_encoder_decoder")
-        or bidirectional
-        or (encoder and not config.get("is_decoder"))
-    ):
-        raise UserError(f"{source} is not a decoder-only model, and plan covers only those")
-    if isinstance(config.get("attn_config"), dict):  # MPT and DBRX
-        config = {**config["attn_config"], **config, "attn_config": None}
-    if len(config) > LIMITS["keys"]:
-        raise UserError(f"{source} has over {LIMITS['keys']:,} keys. Give a model's config.json")
-    fields = Fields(config, source, nested=bool(wrappers))
-
-    types = layer_types(fields)
-    listed = fields.get("layer_types") or fields.get("full_attention_interval")
-    refuse_unread(fields, len(types), types_given=STATE in types or bool(listed))
-    if sharing := fields.optional("num_kv_shared_layers"):
-        notes.append(f"The last {sharing} layers read the cache of earlier ones, and add none.")
-    layers = read_layers(fields)
-    if not layers:
-        raise UserError(f"{source} has no attention layer, so it has no KV cache")
-    if STATE in types and not family(fields).delta:
-        notes.append(
-            f"{types.count(STATE)} of {len(types)} layers have no attention. "
-            "What state they keep does not grow with the context, and is not counted."
-        )
-    notes += layout_notes(layers, len(types))
-    if any(layer.cost.window for layer in layers):
-        notes.append("A runtime that does not trim them needs Cache/token × the context.")
-    if fields.get("index_head_dim"):
-        notes.append("The keys of the sparse attention's indexer are not counted.")
-    if fields.get("quantization_config"):
+            settings, needed = settings[key], ()
+    config = read_settings(settings)
+    given = {*settings, *(key for key, own in config.attribute_map.items() if own in settings)}
+    missing = [key for key in needed if key in own_keys(config) - given]
+    if missing and missing[0] in FOR_CACHE:
+        raise UserError(f"it gives no {missing[0]}")
+    model, cache = run_one_token(config)
+    layers, specs, inside = read_layers(model, cache)
+    if "sliding_window" not in own_keys(config) and settings.get("sliding_window"):
+        doubts.append(f"{config.model_type} has no sliding_window of its own")
+    if getattr(config, "index_head_dim", None):
+        doubts.append("the keys of the sparse attention's indexer are not counted")
+    if settings.get("quantization_config"):
         notes.append("The model is quantised, and its weights are sized here at --dtype.")
-    try:
-        non_attention = count_non_attention(fields, layers)
-    except UserError as reason:
-        non_attention = None
-        notes.append(f"Parameters and FLOPs are not counted: {str(reason).split('. ')[0]}.")
-    return Shape(
-        tuple(layers),
-        fields.optional("hidden_size"),
-        has_qkv_bias(fields),
-        fields.optional("max_position_embeddings") or None,
-        non_attention,
-        tuple(notes),
-        unverified_part(fields, wrappers, read_layers),
+    if missing:
+        notes.append(f"Parameters and FLOPs are not counted: the file gives no {missing[0]}.")
+    rest = None if missing else count_rest(model, inside)
+    first = max(layers, key=lambda layer: layer.cost.per_token > 0)
+    biases = [
+        name for name, p in model.named_parameters() if p in inside and name.endswith(".bias")
+    ]
+    nearest = ModelConfig(
+        vocab_size=1,
+        context=1,
+        layers=len(layers),
+        width=config.hidden_size,
+        heads=first.heads,
+        head_dim=first.head_dim,
+        pattern=shortest_repeat(specs),
+        block="gpt2" if any(not re.search("[qkv]_proj|conv", name) for name in biases) else "llama",
+        qkv_bias=any("q_proj" in name for name in biases),
     )
+    context = getattr(config, "max_position_embeddings", None)
+    return Shape(tuple(layers), nearest, rest, context, tuple(notes), " and ".join(doubts) or None)
 
 
-def read_layers(fields: Fields) -> list[Layer]:
-    """Those that keep a cache of their own."""
-    types = layer_types(fields)[: -fields.optional("num_kv_shared_layers") or None]
-    linear = linear_layer(fields) if STATE in types and family(fields).delta else None
-    layers = (
-        linear if kind == STATE else read_layer(fields, i, kind) for i, kind in enumerate(types)
-    )
-    return [layer for layer in layers if layer]
+def is_known(settings: Settings) -> bool:
+    """With auto_map, a class of the folder's own can stand behind a familiar model_type."""
+    classes = settings.get("architectures") if settings.get("auto_map") else None
+    own_class = isinstance(classes, list) and not set(map(str, classes)) <= set(dir(transformers))
+    return str(settings.get("model_type")) in transformers.CONFIG_MAPPING and not own_class
 
 
-def family(fields: Fields) -> Family:
-    return FAMILIES.get(fields.family, Family())
+def own_keys(config: Any) -> set[str]:
+    return {field.name for field in fields(config)} | set(config.attribute_map)
 
 
-def linear_layer(fields: Fields) -> Layer:
-    """Counted by the module that an import builds."""
-    sizes = {option: fields.number(key) for option, (key, _) in DELTA.items()}
+def read_settings(settings: Settings) -> Any:
+    if not is_known(settings):
+        name = settings.get("model_type")
+        raise UserError(f"the attention of this model (model_type {name!r:.100}) is not known")
+    config = their_config({k: v for k, v in settings.items() if not IGNORED.search(k)})
+    if config.is_encoder_decoder or settings.get("use_bidirectional_attention") is True:
+        raise UserError("it is not a decoder-only model")
+    own, config = own_keys(config), config.get_text_config()
+    if getattr(config, "num_hidden_layers", 0) > LIMITS["layers"]:
+        raise UserError(f"it has more than {LIMITS['layers']:,} layers")
+    if getattr(config, "num_experts_per_tok", 1) is None:
+        config.num_experts_per_tok = 1  # or it would not run
+    for key, value in settings.items():
+        per_layer = isinstance(value, list) and len(value) == settings.get("num_hidden_layers") > 2
+        foreign = key not in (own | {"layer_types"}) - {"cross_attention_layers"}
+        if value and foreign and (per_layer or CHANGES_CACHE.search(key)):
+            raise UserError(f"it sets {key!r:.100}, which can change the cache and is not read")
+    return config
+
+
+def run_one_token(config: Any) -> tuple[Any, Any]:
+    """The model, and its cache."""
+    # Of a multimodal family's language model, transformers may have only the part without a head.
+    has_head = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    auto = transformers.AutoModelForCausalLM if has_head else transformers.AutoModel
+    plain = {"attn_implementation": "eager", "experts_implementation": "batched_mm"}
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # it would advise faster kernels
     try:
-        bare = ModelConfig(1, 1, 1, fields.number("hidden_size"), heads=1, head_dim=2)
-        with torch.device("meta"):
-            module = attention_class("delta")(with_attention(bare, "delta", **sizes), 0)
-    except ModelError as error:
-        raise UserError(f"{fields.source}: {error}. Correct the file") from None
-    return of_module(module, "delta")
-
-
-def layer_types(fields: Fields) -> list[str]:
-    named = fields.sequence("layer_types") or fields.sequence("hybrid_override_pattern")
-    if named:
-        if unknown := [name for name in named if str(name) not in LAYER_TYPES]:
-            raise UserError(
-                f"{fields.source} has layers of type {unknown[0]!r:.100}, and plan does not "
-                f"know what those cache. {USE_FLAGS}"
+        # Offline, since merely importing some families would download compiled kernels.
+        with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True), torch.device("meta"):
+            model = auto.from_config(config, dtype=torch.bfloat16, trust_remote_code=False, **plain)
+        with torch.no_grad(), WithoutValues():
+            output = model.eval()(
+                torch.zeros(1, 1, dtype=torch.long, device="meta"), use_cache=True
             )
-        if fields.optional("num_hidden_layers") not in (0, len(named)):
-            raise UserError(
-                f"{fields.source} lists the types of {len(named)} layers, and has "
-                f"{fields.number('num_hidden_layers')}. Correct one of the two"
-            )
-        return [LAYER_TYPES[name] for name in named]
-    return [layer_type(fields, layer) for layer in range(fields.number("num_hidden_layers"))]
+    except Exception as error:  # a family's code can raise anything
+        raise UserError(f"transformers cannot run its shape ({error!s:.200})") from None
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    for value in output.values():
+        if type(value) is transformers.DynamicCache:
+            return model, value
+    raise UserError("it is not a decoder-only model with a cache of the usual kind")
 
 
-def layer_type(fields: Fields, layer: int) -> str:
-    """For the files that give a rule in place of a list."""
-    if period := fields.optional("attn_layer_period"):
-        return FULL if layer % period == fields.optional("attn_layer_offset") else STATE
-    if period := fields.optional("full_attention_interval"):
-        return STATE if (layer + 1) % period else FULL
-    if "attn_layer_indices" in fields.given or fields.get("full_attn_idxs"):
-        listed = fields.sequence("attn_layer_indices") or fields.sequence("full_attn_idxs")
-        return FULL if layer in list(listed) else STATE
-    if cycle := fields.sequence("block_types"):
-        return WINDOW if cycle[layer % len(cycle)] == "attention" else STATE
-    if fields.get("hybrid_layer_pattern"):
-        return WINDOW if fields.optional("hybrid_layer_pattern", layer) else FULL
-    if fields.get("use_sliding_window") is False:
-        return FULL
-    if fields.get("use_sliding_window") and fields.family in ("qwen2", "qwen3"):
-        return WINDOW if layer >= fields.optional("max_window_layers") else FULL
-    if fields.get("use_sliding_window") and fields.family == "qwen2_moe":
-        return WINDOW if layer % 2 == 0 and layer < fields.optional("max_window_layers") else FULL
-    if isinstance(cycle := fields.get("sliding_window_pattern"), str) and cycle:  # as in LLLG
-        return WINDOW if cycle[layer % len(cycle)] == "L" else FULL
-    period = fields.optional("sliding_window_pattern")
-    return FULL if period and (layer + 1) % period == 0 else WINDOW
+def read_layers(model: Any, cache: Any) -> tuple[list[Layer], list[LayerSpec], set[nn.Parameter]]:
+    """Those that keep or read a cache, headlab's nearest to each, and all their parameters."""
+    owned: dict[int, set[nn.Parameter]] = {}
+    for name, module in model.named_modules():
+        if MIXER.search(type(module).__name__) and (number := LAYER.fullmatch(name)):
+            owned.setdefault(int(number[1]), set()).update(module.parameters())
+    layers, specs, latest = [], [], {}
+    types = getattr(model.config, "layer_types", None)
+    for index, parameters in owned.items():
+        config, held = model.config.per_layer_config[index], cache.layers[index]
+        shares = index >= len(cache.layers) - (getattr(config, "num_kv_shared_layers", 0) or 0)
+        if shares:  # it reads the last cache of its own type
+            spec, layer = latest[types[index]]
+            layer = layer.with_cost(per_token=0, borrowed=layer.cost.per_token)
+        else:
+            spec, layer = latest[types and types[index]] = measure(config, held)
+        layers.append(replace(layer, params=Parameters.of(parameters)))
+        specs.append(spec)
+    if len(layers) < sum(type(held).__name__ != "DummyLayer" for held in cache.layers):
+        raise UserError("plan cannot tell which modules are its attention")
+    return layers, specs, set().union(*owned.values())
 
 
-def read_layer(fields: Fields, index: int, kind: str) -> Layer:
-    fields = fields.overridden(overrides(fields, index, kind))
-    width, heads = fields.optional("hidden_size"), fields.number("num_attention_heads", index)
-    value_dim = fields.optional("v_head_dim")
-    if latent_dim := fields.optional("kv_lora_rank"):  # its num_key_value_heads means nothing
-        layer = latent(
-            width,
-            heads,
-            fields.optional("qk_nope_head_dim") or fields.number("v_head_dim"),
-            latent_dim,
-            fields.optional("qk_rope_head_dim"),
-            value_dim,
-            fields.optional("q_lora_rank"),
-        )
-    else:
-        head_dim = fields.optional("head_dim", index) or fields.number("hidden_size") // heads
-        shared = kv_heads(fields, index) or heads
-        if heads % shared or not head_dim:
-            raise UserError(
-                f"{fields.source}: {heads} heads of size {head_dim} cannot share {shared} KV "
-                "heads. Correct the file"
-            )
-        layer = grouped(width, heads, shared, head_dim, has_qkv_bias(fields), value_dim)
-        if family(fields).output_gate:
-            layer = replace(layer, weights=layer.weights + width * heads * head_dim)
-    if kind == FULL:
-        return layer
-    window = fields.optional("attention_chunk_size") or fields.optional("sliding_window", index)
-    return layer.with_window(window or None)
+def measure(config: Any, held: Any) -> tuple[LayerSpec, Layer]:
+    """From one layer's part of the cache. The parameters are left for the caller."""
+    # transformers keeps one token more of a convolution than the next step needs.
+    state = [t[..., 1:] for t in getattr(held, "conv_states", {}).values() if t is not None]
+    state += [t for t in getattr(held, "recurrent_states", {}).values() if t is not None]
+    fp32 = sum(t.numel() for t in state if t.dtype == torch.float32)
+    cost = Cost(fixed=sum(t.numel() for t in state), fixed_fp32=fp32, flops_per_token=6 * fp32)
+    heads, none = getattr(config, "num_attention_heads", 1), Parameters(0, 0)
+    if state and getattr(held, "keys", None) is None:
+        if not hasattr(config, DELTA["value_heads"]):
+            layer = Layer("recurrent", heads, None, config.hidden_size // heads, cost, none)
+            return LayerSpec("delta"), layer
+        spec = LayerSpec("delta", {name: getattr(config, key) for name, key in DELTA.items()})
+        alone = ModelConfig(1, 1, 1, 1, heads=1, head_dim=2, pattern=(spec,))
+        return spec, from_model(alone).layers[0]
+    if held.keys is None or any(getattr(held, "compression_tails", {})):
+        raise UserError("its cache is of a kind that plan does not know")
+    _, kv_heads, _, head_dim = held.keys.shape
+    value_dim, window = held.values.size(3), getattr(held, "sliding_window", None)
+    cost = replace(cost, window=window)
+    options = {"window": window} if window else {}
+    if getattr(config, "kv_lora_rank", None):
+        sizes = {name: getattr(config, key) for name, key in LATENT.items()}
+        cached, head_dim = sum(sizes.values()), config.qk_nope_head_dim
+        pair = 2 * heads * (head_dim + config.qk_rope_head_dim + config.v_head_dim)
+        cost = replace(cost, per_token=cached, flops_per_pair=pair, vector=cached)
+        return LayerSpec("latent", options | sizes), Layer("mla", heads, None, head_dim, cost, none)
+    if getattr(config, "new_decoder_architecture", False):  # Falcon caches a copy for each head
+        kv_heads = config.num_kv_heads
+    both, vector = head_dim + value_dim, math.gcd(head_dim, value_dim)
+    cost = replace(cost, per_token=kv_heads * both, flops_per_pair=2 * heads * both, vector=vector)
+    spec = LayerSpec("grouped", options, kv_heads)
+    return spec, Layer(kind_of(spec, heads, None), heads, kv_heads, head_dim, cost, none)
 
 
-def overrides(fields: Fields, index: int, kind: str) -> dict[str, Any]:
-    """Where a layer's heads differ from the file's main ones."""
-    if listed := fields.get("per_layer_config"):
-        own: object = None
-        if isinstance(listed, dict):
-            spellings = (f"{index:0{digits}}" for digits in range(1, 5))
-            own = next((listed[key] for key in spellings if key in listed), {})
-        if not isinstance(own, dict):
-            raise UserError(f"{fields.source}: per_layer_config must map layers to their settings")
-        return own
-    if kind == WINDOW:
-        keys = ("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim")
-        found = {key: value for key in keys if (value := fields.get(f"swa_{key}"))}
-        if fields.family == "mimo_v2_flash":
-            found.setdefault("num_key_value_heads", 2 * fields.number("num_key_value_heads"))
-        return found
-    found = {"head_dim": fields.get("global_head_dim")}
-    if fields.get("attention_k_eq_v") is not False:
-        found["num_key_value_heads"] = fields.get("num_global_key_value_heads")
-    return {key: value for key, value in found.items() if value}
-
-
-def kv_heads(fields: Fields, layer: int) -> int:
-    """0 where the file does not say, which means MHA."""
-    if fields.get("multi_query_attention"):  # ChatGLM
-        return fields.number("multi_query_group_num")
-    # Falcon-7B sets multi_query and, in some copies, num_kv_heads = 71 too. Falcon-40B ignores it.
-    if fields.get("multi_query") is not None and not fields.get("new_decoder_architecture"):
-        return 1 if fields.get("multi_query") else 0
-    if fields.get("attn_type") == "multiquery_attention":
-        return 1
-    return fields.optional("num_key_value_heads", layer)
+def count_rest(model: Any, inside: set[nn.Parameter]) -> Parameters:
+    rest = set(model.parameters()) - inside
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    head, idle = model.get_input_embeddings().weight.numel(), 0
+    if output := model.get_output_embeddings():
+        tables.add(output.weight)
+    absent = 0 if output or getattr(model.config, "tie_word_embeddings", False) else head
+    for name, weight in model.named_parameters():
+        if re.search(r"\.experts\.\D", name):  # stacked, with one for each expert
+            idle += (len(weight) - model.config.num_experts_per_tok) * weight[0].numel()
+    multiplied = Parameters.of(rest - tables).multiplied + head - idle
+    return Parameters(Parameters.of(rest).total + absent, multiplied, idle)

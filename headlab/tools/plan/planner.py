@@ -1,6 +1,7 @@
 """What a shape needs at a context and batch, and what fits a memory, beside the other kinds."""
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -30,9 +31,7 @@ def needs(shape: Shape, load: Load) -> dict[str, Any]:
         "kind": shape.kind,
         "heads": head_layout(shape),
         "params": shape.params,
-        "active_params": shape.params
-        and shape.non_attention
-        and shape.params - shape.non_attention.idle,
+        "active_params": shape.params and shape.rest and shape.params - shape.rest.idle,
         "flops_per_token": shape.flops_per_token(load.context),
         "weight_bytes": weights,
         "kv_bytes_per_token": sum(a.cost.packed(a.cost.per_token, element) for a in shape.layers),
@@ -70,26 +69,30 @@ def head_layout(shape: Shape) -> str:
     return f"{heads}, {span(layer.cost.per_token for layer in layers)} cached"
 
 
+def layout_notes(shape: Shape) -> list[str]:
+    counts: Counter[str] = Counter()
+    for cost in (layer.cost for layer in shape.layers):
+        if cost.borrowed:
+            counts["read an earlier layer's cache. In the other rows none do"] += 1
+        elif cost.window:
+            counts[f"keep only the last {cost.window:,} tokens"] += 1
+        elif cost.fixed and not cost.per_token:
+            counts["are linear or recurrent. Their state does not grow"] += 1
+    return [f"{n} of {len(shape.layers)} layers {what}." for what, n in counts.items()]
+
+
 def plan(shape: Shape, load: Load) -> dict[str, Any]:
     shapes = {kind: shape if kind == shape.kind else shape.as_kind(kind) for kind in KINDS}
-    notes = list(shape.notes)
+    notes = [*layout_notes(shape), *shape.notes]
     if shape.unverified:
-        notes.insert(
-            0,
-            f"Warning: not verified. No test holds {shape.unverified} to the cache that a real "
-            "model allocates, so these figures may be wrong.",
-        )
+        notes.insert(0, f"Warning: not verified, since {shape.unverified}.")
     if missing := [kind.upper() for kind, found in shapes.items() if not found]:
         heads = span(layer.heads for layer in shape.layers)
         notes.append(f"With a head count of {heads}, no layout is {' or '.join(missing)}.")
     if shape.context and load.context > shape.context:
         notes.append(f"The model was made for a context of {shape.context:,}.")
     if load.memory is not None:
-        weights = (
-            "the weights and the cache"
-            if shape.non_attention
-            else "the cache alone, not the weights"
-        )
+        weights = "the weights and the cache" if shape.rest else "the cache alone, not the weights"
         notes.append(f"The memory holds {weights}. Activations and the runtime come on top.")
         notes.append("Max batch is at this context, and max context is at this batch.")
     return needs(shape, load) | {
