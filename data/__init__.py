@@ -1,4 +1,4 @@
-"""Text to batches: sources → spool → tokenizer → corpus → windows.
+"""Text to batches: sources → readers → spool → tokenizer → corpus → windows.
 
 A name's module is imported when the name is first used, so sampling loads no corpus code.
 """

@@ -1,11 +1,12 @@
 """The `data.*` and `tokenizer.*` settings."""
 
-import codecs
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .messages import DataError
 
-PRESETS = ("python", "shakespeare", "wikitext", "tinystories", "fineweb_edu")
+LOCAL_PRESETS = ("python", "shakespeare")  # the others are on the Hub
+PRESETS = (*LOCAL_PRESETS, "wikitext", "tinystories", "fineweb_edu")
 TOKENIZERS = ("bpe", "char", "bytes", "gpt2")
 FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet", "arrow")
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|"}
@@ -19,7 +20,7 @@ class DataConfig:
     hub: str | None = None  # the id of a Hugging Face data set
     subset: str | None = None  # its configuration
     split: str = "train"
-    val_split: str | None = None  # None: the preset's, else part of `split` is held out
+    val_split: str | None = None  # None: the one named for validation, else part is held out
     column: str | None = None  # None: found when evident
     encoding: str | None = None  # None: detected for each file
     delimiter: str | None = None  # of a CSV file; None: detected
@@ -28,46 +29,42 @@ class DataConfig:
     val_fraction: float | None = None  # None: 10%, and at most 1 MB of whole documents
     max_tokens: int | None = None  # of training text; None: the preset's limit, if it has one
     revision: str | None = None  # of a Hub data set; None: its newest
-    find_splits: bool = True  # False: a folder's test and validation files are training text too
+    find_splits: bool = True  # False: a folder's README, test and validation files are text too
     allow_overlap: bool = False  # train although much validation text is in the training text
 
+    @property
+    def from_hub(self) -> bool:
+        return bool(self.hub or not (self.path or self.name in LOCAL_PRESETS))
+
     def __post_init__(self) -> None:
-        if self.name not in PRESETS:
-            raise DataError(
-                f"data.name={self.name} is not a preset. Choose from {', '.join(PRESETS)}, "
-                "or give data.path or data.hub."
-            )
+        require_one_of("data.name", self.name, PRESETS)
+        require_one_of("data.format", self.format, FORMATS)
+        require_one_of("data.delimiter", self.delimiter, [*DELIMITERS, *DELIMITERS.values()])
         for key in ("path", "val_path", "hub"):
             if getattr(self, key) == "":
                 raise DataError(f"data.{key} is empty. Give it a value or leave it out.")
-        if self.path and self.hub:
-            raise DataError("data.path and data.hub are both set. Keep one.")
-        streamed = self.hub or not (self.path or self.name in ("python", "shakespeare"))
-        if not streamed and (self.subset or self.val_split or self.split != "train"):
-            raise DataError("data.subset, data.split and data.val_split need data.hub.")
-        given = [key for key in ("val_path", "val_split", "val_fraction") if getattr(self, key)]
-        if len(given) > 1:
-            raise DataError(f"data.{given[0]} and data.{given[1]} are both set. Keep one.")
+        for rivals in ("path", "hub"), ("val_path", "val_split", "val_fraction"):
+            given = [f"data.{key}" for key in rivals if getattr(self, key)]
+            if len(given) > 1:
+                raise DataError(f"{' and '.join(given)} exclude each other. Keep one.")
+        hub_only = self.subset or self.val_split or self.revision or self.split != "train"
+        if hub_only and not self.from_hub:
+            raise DataError(
+                "data.subset, data.split, data.val_split and data.revision need data.hub."
+            )
         if self.val_fraction is not None and not 0 < self.val_fraction < 1:
             raise DataError(f"data.val_fraction={self.val_fraction} must be between 0 and 1.")
         if self.max_tokens is not None and self.max_tokens < 1:
             raise DataError(f"data.max_tokens={self.max_tokens} must be at least 1.")
-        if self.header is not None and self.header < 0:
+        if (self.header or 0) < 0:
             raise DataError(f"data.header={self.header} must be a line number, or 0 for none.")
-        if self.format not in (None, *FORMATS):
-            raise DataError(f"data.format={self.format} must be one of {', '.join(FORMATS)}.")
-        if self.delimiter not in (None, *DELIMITERS, *DELIMITERS.values()):
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
             raise DataError(
-                f"data.delimiter={self.delimiter} must be one of {', '.join(DELIMITERS)}."
-            )
-        if self.encoding is not None:
-            try:
-                "".encode(codecs.lookup(self.encoding).name)
-            except LookupError:
-                raise DataError(
-                    f"data.encoding={self.encoding} is not an encoding. "
-                    "Try utf-8, utf-16, cp1252, cp1251, shift_jis or gb18030."
-                ) from None
+                f"data.encoding={self.encoding} is not an encoding. "
+                "Try utf-8, utf-16, cp1252, cp1251, shift_jis or gb18030."
+            ) from None
 
 
 @dataclass(frozen=True)
@@ -76,8 +73,7 @@ class TokenizerConfig:
     vocab_size: int = 1024  # for bpe only, end-of-text included
 
     def __post_init__(self) -> None:
-        if self.kind not in TOKENIZERS:
-            raise DataError(f"tokenizer.kind={self.kind} must be one of {', '.join(TOKENIZERS)}.")
+        require_one_of("tokenizer.kind", self.kind, TOKENIZERS)
         if self.kind == "bpe" and self.vocab_size < 257:
             raise DataError(
                 f"tokenizer.vocab_size={self.vocab_size} must be at least 257: "
@@ -88,3 +84,10 @@ class TokenizerConfig:
                 f"tokenizer={self.kind} has a size of its own. "
                 "Leave out tokenizer.vocab_size, or use tokenizer=bpe."
             )
+
+
+def require_one_of(key: str, value: str | None, choices: Sequence[str]) -> None:
+    if value not in (None, *choices):
+        raise DataError(
+            f"{key}={value} must be one of {', '.join(filter(str.isidentifier, choices))}."
+        )

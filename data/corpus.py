@@ -2,38 +2,35 @@
 
 import hashlib
 import json
-import os
-from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from . import cache
 from .bpe import BpeTokenizer
+from .cache import cache_entry, digest
 from .config import DataConfig, TokenizerConfig
-from .messages import DataError, Notes, no_text, progress, say
-from .sources import Source, open_sources
-from .spool import SEPARATOR, Split, Spool
+from .documents import Source
+from .messages import DataError, Notes, no_text, say
+from .overlap import find_overlap
+from .sources import open_source
+from .spool import COPIES, SEPARATOR, Split, Spool
+from .store import Stored, dtype_of, encode, store
 from .tokenizer import CharTokenizer, Ids, Tokenizer
 from .windows import Batch, eval_windows, train_batch
 
-VERSION = 3  # raise it when the same input would give other tokens
+VERSION = 4  # raise it when the same input would give other tokens
 BYTES_PER_TOKEN = 5  # read for each of `max_tokens`; fixed, so that all tokenizers share a split
 SAMPLE_BYTES = 2048  # of BPE training text for each token of the vocabulary
-_MARKERS = (
-    "read {n} spelled-out end marker{s}, such as <|endoftext|>, as ordinary text; "
-    "to end documents there, save each as a file or a JSON Lines record"
-)
-
-_Piece = tuple[int, int, Ids]  # bytes of text, separators between documents, and all their ids
+MAX_OVERLAP = 0.1
 
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
+    """The task of predicting a text's next token."""
+
     train: Ids
     val: Ids
     tokenizer: Tokenizer
@@ -55,105 +52,127 @@ class Corpus:
 
     def require(self, context: int) -> None:
         """Refuse a corpus that cannot fill one window of each split."""
-        if min(len(self.train), len(self.val)) > context:
-            return
-        cure = ", or raise data.val_fraction" if len(self.train) > context else ""
-        raise DataError(
-            f"The text is too short: {len(self.train):,} training and {len(self.val):,} validation "
-            f"tokens, and a context of {context:,} needs {context + 1:,} of each. "
-            f"Give more text or lower model.context{cure}."
-        )
+        if min(len(self.train), len(self.val)) <= context:
+            raise DataError(
+                f"The text is too short: {len(self.train):,} training and {len(self.val):,} "
+                f"validation tokens, and a context of {context:,} needs {context + 1:,} of each. "
+                "Give more text, lower model.context, or divide it with data.val_fraction."
+            )
 
 
-def prepare(data: DataConfig, tokenizer: TokenizerConfig | Tokenizer) -> Corpus:
+def prepare(
+    data: DataConfig, recipe: TokenizerConfig | Tokenizer, source: Source | None = None
+) -> Corpus:
     """The corpus, from the cache if it is there. A config trains or fetches a new tokenizer."""
-    train, val = open_sources(data)
-    settings = asdict(data) | {"path": None, "val_path": None}
-    recipe = tokenizer.to_dict() if isinstance(tokenizer, Tokenizer) else asdict(tokenizer)
-    key = cache.digest(VERSION, train.key, val and val.key, settings, recipe)
-    folder = cache.cache_entry(f"tokens/{key}", lambda to: _build(to, train, val, data, tokenizer))
+    source = source or open_source(data)
+    # The sources' keys stand for the paths and the revision.
+    settings = asdict(data) | dict.fromkeys(["path", "val_path", "revision", "allow_overlap"])
+    given = recipe.to_dict() if isinstance(recipe, Tokenizer) else asdict(recipe)
+    key = digest(VERSION, source.key, source.val and source.val.key, settings, given)
+    folder = cache_entry(f"tokens/{key}", lambda to: build(to, source, data, recipe))
 
-    facts = json.loads((folder / "corpus.json").read_bytes())
-    say(*train.remarks, *(val.remarks if val else ()), *facts.pop("notes"))
-    state = facts.pop("tokenizer")
-    if not isinstance(tokenizer, Tokenizer):
-        tokenizer = Tokenizer.from_dict(state)
-    dtype = _dtype(tokenizer)
-    return Corpus(
-        _map(folder / "train.bin", dtype), _map(folder / "val.bin", dtype), tokenizer, **facts
+    saved = json.loads((folder / "corpus.json").read_bytes())
+    say(*source.remarks, *saved.pop("notes"))
+    overlap, example = saved["facts"]["val_overlap"], saved.pop("example")
+    if overlap > MAX_OVERLAP and not data.allow_overlap:
+        raise DataError(
+            f"{source.name}: {overlap:.0%} of the validation text is also in the training text, "
+            f"such as {example!r}. Its loss would reward learning by heart. Remove the copies, or "
+            "give other text in data.val_path. data.allow_overlap=true trains all the same."
+        )
+    state = saved.pop("tokenizer")
+    tokenizer = recipe if isinstance(recipe, Tokenizer) else Tokenizer.from_dict(state)
+    train, val = (
+        np.memmap(file, dtype_of(tokenizer), "r") if file.stat().st_size else np.zeros(0, np.uint8)
+        for file in (folder / "train.bin", folder / "val.bin")  # an empty file cannot be mapped
     )
+    return Corpus(train, val, tokenizer, **saved)
 
 
-def _build(
-    folder: Path,
-    source: Source,
-    val_source: Source | None,
-    data: DataConfig,
-    tokenizer: TokenizerConfig | Tokenizer,
+def build(
+    folder: Path, source: Source, data: DataConfig, recipe: TokenizerConfig | Tokenizer
 ) -> None:
     notes = Notes()
-    if isinstance(tokenizer, TokenizerConfig) and tokenizer.kind == "gpt2":
-        tokenizer = BpeTokenizer.gpt2()  # a failed download should not wait for the reading
+    if isinstance(recipe, TokenizerConfig) and recipe.kind == "gpt2":
+        recipe = BpeTokenizer.gpt2()  # a failed download should not wait for the reading
+
+    # 1. Read the documents, and divide them.
     max_tokens = data.max_tokens or source.max_tokens
     limit = max_tokens and max_tokens * BYTES_PER_TOKEN
-    chat = tokenizer if isinstance(tokenizer, Tokenizer) and tokenizer.chat_template else None
-    val_spool = val_source and _spool(folder / "val", val_source, val_source.max_bytes, chat, notes)
-    spool = _spool(folder / "train", source, limit, chat, notes)
-    if val_spool:
-        train, val = spool.without(val_spool, notes), val_spool.whole()
-        if not train.size:
+    spool = val_spool = read(source, folder / "train.spool", limit, recipe, notes)
+    if source.val:
+        val_spool = read(source.val, folder / "val.spool", source.val.val_bytes, recipe, notes)
+        copies = np.isin(spool.hashes, val_spool.hashes)
+        if copies.all():
             raise DataError(
                 f"Every document of {source.name} is also in the validation text. "
                 "Give other validation text, or none."
             )
+        notes.add(COPIES, count=int(copies.sum()))
+        train, val = spool.select(~copies), val_spool.select()
     else:
         train, val = spool.hold_out(data.val_fraction or source.val_fraction, notes)
-    if isinstance(tokenizer, TokenizerConfig):
-        tokenizer = _learn(tokenizer, train, val, notes)
+    overlap, example = find_overlap(train, val)
 
-    try:
-        stored = _store(folder / "train.bin", spool, train, tokenizer, max_tokens)
-        val_stored = _store(folder / "val.bin", val_spool or spool, val, tokenizer, None)
-    except DataError as error:
-        raise DataError(f"{source.name}: {error}") from None
+    # 2. Turn each split into tokens.
+    tokenizer = recipe if isinstance(recipe, Tokenizer) else learn(recipe, train, val, notes)
+
+    def write(name: str, spool: Any, split: Split, limit: int | None) -> Stored:
+        pieces = (spool.encode if spool.has_chats else encode)(split, tokenizer)
+        return store(folder / name, pieces, split.size, tokenizer, limit)
+
+    stored = write("train.bin", spool, train, max_tokens)
+    val_stored = write("val.bin", val_spool, val, None)
     if spool.cut_short or stored.tokens == max_tokens:
-        notes.add(
-            f"kept the first {stored.tokens:,} training tokens; data.max_tokens sets the limit"
-        )
+        notes.add(f"kept the first {stored.tokens:,} training tokens; data.max_tokens decides")
+
+    # 3. Describe the result.
     val_hash = hashlib.sha256()
-    for chunk in val.chunks():
-        val_hash.update(chunk)
-    if chat and (val_spool or spool).has_chats:  # the text that is scored is the template's
-        val_hash.update(str(chat.chat_template).encode())
-    if spool.has_chats:
+    for block in val.blocks():
+        val_hash.update(block)
+    if val_spool.has_chats:  # the text that is scored is the template's
+        val_hash.update(str(tokenizer.chat_template).encode())
         notes.add("conversations are in the model's chat template")
     # A document whose end was held out is in both splits, and counts once.
-    shared = not val_spool and not np.isin(val.starts, spool.starts).all()
-    facts = {
+    shared = not np.isin(val.starts, val_spool.starts).all()
+    saved = {
         "tokenizer": tokenizer.to_dict(),
-        "data_hash": cache.digest(stored.hash, val_stored.hash, tokenizer.to_dict())[:16],
+        "data_hash": digest(stored.hash, val_stored.hash, tokenizer.to_dict())[:16],
         "val_hash": val_hash.hexdigest()[:16],
         "documents": stored.documents + val_stored.documents - shared,
         "bytes": stored.bytes + val_stored.bytes,
         "val_bytes": val_stored.bytes,
+        "facts": {
+            "val_overlap": overlap,
+            "encodings": sorted(notes.encodings),
+            "data_revision": source.revision,
+        },
+        "example": example,
         "notes": notes.lines(),
     }
-    (folder / "corpus.json").write_text(json.dumps(facts))
+    (folder / "corpus.json").write_text(json.dumps(saved))
     for file in folder.glob("*.spool"):
         file.unlink()
 
 
-def _spool(
-    path: Path, source: Source, limit: int | None, chat: Tokenizer | None, notes: Notes
-) -> Spool:
-    spool = Spool(path.with_suffix(".spool"), source.read(notes), limit, chat)
-    notes.add(_MARKERS, source.name, spool.markers)
+def read(source: Source, path: Path, limit: int | None, recipe: Any, notes: Notes) -> Spool:
+    if getattr(recipe, "chat_template", None):
+        from .chat_spool import ChatSpool
+
+        spool: Spool = ChatSpool(path, source.read(notes), limit, recipe)
+    else:
+        spool = Spool(path, source.read(notes), limit)
     if not len(spool.ends):
         raise no_text(source.name, notes)
+    notes.add(
+        "read {n} spelled-out end marker{s}, such as <|endoftext|>, as ordinary text; "
+        "to end documents there, save each as a file or a JSON Lines record",
+        count=spool.markers,
+    )
     return spool
 
 
-def _learn(config: TokenizerConfig, train: Split, val: Split, notes: Notes) -> Tokenizer:
+def learn(config: TokenizerConfig, train: Split, val: Split, notes: Notes) -> Tokenizer:
     if config.kind == "bytes":
         return Tokenizer.for_bytes()
     if config.kind == "char":
@@ -163,86 +182,3 @@ def _learn(config: TokenizerConfig, train: Split, val: Split, notes: Notes) -> T
     if learnt.vocab_size < config.vocab_size:
         notes.add(f"the text fills only {learnt.vocab_size:,} of {config.vocab_size:,} BPE tokens")
     return learnt
-
-
-@dataclass
-class _Stored:
-    tokens: int = 0
-    bytes: int = 0
-    documents: int = 1
-    hash: str = ""
-
-
-def _store(
-    path: Path, spool: Spool, split: Split, tokenizer: Tokenizer, limit: int | None
-) -> _Stored:
-    stored, digest = _Stored(), hashlib.sha256()
-    pieces = (
-        _encode_chats(spool, split, tokenizer) if spool.has_chats else _encode(split, tokenizer)
-    )
-    with path.open("wb") as file, progress("tokenizing", split.size) as bar:
-        for size, separators, ids in pieces:
-            bar.update(size)
-            if limit is not None and stored.tokens + len(ids) > limit:
-                ids = ids[: limit - stored.tokens]
-                size = len(tokenizer.decode_bytes(ids))
-                separators = min(separators, int((ids == tokenizer.eot_id).sum()))
-            stored.tokens += len(ids)
-            stored.bytes += size
-            stored.documents += separators
-            file.write(ids.data)
-            digest.update(ids.data)
-            if stored.tokens == limit:
-                break
-    stored.hash = digest.hexdigest()
-    return stored
-
-
-def _encode_chats(spool: Spool, split: Split, tokenizer: Tokenizer) -> Iterator[_Piece]:
-    """A document at a time: a template may write end-of-text within one."""
-    dtype = _dtype(tokenizer)
-    for index, (start, end) in enumerate(zip(split.starts, split.ends, strict=True)):
-        if index:
-            yield 0, 1, np.array([tokenizer.eot_id], dtype)
-        if (ids := spool.chat_ids(start, end)) is None:
-            yield from _encode(Split(split.path, np.array([start]), np.array([end])), tokenizer)
-        else:
-            yield len(tokenizer.decode_bytes(ids)), 0, ids.astype(dtype)
-
-
-def _encode(split: Split, tokenizer: Tokenizer) -> Iterator[_Piece]:
-    """Each chunk, in order. The encoders release the GIL, so threads are enough."""
-    dtype = _dtype(tokenizer)
-    eot = np.array([tokenizer.eot_id], dtype)
-
-    def encode(chunk: bytes, continued: bool) -> _Piece:
-        first, *others = chunk.split(SEPARATOR)
-        parts = [tokenizer.encode_chunk(first, continued)]
-        for document in others:
-            parts += eot, tokenizer.encode_chunk(document, False)
-        return len(chunk) - len(others), len(others), np.concatenate(parts, dtype=dtype)
-
-    tokenizer.encode_chunk(b"", False)  # builds its tables once, not in every thread
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    pending: deque[Future[_Piece]] = deque()
-    continued = False
-    with ThreadPoolExecutor(cores) as pool:
-        for chunk in split.chunks():
-            pending.append(pool.submit(encode, chunk, continued))
-            continued = not chunk.endswith(SEPARATOR)
-            if len(pending) > 3 * cores:  # bounds the memory
-                yield pending.popleft().result()
-        for future in pending:
-            yield future.result()
-
-
-def _dtype(tokenizer: Tokenizer) -> np.dtype[Any]:
-    return np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4")
-
-
-def _map(path: Path, dtype: np.dtype[Any]) -> Ids:
-    if not path.stat().st_size:  # an empty file cannot be mapped
-        return np.frombuffer(b"", dtype)
-    return np.memmap(path, dtype, mode="r")

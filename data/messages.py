@@ -1,7 +1,10 @@
 """What the user is told: errors, notes and progress."""
 
 import sys
+from collections import Counter
 from typing import Any
+
+from tqdm import tqdm
 
 
 class DataError(ValueError):
@@ -12,40 +15,35 @@ class Notes:
     """Every guess made and everything left out: one line a kind, however many files share it."""
 
     def __init__(self) -> None:
-        self._seen: dict[str, tuple[str, int]] = {}
+        self.counts: Counter[str] = Counter()
+        self.places: dict[str, str] = {}
+        self.encodings: set[str] = set()  # all but UTF-8, for the run's summary
 
     def add(self, message: str, where: str = "", count: int = 1) -> None:
         """`{n}` in the message stands for the sum of the counts, and `{s}` for its plural."""
         if count:
-            first, total = self._seen.get(message, (where, 0))
-            self._seen[message] = first, total + count
+            self.counts[message] += count
+            self.places.setdefault(message, where and f" (first: {where})")
 
     def lines(self) -> list[str]:
-        lines = []
-        for message, (first, total) in self._seen.items():
-            if "{n}" in message:
-                line = message.replace("{n}", f"{total:,}").replace("{s}", "s" * (total > 1))
-                lines.append(f"{line} (first: {first})" if first else line)
-            else:
-                more = f" and {total - 1:,} more" if total > 1 else ""
-                lines.append(f"{first}{more}: {message}" if first else message)
-        return lines
+        return [
+            message.replace("{n}", f"{n:,}").replace("{s}", "s" * (n > 1)) + self.places[message]
+            for message, n in self.counts.items()
+        ]
 
 
 def no_text(name: str, notes: Notes) -> DataError:
-    why = "".join(f"; {line}" for line in notes.lines())
-    return DataError(f"{name} is empty, or holds no text{why}. Give a path that has some.")
+    why = "; ".join([f"{name} is empty, or holds no text", *notes.lines()])
+    return DataError(f"{why}. Give a path that has some.")
 
 
 def say(*lines: str) -> None:
-    for line in lines:
-        print(f"data: {line}", file=sys.stderr)
+    for line in lines:  # a file's name may hold a terminal's escape codes
+        print("data:", line if line.isprintable() else repr(line), file=sys.stderr)
 
 
 def progress(label: str, total: int | None = None) -> Any:
     """A bar that counts bytes. It shows once the work has taken a while, and seldom in a log."""
-    from tqdm import tqdm
-
     wait = 0.5 if sys.stderr.isatty() else 10
     return tqdm(
         desc=label,

@@ -1,118 +1,52 @@
-"""Where the documents come from: the user's files, a preset or the Hub."""
+"""The settings choose a source. Each kind is imported only by a run that reads one."""
 
 import os
-import sys
-import sysconfig
-import tokenize
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from . import cache, remote
+from .cache import content_hash
 from .config import DataConfig
-from .files import find_files, note_strays
-from .messages import Notes
-from .readers import read_files
-from .records import documents
-from .spool import VAL_BYTES, Document
-
-# Of the standard library: tests, and tables that programs wrote.
-_LEFT_OUT = {
-    *("test", "tests", "idle_test", "__pycache__", "encodings", "pydoc_data"),
-    *("entities.py", "stringprep.py", "_casefix.py", "_opcode_metadata.py"),
-}
+from .documents import Source
+from .messages import DataError
 
 
-@dataclass(frozen=True)
-class _HubSet:
-    id: str
-    subset: str | None = None
-    val_split: str | None = None
-    max_tokens: int = 100_000_000  # some data sets would fill any disk
-    lines: bool = False  # its rows are the lines of one text
+def open_source(data: DataConfig) -> Source:
+    if data.path:
+        source = open_files(data.path, data)
+    elif data.from_hub:
+        from .hub import open_hub
+
+        source = open_hub(data)
+    elif data.name == "python":
+        from .python_library import open_library
+
+        source = open_library()
+    else:
+        from .remote import open_shakespeare
+
+        source = open_shakespeare()
+    if data.val_path:
+        given = open_files(data.val_path, data)
+        return source._replace(val=given.val or given, remarks=[*source.remarks, *given.remarks])
+    return source
 
 
-_HUB_PRESETS = {
-    "wikitext": _HubSet(
-        "Salesforce/wikitext", "wikitext-2-raw-v1", "validation", 10**9, lines=True
-    ),
-    "tinystories": _HubSet("roneneldan/TinyStories", None, "validation", 50_000_000),
-    "fineweb_edu": _HubSet("HuggingFaceFW/fineweb-edu", "sample-10BT"),
-}
+def open_files(pattern: str, data: DataConfig) -> Source:
+    """A file that is named outright is always read. A zip is a folder."""
+    from .readers.file import File, format_of
+    from .readers.formats import read_file
 
+    path = Path(os.path.expanduser(pattern))  # noqa: PTH111 - Path's raises on ~name
+    if not path.is_file() or format_of(path) == "zip":
+        from .readers.folders import open_folder
 
-@dataclass(frozen=True)
-class Source:
-    name: str  # for messages
-    key: str  # changes whenever the documents do
-    read: Callable[[Notes], Iterator[Document]]
-    remarks: tuple[str, ...] = ()  # notes that the key does not cover, so never cached
-    val_fraction: float | None = None  # the defaults of a preset
-    max_tokens: int | None = None
-    max_bytes: int | None = None  # when read for validation
-
-
-def open_sources(config: DataConfig) -> tuple[Source, Source | None]:
-    """The training source, and the validation source if there is a separate one."""
-    val = _files(config.val_path, config) if config.val_path else None
-    if config.path:
-        return _files(config.path, config), val
-    if not config.hub and config.name == "python":
-        return _standard_library(), val
-    if not config.hub and config.name == "shakespeare":
-        return Source("shakespeare", remote.SHAKESPEARE_SHA256, remote.read_shakespeare), val
-
-    preset = _HubSet(config.hub) if config.hub else _HUB_PRESETS[config.name]
-    val_split = config.val_split or (None if config.val_fraction else preset.val_split)
-    if val_split and not val:
-        val = _hub(preset, val_split, config)
-    return _hub(preset, config.split, config), val
-
-
-def _files(pattern: str, config: DataConfig) -> Source:
-    found = Notes()
-    files = find_files(pattern, found)
-    note_strays(files, found)
-    key = cache.content_hash(files)
-    return Source(pattern, key, partial(read_files, files, config), tuple(found.lines()))
-
-
-def _hub(preset: _HubSet, split: str, config: DataConfig) -> Source:
-    subset = config.subset or preset.subset
-    name = os.path.expanduser(preset.id)  # noqa: PTH111 - an id is not always a path
-    # `datasets` also reads a local folder, which may be edited.
-    state = cache.content_hash(find_files(name, Notes())) if Path(name).is_dir() else None
-
-    def read(notes: Notes) -> Iterator[Document]:
-        rows = enumerate(remote.stream_rows(name, subset, split), 1)
-        if preset.lines:
-            yield (row["text"] for _, row in rows)
-        else:
-            yield from documents(rows, name, config.column, notes, unit="row")
-
+        return open_folder(pattern, data)
+    file, kind = File.at(path, data.encoding), data.format or format_of(path)
+    if data.column and kind == "text":
+        raise DataError(
+            f"{path} is read as plain text, which has no columns. "
+            "Leave out data.column, or set data.format to csv, tsv, json or parquet."
+        )
     return Source(
-        f"{name} ({split})",
-        cache.digest(name, subset, split, state),
-        read,
-        max_tokens=preset.max_tokens,
-        max_bytes=None if preset.lines else VAL_BYTES,
+        pattern, content_hash([path]) + path.name, partial(read_file, file, kind, data), [file]
     )
-
-
-def _standard_library() -> Source:
-    root, files = Path(sysconfig.get_path("stdlib")), []
-    for folder, folders, names in os.walk(root):
-        if folder == str(root):  # leaves out site-packages, and what the build or a distro added
-            folders[:] = [name for name in folders if name in sys.stdlib_module_names]
-            names = [name for name in names if name[:-3] in sys.stdlib_module_names]
-        folders[:] = sorted(set(folders) - _LEFT_OUT)
-        names = sorted(set(names) - _LEFT_OUT)
-        files += [Path(folder, name) for name in names if name.endswith(".py")]
-
-    def read(notes: Notes) -> Iterator[Document]:
-        for file in files:
-            with tokenize.open(file) as text:
-                yield [text.read()]
-
-    return Source(str(root), cache.content_hash(files), read, val_fraction=0.03)

@@ -3,12 +3,11 @@
 import os
 import re
 from collections.abc import Generator
-from contextlib import closing
 
 from .config import DataConfig
-from .files import find_files
 from .messages import DataError, Notes, no_text, say
-from .readers import read_files
+from .readers.folders import find_paths, list_files, read_files
+from .readers.splits import divide
 from .tokenizer import Ids, Tokenizer, chunks
 
 
@@ -17,20 +16,20 @@ def read_text(path: str | os.PathLike[str], limit: int | None = None) -> str:
 
     With a `limit`, only that many characters of its start.
     """
-    parts, size = [], 0
-    with closing(iter_text(path)) as pieces:
-        for piece in pieces:
-            parts.append(piece)
-            if limit is not None and (size := size + len(piece)) >= limit:
-                break
-    return "".join(parts)[:limit]
+    text = ""
+    for piece in iter_text(path):
+        text += piece
+        if limit is not None and len(text) >= limit:
+            break
+    return text[:limit]
 
 
 def iter_text(path: str | os.PathLike[str]) -> Generator[str, None, None]:
     """Pieces that join to `read_text(path)`. Notes are printed when it ends or is closed."""
     notes, started, line_end = Notes(), False, ""
     try:
-        for document in read_files(find_files(os.fspath(path), notes), DataConfig(), notes):
+        train, val = divide(list_files(find_paths(str(path), notes), None), notes)
+        for document in read_files(train + val, DataConfig(), notes):
             gap = "\n\n" if started else ""  # in place of the last document's final line end
             started = True
             for piece in document:
@@ -38,15 +37,15 @@ def iter_text(path: str | os.PathLike[str]) -> Generator[str, None, None]:
                 yield gap + text
                 gap = line_end = piece[len(text) :]
         if not started:
-            raise no_text(os.fspath(path), notes)
+            raise no_text(str(path), notes)
         yield line_end
     except DataError as error:
-        if not re.search(r"data\.(column|encoding|header|delimiter|format)", str(error)):
-            raise
-        raise DataError(
-            f"{error} Only training has data.* settings: for this command, save the file as "
-            "UTF-8, with the text in a column called 'text' if it has columns."
-        ) from None
+        if re.search(r"data\.(column|encoding|header|delimiter|format)", str(error)):
+            error.args = (
+                f"{error} Only training has data.* settings: for this command, save the file as "
+                "UTF-8, with the text in a column called 'text' if it has columns.",
+            )
+        raise
     finally:
         if started:
             say(*notes.lines())
@@ -54,6 +53,5 @@ def iter_text(path: str | os.PathLike[str]) -> Generator[str, None, None]:
 
 def iter_tokens(path: str | os.PathLike[str], tokenizer: Tokenizer) -> Generator[Ids, None, None]:
     """Arrays that join to `tokenizer.encode(read_text(path))`, each from 256 KB of text at most."""
-    with closing(iter_text(path)) as pieces:
-        for index, chunk in enumerate(chunks(piece.encode() for piece in pieces)):
-            yield tokenizer.encode_chunk(chunk, continued=index > 0)
+    for index, chunk in enumerate(chunks(map(str.encode, iter_text(path)))):
+        yield tokenizer.encode_chunk(chunk, continued=index > 0)

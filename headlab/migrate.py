@@ -1,8 +1,10 @@
 """What earlier releases stored, in today's form. Nothing else knows of the older formats."""
 
+import codecs
 import json
 import math
 import re
+from contextlib import suppress
 from typing import Any
 
 from headlab.data import Tokenizer
@@ -76,3 +78,44 @@ def run_results(
         "kv_cache_bytes": per_token * settings["model.context"],
     }
     return settings, cache | summary | {"initial_loss": vocab_size and math.log(vocab_size)}
+
+
+def data_settings(flat: dict[str, Any]) -> dict[str, Any]:
+    """An earlier run trained on all of a folder, and its validation text was never checked."""
+    return {"data.find_splits": False, "data.allow_overlap": True, "data.revision": None} | flat
+
+
+def corpus_as_before(data: Any, tokenizer: Tokenizer) -> Any:
+    """For a run whose data_hash today's reading does not give: 9ec1b91's encodings and turns."""
+    import chardet
+
+    from headlab.data.conversations import Conversation
+    from headlab.data.corpus import prepare
+    from headlab.data.readers.folders import read_files
+    from headlab.data.sources import open_source
+
+    def with_old_guess(file: Any) -> Any:
+        block = next((block for block in file.blocks() if not block.isascii()), b"")
+        start = len(block) - len(block.lstrip(bytes(range(128))))
+        with suppress(UnicodeError):  # what began as UTF-8 was UTF-8
+            codecs.utf_8_decode(block[start : start + 40].partition(b"\n")[0])
+            return file
+        found = chardet.detect(
+            block[max(0, start - 200) // 4 * 4 :],
+            encoding_era=chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO,
+            exclude_encodings=("latin1", "latin9", "latin10"),
+            compat_names=False,
+        )
+        return file._replace(encoding=data.encoding or found["encoding"])
+
+    def as_before(source: Any) -> Any:
+        def read(notes: Any) -> Any:
+            files = list(map(with_old_guess, source.files))
+            for document in read_files(files, data, notes) if files else source.read(notes):
+                is_chat = isinstance(document, Conversation)
+                yield flattened(document, ", line " in document.where) if is_chat else document
+
+        val = source.val and as_before(source.val)
+        return source._replace(key=f"{source.key} as before", read=read, val=val)
+
+    return prepare(data, tokenizer, as_before(open_source(data)))

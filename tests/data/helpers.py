@@ -6,7 +6,7 @@ import numpy as np
 
 from headlab.data import DataConfig, TokenizerConfig, prepare
 from headlab.data.messages import Notes, say
-from headlab.data.sources import open_sources
+from headlab.data.sources import open_source
 
 ROOT = Path(__file__).parents[2]
 WORDS = ["the", "a", "head", "key", "value", "query", "attends", "to", "café", "and,", "it's", "42"]
@@ -38,7 +38,7 @@ def documents(tokens, tokenizer):
 
 def read(path, **settings):
     """Every document in order, before any is held out."""
-    source, _ = open_sources(DataConfig(path=str(path), **settings))
+    source = open_source(DataConfig(path=str(path), **settings))
     notes = Notes()
     found = ["".join(document) for document in source.read(notes)]
     say(*source.remarks, *notes.lines())

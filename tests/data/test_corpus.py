@@ -106,7 +106,7 @@ def test_copies_of_a_lone_document_all_lose_their_end(tmp_path):
 def test_a_few_large_files_still_hold_out_a_tenth(tmp_path):
     for name, size in [("a", 400), ("b", 600)]:
         write(tmp_path / name, name * size)
-    found = load(tmp_path)
+    found = load(tmp_path, allow_overlap=True)
     assert (found.documents, found.val_bytes) == (2, pytest.approx(100, abs=1))
 
 
@@ -167,10 +167,10 @@ def test_a_cached_corpus_is_not_read_again_and_repeats_its_notes(tmp_path, monke
     path, now = write(tmp_path / "a.txt", prose(99).encode("cp1252")), time.time
     monkeypatch.setattr(time, "time", lambda: now() + 3600)
     first, said = load(path), capsys.readouterr().err
-    monkeypatch.delattr(corpus, "_build")
+    monkeypatch.delattr(corpus, "build")
     monkeypatch.delattr("hashlib.file_digest")
     assert load(path).data_hash == first.data_hash
-    assert "Windows-1252" in said and capsys.readouterr().err == said
+    assert "cp1252" in said and capsys.readouterr().err == said
 
 
 def test_a_read_only_folder_with_one_file_is_left_alone(tmp_path):
@@ -207,26 +207,16 @@ def test_one_flipped_bit_anywhere_in_the_cache_changes_nothing(tmp_path, cache, 
         assert loaded() == expected, file
 
 
-def test_a_large_entry_is_sampled_unless_it_was_touched(monkeypatch):
-    monkeypatch.setattr(store, "BLOCK", 10)
-    blocks, crc32, data = [], store.zlib.crc32, random.Random(0).randbytes(1000)
-    monkeypatch.setattr(store.zlib, "crc32", lambda block: blocks.append(block) or crc32(block))
+def test_damage_that_changes_no_time_stamp_is_found_at_the_next_start():
+    data = random.Random(0).randbytes(3_000_000)
 
     def start():
-        blocks.clear()
         return store.cache_entry("large", lambda folder: write(folder / "a", data)) / "a"
 
-    file = start()
-    assert start() and len(blocks) == 16
-    os.utime(file, (0, 0))
-    assert start() and len(blocks) == 100
-    assert start() and len(blocks) == 16
-    flip(file, 4321)
+    before = start().stat()
+    flip(file := start(), 8 * 2_999_999)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert start().read_bytes() == data
-    # A failing disk changes no stamp. 300 starts miss one block in 100 once in 10**22 times.
-    monkeypatch.setattr(store, "_stamp", lambda file: 0)
-    flip(start(), 4321)
-    assert any(start().read_bytes() == data for _ in range(300))
 
 
 def test_an_entry_with_no_checksums_is_not_trusted(cache):
@@ -236,10 +226,10 @@ def test_an_entry_with_no_checksums_is_not_trusted(cache):
 
 
 def test_a_full_disk_names_the_cache(tmp_path, cache, monkeypatch):
-    def full(descriptor):
+    def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(os, "fsync", full)
+    monkeypatch.setattr(corpus, "store", full)
     with pytest.raises(DataError, match=f"{cache}: No space left.*HEADLAB_CACHE"):
         load(write(tmp_path / "a.txt", prose(99)))
     assert not list(cache.glob("tokens/*/"))
@@ -260,13 +250,13 @@ def test_a_cache_that_cannot_be_written_names_the_setting(tmp_path, monkeypatch)
 JOB = """
 import sys, time
 from headlab.data import DataConfig, TokenizerConfig, corpus, prepare
-store = corpus._store
+store = corpus.store
 def slow_store(path, *args):
     if path.name == "val.bin":
         print("halfway", flush=True)
         time.sleep(float(sys.argv[2]))
     return store(path, *args)
-corpus._store = slow_store
+corpus.store = slow_store
 print(prepare(DataConfig(path=sys.argv[1]), TokenizerConfig("bytes")).data_hash)
 """
 
@@ -288,7 +278,7 @@ def test_a_killed_job_leaves_no_bad_cache(tmp_path, cache):
 
 def test_of_two_jobs_one_prepares_and_one_waits(tmp_path, monkeypatch):
     path = write(tmp_path / "a.txt", prose(999))
-    monkeypatch.delattr(corpus, "_build")
+    monkeypatch.delattr(corpus, "build")
     with job(path, 1.2) as first:
         assert first.stdout.readline() == "halfway\n"
         assert load(path).data_hash == first.stdout.readline().strip()
@@ -318,6 +308,7 @@ def test_each_yaml_file_selects_its_own_name(group, schema):
         (DataConfig, {"path": ""}),
         (DataConfig, {"path": "a", "hub": "b"}),
         (DataConfig, {"subset": "a"}),
+        (DataConfig, {"revision": "main"}),
         (DataConfig, {"val_path": "a", "val_fraction": 0.5}),
         (DataConfig, {"val_fraction": 0.0}),
         (DataConfig, {"val_fraction": float("nan")}),

@@ -13,7 +13,8 @@ import pyarrow
 import pyarrow.feather
 import pytest
 
-from headlab.data import DataError, archives
+from headlab.data import DataError
+from headlab.data.readers import file as archives
 
 from .helpers import jsonl, prose, read, write
 
@@ -84,12 +85,6 @@ def test_what_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch, suffix):
         read(write(tmp_path / f"a.jsonl.{suffix}", PACKERS[suffix](b" " * 2_000_000)))
 
 
-def test_a_zip_has_a_limit_on_its_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(archives, "MEMBER_LIMIT", 2)
-    with pytest.raises(DataError, match="limit of 2 files"):
-        read(write(tmp_path / "a.zip", zipped(dict.fromkeys("abc", "text"))))
-
-
 def test_a_saved_data_set_gives_its_rows(tmp_path):
     import datasets
 
@@ -113,30 +108,12 @@ def test_arrow_files_are_read_and_damage_gives_no_traceback(tmp_path):
     assert refused > 30
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_a_readme_and_other_splits_get_a_note(tmp_path, capsys, packed):
-    shard = PACKERS["zst"](LINES)
-    files = {
-        "README.md": "About",
-        "data/test.jsonl": jsonl(["Held"]),
-        "data/train.jsonl.zst": shard,
-    }
-    for name, content in ({"all.zip": zipped(files)} if packed else files).items():
-        write(tmp_path / name, content)
-    assert read(tmp_path) == ["About", "Held", *TEXTS]
-    readme, split = capsys.readouterr().err.splitlines()
-    assert "README.md" in readme and "'**/train*'" in readme
-    assert "test.jsonl" in split and "data.val_path" in split
-    if not packed:
-        assert read(tmp_path / "**/train*") == TEXTS and not capsys.readouterr().err
-
-
 UNREADABLE = {
     "train.jsonl.lz4": pyarrow.compress(LINES, "lz4", asbytes=True),
     "train.tar.gz": tarred(LINES),
     "train.zip": zipped({"inner.zip": zipped({"a.jsonl": LINES})}),
     "book.docx": zipped({"word/document.xml": "<w>Words</w>"}),
-    "book.pdf": b"%PDF-1.7\n",
+    "book.pdf": b"%PDF-1.7\n%\xe2\xe3\xcf\xd3\n",
     "shard-0": NOISE,
 }
 
@@ -148,4 +125,4 @@ def test_what_may_be_the_corpus_is_never_passed_over(tmp_path, name):
         read(tmp_path)
     if "jsonl" not in name:  # beside a larger text, it is only noted
         write(tmp_path / "a.json", json.dumps(TEXTS * 9))
-        assert len(read(tmp_path)) == 37
+        assert len(read(tmp_path)) == 36

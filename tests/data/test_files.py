@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import random
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -12,8 +13,9 @@ import pyarrow.parquet
 import pytest
 from hypothesis import HealthCheck, given, settings, strategies as st
 
-from headlab.data import DataError, Tokenizer, archives, iter_text, iter_tokens, read_text
-from headlab.data.records import RECORD_LIMIT
+from headlab.data import DataError, Tokenizer, iter_text, iter_tokens, read_text
+from headlab.data.readers import file as archives
+from headlab.data.readers.records import RECORD_LIMIT
 
 from .helpers import ROOT, jsonl, load, prose, read, write
 
@@ -110,16 +112,16 @@ def test_any_records_are_read_back(tmp_path, monkeypatch, texts):
 @pytest.mark.parametrize(
     ("name", "content", "expected", "note"),
     [
-        ("a.txt", "café".encode("cp1252"), ["café"], "Windows-1252"),
+        ("a.txt", "café".encode("cp1252"), ["café"], "cp1252"),
         # Both code pages have é at the same place, and one word does not tell them apart.
-        ("a.txt", b"a\n" * 600_000 + b"\xe9t\xe9\n", ["a\n" * 600_000 + "été\n"], "Windows-125"),
-        ("a.txt", FRENCH.encode("cp1252"), [FRENCH], "Windows-1252"),
+        ("a.txt", b"a\n" * 600_000 + b"\xe9t\xe9\n", ["a\n" * 600_000 + "été\n"], "cp125"),
+        ("a.txt", FRENCH.encode("cp1252"), [FRENCH], "cp1252"),
         ("a.txt", ("1,2\n" * 9999 + RUSSIAN).encode("cp1251"), ["1,2\n" * 9999 + RUSSIAN], "1251"),
-        ("a.txt", LATE.encode("cp1252"), [LATE], "Windows-1252"),
+        ("a.txt", LATE.encode("cp1252"), [LATE], "cp1252"),
         ("a.txt", RUSSIAN.encode("utf-16-le"), [RUSSIAN], "utf-16-le"),
         ("a.txt", RUSSIAN.encode("iso8859-5"), [RUSSIAN], "iso8859-5"),
-        ("a.txt", RUSSIAN.encode("cp1251"), [RUSSIAN], "Windows-1251"),
-        ("a.txt", SLOVENE.encode("cp1250"), [SLOVENE], "Windows-1250"),
+        ("a.txt", RUSSIAN.encode("cp1251"), [RUSSIAN], "cp1251"),
+        ("a.txt", SLOVENE.encode("cp1250"), [SLOVENE], "cp1250"),
         ("a.txt", JAPANESE.encode("iso2022_jp"), [JAPANESE], "iso2022_jp"),
         ("a.txt", JAPANESE.encode("cp932"), [JAPANESE], "cp932"),
         ("a.csv", "n,text,,\n1,One,,\n2,Two, or three,\n", ["One", "Two, or three"], "line 3"),
@@ -183,9 +185,9 @@ BAD = {
     "noise.txt": (NOISE, "binary"),
     "noise.csv": (NOISE, "binary"),
     "zeros.txt": (bytes(500), "binary"),
-    "numbers.bin": (b"".join(n.to_bytes(2, "little") for n in range(127)), "binary"),
+    "tokens.bin": (b"".join((n * n % 65).to_bytes(2, "little") for n in range(999)), "binary"),
     "bengali.txt": ("আমি গান গাই\n".encode("utf-16-le"), "not recognised.*UTF-8"),
-    "paper.pdf": ("%PDF-1.7\n", "binary"),
+    "paper.pdf": (b"%PDF-1.7\n%\xe2\xe3\xcf\xd3\n", "binary"),
     "cut.txt": ("日本語".encode()[:-1], "truncated"),
     "cut-early.txt": ("日本語".encode()[:-2], "truncated"),
     "cut-utf16.txt": (TEXT.encode("utf-16")[:-1], "truncated"),
@@ -201,16 +203,16 @@ BAD = {
     "stray.csv": ('id,text\n1,"a" b\n', "line 2.*quote"),
     "twice.csv": ("text,text\na,b\n", "2 columns"),
     "broken.jsonl": (jsonl("ab") + "{text: 1}\n" + jsonl(TEXTS), "line 3: malformed"),
-    "comma.json": ('[{"text":"a"}\n{"text":"b"}]', "line 2: malformed"),
-    "rows.jsonl": ('["a","b"]\n["c","d"]\n', "line 2: malformed"),
-    "wide.csv": ("id,text\n" + "a," * 100_001, "100,000 columns"),
+    "comma.json": ('[{"text":"a"},\n{"text":"b" "id":2}]', "line 2: malformed"),
+    "rows.jsonl": ('["a","b"]\n["c","d"]\n', "line 1: malformed"),
+    "wide.csv": ("id,text\n" + "a," * 100_001, "line 2: 100002 field"),
     "pointer.txt": (POINTER, "git lfs pull"),
     "pointer.jsonl": (POINTER, "git lfs pull"),
     "pointer.parquet": (POINTER, "git lfs pull"),
-    "fence.json": ("```json\n[]\n```", "line 1: malformed JSON at '```json'"),
-    "nested.jsonl": ('{"text":"a","b":' + "[" * 500 + "]" * 500 + "}", "500 levels"),
+    "fence.json": ("```json\n[]\n```", "line 1: malformed JSON at '```json"),
+    "nested.jsonl": ('{"text":"a","b":' + "[" * 50_000 + "]" * 50_000 + "}", "nested"),
     "deep.json": ("[" * 100_000, "nested"),
-    "numbers.json": ("[1, 2]", "number"),
+    "numbers.json": ("[1, 2]", "line 1.*type int"),
     "list.jsonl": ('{"text":["a"]}', "line 1.*type list"),
     "half.jsonl": ('{"text":"\\ud83d"}', "line 1.*surrogate"),
     "ints.parquet": (parquet([{"text": 1}]), "row 1.*type int"),
@@ -228,8 +230,8 @@ def test_bad_input_names_the_file_and_the_cause(tmp_path, cache, name):
 @pytest.mark.parametrize(("name", "form"), [("a.csv", 'id,text\n1,"{}"\n'), ("a.json", '[\n"{}"]')])
 def test_a_record_has_a_size_limit_and_plain_text_has_none(tmp_path, name, form):
     assert len(read(write(tmp_path / name, form.format("x" * 2_000_000)))[0]) == 2_000_000
-    path = write(tmp_path / name, form.format("x" * (RECORD_LIMIT + 1)))
-    with pytest.raises(DataError, match=f"{name}, line 2.*16,777,216"):
+    path = write(tmp_path / name, form.format("x" * (RECORD_LIMIT + 2 * archives.BLOCK)))
+    with pytest.raises(DataError, match=f"{name}.*16,777,216"):
         read(path)
     assert len(read(path, format="text")[0]) > RECORD_LIMIT
 
@@ -290,7 +292,7 @@ def test_read_text_puts_a_blank_line_between_documents(tmp_path):
         "BMW\0 makes cars.\n",
         "\x1b[31merror\x1b[0m: it failed\n" * 99 + "\0\0",
         "BMW " * (archives.BLOCK // 4 - 1) + "an 日本 across two blocks",
-        "Café crème, s’il vous plaît\0" * 200,
+        "Café crème, s’il vous plaît, et un croissant.\0" * 200,
     ],
     ids=range(11),
 )
@@ -316,11 +318,17 @@ def test_the_setting_reads_what_chardet_cannot_and_leaves_binary_out(tmp_path, t
     assert read(tmp_path, encoding=encoding) == [text]
 
 
-def test_plain_utf8_loads_no_library_to_read_it(tmp_path):
+def test_a_reader_is_loaded_only_for_a_file_that_needs_it(tmp_path):
     write(tmp_path / "a.txt", TEXT), write(tmp_path / "b.jsonl", jsonl(TEXTS))
     code = "import sys, headlab.data; headlab.data.read_text(sys.argv[1]); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=ROOT, text=True)
-    assert not {"chardet", "fsspec", "backports", "pyarrow", "datasets"} & set(loaded.split())
+    assert not {"fsspec", "backports", "pyarrow", "datasets"} & set(loaded.split())
+    assert "json_records" in loaded and "csv_records" not in loaded
+
+    code = "import sys, tests.data.helpers as h; h.load(sys.argv[1]); print(*sys.modules)"
+    command = [sys.executable, "-c", code, tmp_path / "a.txt"]
+    loaded = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert not re.search(r"data\.(\S*records|readers\.folders|conversations|hub|remote)", loaded)
 
 
 @pytest.mark.parametrize("pattern", ["", "**/*.txt", "**", "*/*.txt", "**/**/?.txt"])
@@ -370,3 +378,38 @@ def test_only_what_is_needed_is_read_or_held(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert tokens == 55_000_000 and peak < 15_000_000
+
+
+GERMAN = "Über den Dächern kreisen die Möwen, während der Bäcker süße Brötchen wiegt.\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "place"),
+    [
+        (b"Heft\x92 2\n" + GERMAN.encode(), "line 1, after b'Heft': byte 0x92"),
+        (GERMAN.encode()[1:], "line 1, after b'': byte 0x9C"),
+        (b"a\n" * 20_000 + b"so\xff\n" + b"b\n" * 30_000 + GERMAN.encode(), "line 20,001, .* 0xFF"),
+        (GERMAN.encode() * 15_000 + b"Ende\xe4\n", "line 15,001, after b'Ende': byte 0xE4"),
+        (b"\xe6\n" + JAPANESE.encode(), "line 1, .* 0xE6"),
+    ],
+    ids=range(5),
+)
+@pytest.mark.parametrize("named", [True, False])
+def test_damaged_utf8_is_refused_at_its_place(tmp_path, content, place, named):
+    path, _ = write(tmp_path / "a.txt", content), write(tmp_path / "b.txt", prose(99))
+    with pytest.raises(DataError, match=f"a.txt, {place}.*utf-8.*damaged"):
+        read(path if named else tmp_path)
+
+
+@pytest.mark.parametrize(
+    "encoding", ["mac-roman", "cp1252", "cp850", "utf-16", "utf-8-sig", "utf-8"]
+)
+def test_any_encoding_but_utf8_is_named_in_the_output_and_the_facts(tmp_path, capsys, encoding):
+    text = FRENCH + "Là-bas, les élèves déjeunent près de la forêt, où ça sent la crêpe brûlée.\n"
+    path = write(tmp_path / "a.txt", text.encode(encoding))
+    for _ in ("built", "cached"):
+        found, said = load(path), capsys.readouterr().err
+        assert found.tokenizer.decode([*found.train, *found.val]) == text
+        assert len(found.facts["encodings"]) == (not encoding.startswith("utf-8")) == bool(said)
+        for name in found.facts["encodings"]:
+            assert text.encode(encoding).decode(name) == text and name in said

@@ -18,7 +18,6 @@ from headlab.data import DataError, remote
 from .helpers import ROOT, load, prose, write
 
 STORIES = [prose(20, seed) for seed in range(300)]
-COMMIT = "c" * 40
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -46,7 +45,13 @@ def repository(subset, column="text", **splits):
     return files
 
 
-def hub(repositories, fetched):
+def commit_of(files):
+    return hashlib.sha1(repr(files).encode()).hexdigest()
+
+
+def hub(repositories, fetched, history=()):
+    """`history` holds earlier revisions, which are served by their commits."""
+
     class Hub(Handler):
         """As much of the Hub's interface as streaming a data set needs."""
 
@@ -55,21 +60,23 @@ def hub(repositories, fetched):
             if (files := repositories.get("/".join(path[2:4]))) is None:
                 return self.reply(b"", 404, X_Error_Code="RepoNotFound")
             action, name = "".join(path[4:5]), "/".join(path[6:])
+            files = next((old for old in history if [commit_of(old)] == path[5:6]), files)
+            commit = commit_of(files)
             if action in ("", "revision"):
-                return self.reply(json.dumps({"id": "/".join(path[2:4]), "sha": COMMIT}).encode())
+                return self.reply(json.dumps({"id": "/".join(path[2:4]), "sha": commit}).encode())
             if action == "tree" and not name:
                 tree = [
                     {"type": "file", "path": n, "size": len(b), "oid": n} for n, b in files.items()
                 ]
                 return self.reply(json.dumps(tree).encode())
             if action != "resolve" or name not in files:
-                return self.reply(b"", 404, X_Error_Code="EntryNotFound", X_Repo_Commit=COMMIT)
+                return self.reply(b"", 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
             fetched.add(name)
             body = files[name]
             if span := self.headers.get("Range"):
                 start, end = span.removeprefix("bytes=").split("-")
                 return self.reply(body[int(start) : int(end or len(body)) + 1], 206)
-            self.reply(body, ETag=hashlib.sha256(body).hexdigest(), X_Repo_Commit=COMMIT)
+            self.reply(body, ETag=hashlib.sha256(body).hexdigest(), X_Repo_Commit=commit)
 
         do_HEAD = do_GET
 
@@ -83,7 +90,8 @@ from tests.data.helpers import documents, load
 for settings in json.loads(sys.argv[1]):
     try:
         found = load(**{"path": None, **settings})
-        print(json.dumps([documents(split, found.tokenizer) for split in (found.train, found.val)]))
+        splits = [documents(split, found.tokenizer) for split in (found.train, found.val)]
+        print(json.dumps(splits + [found.facts["data_revision"]] * ("revision" in settings)))
     except DataError as error:
         print(json.dumps(str(error)))
 """
@@ -135,8 +143,28 @@ def test_presets_and_ids_stream_from_the_hub(tmp_path, serve, refusing):
     assert "train-2.parquet" not in fetched
     assert sorted(by_id[0] + by_id[1]) == sorted(STORIES[:5])
     assert "'validation'" in no_split and "data.split" in no_split
-    assert "no/such" in missing and "doesn't exist" in missing
+    assert "no/such" in missing and "RepositoryNotFound" in missing
     assert client(refusing, tmp_path, {"name": "tinystories"}) == [stories]  # from the cache
+
+
+def test_the_cache_follows_a_data_sets_revision_and_its_validation_split(tmp_path, serve, refusing):
+    old, new = (
+        repository("default", train=[STORIES[n : n + 9]], dev=[["Held"]], test=[["Never"]])
+        for n in (0, 9)
+    )
+    repositories = {"some/set": old}
+    endpoint = serve(hub(repositories, set(), [old]))
+    newest = {"hub": "some/set", "revision": None}
+    before = [STORIES[:9], ["Held"], commit_of(old)]
+    after = [STORIES[9:18], ["Held"], commit_of(new)]
+    assert client(endpoint, tmp_path, newest) == [before]
+
+    repositories["some/set"] = new
+    pinned = newest | {"revision": commit_of(old)}
+    found = client(endpoint, tmp_path, newest, pinned, pinned | {"find_splits": False})
+    assert found[:2] == [after, before]
+    assert found[2][1][0] in " ".join(STORIES[:9])  # not cached, so it was fetched at that revision
+    assert client(refusing, tmp_path, newest, pinned) == [after, before]
 
 
 def test_with_no_network_the_offline_choices_come_at_once(tmp_path, refusing):
@@ -153,7 +181,7 @@ def test_a_hub_that_never_answers_is_given_up_on(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         start = time.monotonic()
         (error,) = client(f"http://127.0.0.1:{silent.getsockname()[1]}", tmp_path, {"hub": "a/b"})
-    assert "Cannot reach" in error and time.monotonic() - start < 15
+    assert "Timeout" in error and time.monotonic() - start < 15
 
 
 @pytest.mark.slow
