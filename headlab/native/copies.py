@@ -11,11 +11,9 @@ from headlab.errors import UserError
 from headlab.model import GPT
 from headlab.model.attention import BLOCK
 
-from .build import built
-
 # By the memory of the original, so models on the same weights share a copy, and it goes with them.
-# Each is held with what it was made from, and is None where no copy would do.
-COPIES: WeakKeyDictionary[UntypedStorage, dict[int, tuple[object, Tensor | None]]]
+# Each is held with the original's fingerprint, and is None where no copy would do.
+COPIES: WeakKeyDictionary[UntypedStorage, dict[object, tuple[Tensor, Tensor | None]]]
 COPIES = WeakKeyDictionary()
 
 
@@ -33,14 +31,16 @@ def smallest(weight: Tensor, bits: int) -> Tensor:
     """The matrix itself or a copy, which is made again only if the matrix has changed."""
     if bits >= 8 * weight.element_size() or not weight.numel():
         return weight
-    # A hash of every byte, since PyTorch does not count the changes made through `.data`.
-    content = built().fingerprint(weight.data_ptr(), weight.nbytes, torch.get_num_threads())
-    source = bits, weight.shape, weight.dtype, content
-    held, offset = COPIES.setdefault(weight.untyped_storage(), {}), int(weight.storage_offset())
-    if offset not in held or held[offset][0] != source:
-        rounds = bits == 8 and weight.size(1) % BLOCK == 0
-        held[offset] = source, in_8_bits(weight) if rounds else in_16_bits(weight)
-    copy = held[offset][1]
+    # PyTorch does not count the changes made through `.data`. A product shows them, at the speed
+    # of memory: all but those that are lost in its rounding.
+    columns = weight.size(1)
+    fingerprint = weight @ (2 + torch.arange(columns, device="cpu").sin()).type_as(weight)
+    held = COPIES.setdefault(weight.untyped_storage(), {})
+    key = weight.storage_offset(), weight.shape, bits
+    if key not in held or not torch.equal(held[key][0], fingerprint):
+        rounds = bits == 8 and columns % BLOCK == 0
+        held[key] = fingerprint, in_8_bits(weight) if rounds else in_16_bits(weight)
+    copy = held[key][1]
     return weight if copy is None else copy
 
 
@@ -52,13 +52,13 @@ def in_16_bits(weight: Tensor) -> Tensor | None:
 
 
 def in_8_bits(weight: Tensor) -> Tensor:
-    """Rows as an 8-bit cache has them: codes that are 128 at 0, and then the blocks' scales."""
+    """Each row as int8 values, and then a bfloat16 scale for each block of them."""
     packed = []
     for rows in pieces(weight):
         blocks = rows.float().view(len(rows), -1, BLOCK)
         scales = (blocks.abs().amax(-1, keepdim=True) / 127).bfloat16()
-        codes = (blocks / scales).nan_to_num_().round_().clamp_(-128, 127).add_(128).byte()
-        packed.append(torch.cat([codes.flatten(1), scales.flatten(1).view(torch.uint8)], 1))
+        codes = (blocks / scales).nan_to_num_().round_().clamp_(-128, 127).char()
+        packed.append(torch.cat([codes.flatten(1), scales.flatten(1).view(torch.int8)], 1))
     return torch.cat(packed)
 
 

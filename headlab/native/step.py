@@ -1,158 +1,150 @@
-"""Hand a model's weights and cache to decode.c."""
+"""Hand a model's layers and cache to decode.c."""
 
-from itertools import accumulate
-from operator import is_not
+import ctypes
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import accumulate, takewhile
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from headlab.model import GPT, KVCache, rotation
-from headlab.model.attention import row_bytes
-from headlab.model.quantise import Packed
+from headlab.model import GPT, KVCache, ModelConfig, rotation, skeleton
 
-from .build import built
+from .build import compiler, library
 from .copies import smallest, weight_bits
-from .shapes import LayerShape, layer_shape
-from .structs import (
-    FORMATS,
-    KINDS,
-    LINEARS,
-    NORMS,
-    Inputs,
-    Layer,
-    Linear,
-    Matrix,
-    Model,
-    Norm,
-    Part,
-    Size,
-)
+from .structs import Arguments, Layer, Linear, Matrix, Norm, Part
 
+SOFTMAX_OPTIONS = "window share qk_norm gate conv sink nope"
+KNOWN = {  # the kinds, in the order of their enum, and their options
+    "grouped": SOFTMAX_OPTIONS,
+    "latent": f"{SOFTMAX_OPTIONS} latent_dim rope_dim",
+    "lowrank": "rank rotary centred",
+    "delta": "value_heads key_heads key_dim value_dim conv_width negative",
+}
+FORMATS = torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.uint8  # as their enum
 MOST_PROMPT_TOKENS = 32  # past this, arithmetic is the limit, and a BLAS knows the CPU better
-EVEN_LEVELS = torch.arange(-128, 128, dtype=torch.int8, device="cpu")
-CODEC = {"centre": torch.float32, "basis": torch.float32, "inverse": torch.float32}
-CODEC |= {"nearest": torch.uint8, "tries": torch.int32}
+CHUNK = 192  # cached tokens in one task
+UNPACKED = 1 << 15  # floats of a packed chunk: they must stay in a core's cache, and on its stack
+AHEAD = 2048  # as in formats.h
 
 
-def matrix(rows: Tensor, bits: int = 8, features: int = 0, levels: int | None = None) -> Matrix:
-    """The arguments after `rows` are for packed ones."""
-    stride, scales = rows.size(-1) * rows.element_size(), -(-features * bits // 8)
-    return Matrix(rows.data_ptr(), stride, FORMATS.index(rows.dtype), bits, scales, levels)
+@lru_cache(16)
+def stock_model(config: ModelConfig, dtype: torch.dtype) -> GPT:
+    """C checks no bounds, so a model and its cache must have the shapes that this one has."""
+    return skeleton(config).to(dtype).eval()
+
+
+def outline(tensors: Iterable[Tensor]) -> list[object]:
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
 class Step:
     """For a model that `why_not` has passed."""
 
-    def __init__(self, model: GPT, cache: KVCache, bits: int | None = None) -> None:
-        self.model, self.cache, self.bits = model, cache, bits or weight_bits(model)
+    def __init__(self, model: GPT, cache: KVCache) -> None:
+        self.model, self.cache, self.bits = model, cache, weight_bits(model)
         self.states, self.batch = list(cache.layers), len(cache.lengths)
-        self.decode, self.tensors = built().decode, model.state_dict()
+        stock = stock_model(model.config, model.head_weight.dtype)
+        expected = stock.new_cache(self.batch, cache.capacity).layers
+        same = [outline(s.held) for s in self.states] == [outline(s.held) for s in expected]
+        whole = all(tensor.is_cpu and tensor.is_contiguous() for tensor in cache.tensors)
+        if not (same and whole and cache.capacity <= model.config.context):
+            raise ValueError("the C step needs a whole cache from this model's new_cache")
+        self.library: Any = library(compiler())
         self.bind()
 
     def bind(self) -> None:
-        model, config = self.model, self.model.config
+        """Describe the model to C. It is done again whenever a weight changes."""
+        model = self.model
+        self.versions = [
+            (t, t._version) for t in model.state_dict().values() if not t.is_inference()
+        ]
         self.kept: list[Tensor] = []  # keeps the memory behind the pointers alive
-        self.copied: list[tuple[Tensor, int]] = []  # originals, with their counts of changes
         self.saved_bytes = 0  # that a step need not read, thanks to smaller copies
-        self.struct = Model(
-            layers=(Layer * config.layers)(*map(self.layer, range(config.layers))),
-            norm=self.norm("norm"),
-            head=self.linear("embed" if config.tie_embeddings else "head"),
-            layer_count=config.layers,
-            width=config.width,
-            head_dim=config.head_dim,
-            rotary_dim=model.rotary_dims[0],
-            gpt2=config.block == "gpt2",
-            norm_eps=config.norm_eps,
-            scale=model.attentions[0].scale,
-        )
-        if config.kinds == {"latent"}:
-            self.struct.latent_eps = model.get_submodule("blocks.0.attn.latent_norm").eps
-        layers = self.struct.layers[: config.layers]
-        self.fewest_slots = min(layer.slots for layer in layers)
-        if any(layer.key_mean for layer in layers):
-            slots, n = torch.arange(self.cache.capacity, device="cpu"), config.rotary_dim
-            cos, sin = rotation(slots, n, config.rope_base, config.rope_scaling)
-            turns = torch.cat([cos[..., : n // 2], sin[..., n // 2 :]], -1)
-            self.struct.turns = self.keep(turns, turns)
+        self.turns = {dim: self.address(self.angles(dim)) for dim in set(model.rotary_dims)}
+        self.layers = (Layer * len(model.blocks))(*map(self.layer, model.blocks))
+        ends = self.norm(model.norm), self.linear(model.head or model.embed)
+        self.arguments = Arguments(ctypes.addressof(self.layers), len(self.layers), *ends)
 
-    def keep(self, original: Tensor, used: Tensor) -> int:
-        if used is not original and not original.is_inference():
-            self.copied.append((original, original._version))
-        self.kept.append(used)
-        return used.data_ptr()
+    def layer(self, block: Any) -> Any:
+        attention = block.attn
+        made = Layer(kind=list(KNOWN).index(attention.kind), turns=self.turns[attention.rotary_dim])
+        readers = {Norm: self.norm, Linear: self.linear, ctypes.c_void_p: self.address}
+        for name, kind in takewhile(lambda field: field[0] != "kind", Layer._fields_):
+            for owner in block, attention, block.mlp:
+                if (found := getattr(owner, name, None)) is not None:
+                    setattr(made, name, readers[kind](found) if kind in readers else found)
+        if conv := getattr(attention, "conv", None):
+            made.filter, made.taps = self.address(conv.weight[:, 0].T), conv.weight.size(2)
+            made.tail = self.matrix(self.states[attention.layer].held[-1])
+        if attention.kind == "delta":
+            made.memory = self.address(self.states[attention.layer].tensors[0])
+            made.negative = attention.options.negative
+        elif attention.heads:
+            self.add_cache(made, attention)
+        return made
 
-    def pointer(self, name: str, dtype: torch.dtype = torch.float32) -> int | None:
-        tensor = self.tensors.get(name)
-        return None if tensor is None else self.keep(tensor, tensor.to(dtype))
-
-    def norm(self, module: str) -> Norm:
-        return Norm(self.pointer(f"{module}.weight"), self.pointer(f"{module}.bias"))
-
-    def linear(self, module: str) -> Linear:
-        if (weight := self.tensors.get(f"{module}.weight")) is None:
-            return Linear()
-        self.keep(weight, used := smallest(weight, self.bits))
-        self.saved_bytes += weight.nbytes - used.nbytes
-        rows = matrix(used, 8, weight.size(1), EVEN_LEVELS.data_ptr())
-        return Linear(rows, self.pointer(f"{module}.bias"), *weight.shape)
-
-    def layer(self, index: int) -> Layer:
-        config, block = self.model.config, f"blocks.{index}"
-        shape = layer_shape(config, index)
-        slots = min(self.cache.capacity, shape.layout.window or self.cache.capacity)
-        parts = self.parts(shape, slots)
-        turns = self.tensors.get(f"{block}.attn.frequencies", EVEN_LEVELS[:0]).tolist()
-        if not all(0 <= turn < config.rotary_dim // 2 for turn in turns):
-            raise ValueError("the C step needs frequencies that are among the model's")
-        return Layer(
-            *(self.norm(f"{block}.{module}") for module in NORMS),
-            *(self.linear(f"{block}.{module}") for module in LINEARS),
-            keys=parts[0],
-            values=parts[-1],
-            first_head=(Size * (len(shape.groups) + 1))(0, *accumulate(shape.groups)),
-            frequencies=(Size * len(turns))(*turns),
-            key_mean=self.pointer(f"{block}.attn.key_mean"),
-            kind=KINDS.index(shape.kind),
-            kv_heads=len(shape.groups),
-            slots=slots,
-            key_dim=shape.features,
-            # In its codec's basis, MLA's latent is mixed with its rotary key.
-            value_dim=shape.features if parts[0].basis else shape.latent_dim or shape.features,
-            rope_dim=shape.rope_dim,
-            group=sum(shape.groups) // (shape.expansions or 1),
-            borrows=shape.owner != index,
-        )
-
-    def parts(self, shape: LayerShape, slots: int) -> list[Part]:
-        """C checks no bounds, so a cache that was made for another model must end here."""
-        state = self.cache.layers[shape.owner] if shape.owner < len(self.states) else None
-        stored, rows = state.tensors if state else (), (self.batch, len(shape.groups), slots)
-        expected: list[tuple[int, ...]]
-        if isinstance(state, Packed):
-            expected = [(*rows, row_bytes(shape.features, bits)) for bits in shape.bits]
-            known = [c.bits for c in state.codecs] == list(shape.bits)
-            known &= all(tensor.dtype == torch.uint8 for tensor in stored)
+    def add_cache(self, made: Any, attention: Any) -> None:
+        state, n = self.states[attention.owner], attention.cache_shape()[2]
+        if codecs := getattr(state, "codecs", ()):
+            parts = list(map(self.packed, state.tensors, codecs))
         else:
-            expected = [(shape.parts, *rows, shape.features)]
-            known = all(tensor.dtype in FORMATS[:-1] for tensor in stored)
-        whole = all(tensor.is_cpu and tensor.is_contiguous() for tensor in stored)
-        if not (known and whole and [tensor.shape for tensor in stored] == expected):
-            raise ValueError("the C step needs a whole cache from this model's new_cache")
-        self.kept += stored
-        if not isinstance(state, Packed):
-            return [Part(matrix(part)) for part in stored[0]]
-        return [self.packed(shape, part, tensor) for part, tensor in enumerate(stored)]
+            parts = [Part(self.matrix(rows)) for rows in state.tensors[0]]
+        made.keys, made.values = parts[0], parts[-1]
+        made.groups, made.slots, made.features = len(attention.groups), state.tensors[0].size(-2), n
+        made.first_head = self.address([0, *accumulate(attention.groups)], torch.int64)
+        # In its codec's basis, MLA's latent is mixed with its rotary key.
+        made.value_features = n if codecs else n - made.rope_dim
+        made.chunk = min(CHUNK // 2, 1 + UNPACKED // n) if codecs else CHUNK
+        made.expansions = made.heads
+        if attention.kind == "lowrank":  # whose KV heads are in its expansion, and not in its cache
+            made.expansions, made.groups = made.groups, 1
+            made.first_head = self.address([0, made.heads], torch.int64)
+        if made.rotary:
+            pairs = made.rotary_dim // 2  # PyTorch takes an index below 0, too
+            made.frequencies = self.address(attention.frequencies % pairs, torch.int64)
 
-    def packed(self, shape: LayerShape, part: int, rows: Tensor) -> Part:
-        codec, bits = f"blocks.{shape.owner}.attn.quantiser.{part}", shape.bits[part]
-        levels = self.tensors[f"{codec}.levels"]
-        if bits > 4 and not torch.equal(levels, EVEN_LEVELS[:: 256 >> bits]):
-            raise ValueError("the C step needs evenly spaced levels past 4 bits")
-        table = self.keep(levels, levels.to(torch.int8).repeat(256 >> bits))
-        buffers = (self.pointer(f"{codec}.{name}", dtype) for name, dtype in CODEC.items())
-        tries = len(self.tensors[f"{codec}.tries"])
-        return Part(matrix(rows, bits, shape.features, table), *buffers, tries)
+    def packed(self, rows: Tensor, codec: Any) -> Any:
+        n, bits = codec.features, codec.bits
+        part = Part(self.matrix(rows, scales=-(-n * bits // 8)), bits=bits)
+        part.levels = self.address(codec.levels.repeat(256 >> bits), torch.int8)
+        part.nearest = self.address(codec.nearest, torch.uint8)
+        part.tries, part.try_count = self.address(codec.tries, torch.int32), len(codec.tries)
+        same = torch.eye(n, device="cpu")  # as when `convert` has folded them into the weights
+        if codec.centre.any() or (codec.basis != same).any() or (codec.inverse != same).any():
+            part.basis = self.weights(codec.basis.flatten(0, 1), max(16, self.bits))
+            part.inverse = self.weights(codec.inverse.flatten(0, 1), max(16, self.bits))
+            part.centre = self.address(codec.centre)
+        return part
+
+    def angles(self, dim: int) -> Tensor:
+        positions, config = torch.arange(self.cache.capacity, device="cpu"), self.model.config
+        cos, sin = rotation(positions, dim, config.rope_base, config.rope_scaling)
+        return torch.cat([cos[..., : dim // 2], sin[..., dim // 2 :]], -1)
+
+    def norm(self, module: Any) -> Any:
+        bias = self.address(getattr(module, "bias", None))
+        return Norm(self.address(module.weight), bias, len(module.weight), module.eps)
+
+    def linear(self, module: Any) -> Any:
+        bias = self.address(getattr(module, "bias", None))
+        return Linear(self.weights(module.weight, self.bits), bias, *module.weight.shape)
+
+    def weights(self, weight: Tensor, bits: int) -> Any:
+        used = smallest(weight.detach(), bits)
+        self.saved_bytes += weight.nbytes - used.nbytes
+        return self.matrix(used, scales=weight.size(1))
+
+    def matrix(self, rows: Tensor, scales: int = 0) -> Any:
+        stride, format = rows.size(-1) * rows.itemsize, FORMATS.index(rows.dtype)
+        return Matrix(self.address(rows, rows.dtype), stride, format, scales, AHEAD)
+
+    def address(self, values: Any, dtype: torch.dtype = torch.float32) -> int | None:
+        if values is None:
+            return None
+        self.kept.append(torch.as_tensor(values, dtype=dtype, device="cpu").detach().contiguous())
+        return self.kept[-1].data_ptr()
 
     def __call__(self, ids: Tensor) -> Tensor:
         if ids.shape != (self.batch, 1) or len(self.cache.lengths) != self.batch:
@@ -166,30 +158,46 @@ class Step:
         if not 0 <= first <= self.batch - count:
             raise ValueError(f"the cache has no {count} rows from row {first}")
         # In a shorter ring, later tokens would overwrite what earlier ones read.
-        if not 0 < ids.numel() <= MOST_PROMPT_TOKENS or length > self.fewest_slots:
+        fewest_slots = min(layer.slots or self.cache.capacity for layer in self.layers)
+        if not 0 < ids.numel() <= MOST_PROMPT_TOKENS or length > fewest_slots:
             return None
         self.check()
-        self.cache.lengths[first : first + count] = [length] * count
-        return self.run(ids, torch.arange(length, device=ids.device)[None], first)
+        part = self.cache.restart(first, first + count)
+        positions = part.advance(length, ids.device).positions
+        self.cache.rejoin(first, part)
+        return self.run(ids, positions, first)
 
     def check(self) -> None:
-        if any(map(is_not, self.cache.layers, self.states)):
+        if self.cache.layers != self.states:
             raise ValueError("the cache's tensors were replaced: make a new step")
-        if any(tensor._version != version for tensor, version in self.copied):
+        if any(tensor._version != version for tensor, version in self.versions):
             self.bind()
 
+    @torch.no_grad()
     def run(self, ids: Tensor, positions: Tensor, first: int) -> Tensor:
-        positions = positions.expand_as(ids).contiguous()
-        x, turns = self.model.inputs(ids, positions)
-        turn = turns[self.model.rotary_dims[0]]
-        if (turn[0].numel() if turn else 0) != ids.numel() * self.struct.rotary_dim:
-            raise ValueError("the C step turns as many features as the config says")
-        x = x.float()
-        logits = x.new_empty(len(ids), self.struct.head.outputs)
-        tensors = x, logits, positions, *(turn or ())
-        inputs = Inputs(
-            *(t.data_ptr() for t in tensors), rows=ids.numel(), tokens=ids.size(1), first=first
-        )
-        if self.decode(self.struct, inputs, torch.get_num_threads()):
-            raise MemoryError("no memory is left for a decoding step")
+        model, given, positions = self.model, self.arguments, positions.expand_as(ids).contiguous()
+        x = model.embed(ids).float()
+        if model.embed_positions:
+            x += model.embed_positions(positions)
+        logits = x.new_empty(len(ids), given.head.outputs)
+        if given.rows != ids.numel():
+            self.make_room(ids.numel())
+        given.x, given.logits, given.positions = (t.data_ptr() for t in (x, logits, positions))
+        given.rows, given.tokens, given.first = ids.numel(), ids.size(1), first
+        given.last = max(self.cache.lengths[first : first + len(ids)]) - 1
+        self.library.decode(ctypes.byref(given), torch.get_num_threads())
         return logits
+
+    def make_room(self, rows: int) -> None:
+        """For the widest row that any stage writes, and for each chunk's partial softmax."""
+        wide, long = [], []
+        for layer in self.layers:
+            wide += [layer.qkv.outputs, layer.out.outputs, layer.up.outputs]
+            wide += [layer.heads * layer.features, layer.heads * layer.key_dim]
+            long += [layer.heads * layer.features * (1 + layer.slots // max(1, layer.chunk))]
+        sizes = dict.fromkeys(["normed", "projected", "queries", "phases", "mixed", "spare"], wide)
+        sizes |= dict.fromkeys(["partial", "peaks", "sums", "scalars"], long)
+        self.room = {}
+        for name, size in sizes.items():
+            self.room[name] = torch.empty(rows * max(size), dtype=torch.float32, device="cpu")
+            setattr(self.arguments, name, self.room[name].data_ptr())

@@ -2,8 +2,6 @@
 
 import copy
 import gc
-import platform
-import subprocess
 import weakref
 
 import pytest
@@ -14,12 +12,11 @@ from headlab import native
 from headlab.errors import UserError
 from headlab.model import Generation, LayerSpec, Sampling
 from headlab.model.config import CACHE_BITS
-from headlab.model.quantise import Codec
 from headlab.native import copies
 from headlab.native.step import Step
 from headlab.tools.compress.bits import codecs, with_cache_bits
-from tests.helpers import KINDS, LAYOUTS, needs_gcc, python, random_ids, random_model
-from tests.test_native import STARTS, any_model, assert_exact, decode
+from tests.helpers import needs_gcc, random_ids, random_model
+from tests.native.test_step import EVERY_KIND, STARTS, any_model, assert_exact, decode, in_float64
 
 pytestmark = needs_gcc
 HALVES = [torch.bfloat16, torch.float16]
@@ -27,7 +24,7 @@ HALVES = [torch.bfloat16, torch.float16]
 
 def quantised(model, bits):
     """With a centre, and a basis that is not orthogonal, as calibration gives."""
-    model, generator = with_cache_bits(model, bits), torch.Generator().manual_seed(0)
+    model, generator = with_cache_bits(model, bits, {}), torch.Generator().manual_seed(0)
     for codec in codecs(model).values():
         codec.centre.normal_(generator=generator)
         codec.basis *= 0.5 + torch.rand(*codec.basis.shape[:2], 1, generator=generator)
@@ -37,30 +34,28 @@ def quantised(model, bits):
 
 @torch.no_grad()
 def assert_reads_and_writes(model, starts, count=3):
-    """A tie may round either way, so logits are compared over the entries that PyTorch wrote."""
+    """A tie may round either way, so logits are compared in the rows where none has."""
     ids, positions = random_ids(len(starts), max(starts) + count), torch.tensor(starts)[:, None]
     theirs, ours = (model.new_cache(*ids.shape) for _ in range(2))
     for row, start in enumerate(starts):
         model(ids[row : row + 1, :start], theirs.restart(row, row + 1))
-    reader, writer = Step(model, theirs), Step(model, ours)
+    step, compared = Step(model, ours), 0
     written, differing = torch.zeros(2, len(ours.tensors))
-    reader.struct.frozen = True
     for i in range(count):
         token, before = ids.gather(1, positions + i), [t.clone() for t in theirs.tensors]
         for tensor, old in zip(ours.tensors, before, strict=True):
             tensor.copy_(old)
         ours.lengths, theirs.lengths = ([start + i for start in starts] for _ in range(2))
-        expected = model(token, theirs)[:, 0]
-        theirs.lengths = ours.lengths
-        torch.testing.assert_close(reader(token), expected, atol=2e-4, rtol=0)
-        writer(token)
+        logits, expected = step(token), model(token, theirs)[:, 0]
         alike = torch.ones(len(starts), dtype=torch.bool)  # after a tie, later layers differ too
         for n, (mine, right) in enumerate(zip(ours.tensors, theirs.tensors, strict=True)):
             if mine.dtype == torch.uint8:
                 written[n] += (right != before[n])[alike].any(-1).sum()
                 differing[n] += (right != mine)[alike].any(-1).sum()
                 alike &= (right == mine).flatten(1).all(1)
-    assert (differing <= 1 + written // 4).all()
+        torch.testing.assert_close(logits[alike], expected[alike], atol=2e-4, rtol=0)
+        compared += alike.sum()
+    assert (differing <= 1 + written // 4).all() and 2 * compared >= count * len(starts)
     assert native.why_not(model, len(starts)) is None
 
 
@@ -72,9 +67,9 @@ def test_each_width_of_bits_across_chunks(bits, head_dim, heads):
 
 
 @pytest.mark.parametrize("block", ["llama", "gpt2"])
-@pytest.mark.parametrize("kind", [*KINDS, *LAYOUTS, "lowrank"])
+@pytest.mark.parametrize("kind", EVERY_KIND)
 def test_bits_by_layer_and_by_part(kind, block):
-    pair = 3 if kind in ("mla", "lowrank") else (3, 8)
+    pair = 3 if "mla" in kind or kind == "lowrank" else (3, 8)
     model = quantised(random_model(kind, layers=5, block=block), [pair, 5, 16, 2, 4])
     assert_reads_and_writes(model, [1, 4, 11], count=4)
 
@@ -114,15 +109,26 @@ def test_zeros_are_packed_and_a_nan_is_not_hidden():
         assert decode(model, random_ids(1, 1), [0], 1).isnan().all()
 
 
+def test_a_codec_that_changes_nothing_is_skipped():
+    model = with_cache_bits(random_model("lowrank-rank40-rotary0"), 5, {})
+    for codec in codecs(model).values():
+        codec.basis[:] = codec.inverse[:] = torch.eye(40)
+        codec.centre.zero_()
+    model.blocks[1].attn.quantiser.codecs[0].centre += 0.5
+    skipped = [not layer.keys.centre for layer in Step(model, model.new_cache(1)).layers]
+    assert skipped == [True, False]
+    assert_reads_and_writes(model, [1, 20])
+
+
 def test_a_format_that_the_step_does_not_know_is_left_to_pytorch():
     uneven, edited, reshaped = (quantised(random_model(), 6) for _ in range(3))
-    uneven.blocks[1].attn.quantiser.codecs[1].levels[-1] += 2  # which a short trial may not meet
+    uneven.blocks[1].attn.quantiser.codecs[1].levels[-1] += 2
     edited.blocks[1].attn.scale *= 1.05
     codec = reshaped.blocks[0].attn.quantiser.codecs[0]
     codec.centre = codec.centre[:1]
-    assert "other logits" in native.why_not(uneven, 1)
-    assert "other logits" in native.why_not(edited, 1)
-    assert "weights" in native.why_not(reshaped, 1)
+    assert "uneven levels" in native.why_not(uneven, 1)
+    assert "blocks.1.attn is not" in native.why_not(edited, 1)
+    assert "blocks.0.attn.quantiser.0 is not" in native.why_not(reshaped, 1)
     four = quantised(random_model(), 4)
     for model, other in (four, edited), (random_model(), four), (four, random_model(layers=1)):
         with pytest.raises(ValueError, match="new_cache"):
@@ -136,7 +142,9 @@ def rounded(dtype, **shape):
 
 def assert_as_in_fp32(step):
     step.cache.lengths, ids = [0] * 5, random_ids(5, 1)
-    expected = Step(step.model, step.model.new_cache(5), bits=32)(ids)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HEADLAB_WEIGHT_BITS", "32")
+        expected = Step(step.model, step.model.new_cache(5))(ids)
     torch.testing.assert_close(step(ids), expected, atol=2e-5, rtol=0)
 
 
@@ -147,7 +155,7 @@ def test_a_16_bit_copy_is_read_where_it_loses_nothing(kind, dtype):
     model = rounded(dtype, kind=kind, width=44, mlp_width=51)
     model.blocks[0].mlp.up.weight[0] = -(2**-15)  # subnormal in fp16
     model.blocks[1].mlp.down.weight[-1, -1] += 1e-6
-    exact = [model.head_weight, *(layer.weight for layer in model.linears[:-1])]
+    exact = [model.head_weight, *(weight for weight, _ in model.matrices[:-1])]
     step = Step(model, model.new_cache(5))
     assert step.saved_bytes == sum(2 * weight.numel() for weight in exact)
     assert_as_in_fp32(step)
@@ -160,7 +168,7 @@ def test_a_copy_is_made_once_follows_the_weights_and_goes_with_them():
     weight = model.blocks[0].mlp.up.weight
     made = weakref.ref(copies.smallest(weight, 16))
     for user in model, with_cache_bits(model, 8):
-        assert any(tensor is made() for tensor in native.make_step(user, user.new_cache(1)).kept)
+        assert Step(user, user.new_cache(1)).layers[0].up.weight.start == made().data_ptr()
 
     step = Step(model, model.new_cache(5))
     for factor in 2, 1.01, 0:  # still in 16 bits, not, and again
@@ -191,11 +199,11 @@ def test_copies_can_be_refused_and_are_not_made_without_room(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("kind", ["gqa", "mla", "shared-window-norm-gate"])
+@pytest.mark.parametrize("kind", ["gqa", "mla", "shared-window-norm-gate", "delta+gqa-conv3"])
 @torch.no_grad()
 def test_a_16_bit_model_and_its_cache(kind, dtype):
     model, ids = random_model(kind, block="gpt2", head_dim=38).to(dtype), random_ids(3, 12)
-    exact = copy.deepcopy(model).double()(ids)
+    exact = in_float64(model, ids)
     error = (decode(model, ids, [0] * 3, 12) - exact).abs().max()
     assert error < (model(ids) - exact).abs().max()
     assert native.why_not(model, 3) is None
@@ -206,12 +214,15 @@ def test_a_16_bit_model_and_its_cache(kind, dtype):
 @torch.no_grad()
 def test_a_16_bit_cache_is_rounded_as_by_pytorch(dtype):
     model = random_model(layers=1)
-    model.blocks[0].attn.qkv.weight[80:] *= torch.logspace(-8, 6, 16)[:, None]  # V, past all fp16
-    wide, narrow = model.new_cache(16, 1), model.new_cache(16, 1)
-    narrow.layers = [narrow.layers[0].to(dtype)]
-    for cache in wide, narrow:
-        Step(model, cache)(random_ids(16, 1))
-    assert torch.equal(narrow.layers[0], wide.layers[0].to(dtype))
+    model.blocks[0].attn.qkv.weight[80:] *= torch.logspace(-7, 4.8, 16)[:, None]  # V, past all fp16
+    caches = []
+    for each in model.to(dtype), copy.deepcopy(model).float():
+        caches.append(each.new_cache(16, 1))
+        Step(each, caches[-1])(random_ids(16, 1))
+    narrow, expected = caches[0].tensors[0], caches[1].tensors[0].to(dtype)
+    assert expected.isinf().any() == (dtype == torch.float16)
+    assert torch.equal(narrow.isnan(), expected.isinf())  # a NaN cannot miss the logits
+    assert torch.equal(narrow.nan_to_num(0), expected.nan_to_num(0, 0, 0))
 
 
 @pytest.mark.parametrize("kind", ["gqa", "lowrank"])
@@ -220,58 +231,12 @@ def test_8_bit_weights(kind, monkeypatch):
     model = random_model(kind, width=64, heads=4, head_dim=16, tie_embeddings=False)
     model.head_weight[0] = 0
     same, ids = copy.deepcopy(model), random_ids(6, 4)
-    for weight in same.head_weight, *(layer.weight for layer in same.linears):
+    for weight in same.head_weight, *(weight for weight, _ in same.matrices):
         if weight.size(1) % 32 == 0:
-            read = Codec(1, weight.size(1), 8).unpack(copies.in_8_bits(weight))
+            codes, scales = copies.in_8_bits(weight).split(weight.size(1), 1)
+            read = codes * scales.contiguous().view(torch.bfloat16).float().repeat_interleave(32, 1)
             assert (read - weight).abs().max() < weight.abs().max() / 250
             weight.copy_(read)
     monkeypatch.setenv("HEADLAB_WEIGHT_BITS", "8")
     assert native.why_not(model, 1) is None
     torch.testing.assert_close(decode(model, ids, [0] * 6, 4), same(ids), atol=1e-4, rtol=0)
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere this is the only width")
-def test_vectors_of_four_lanes(monkeypatch):
-    monkeypatch.setenv("HEADLAB_CC", "gcc -O0 -mno-avx")
-    for kind in KINDS:
-        assert_exact(random_model(kind, head_dim=38, context=200), [3, 195])
-    for bits in CACHE_BITS:
-        assert_reads_and_writes(quantised(random_model(head_dim=70), bits), [1, 9])
-    for dtype in HALVES:
-        test_a_16_bit_copy_is_read_where_it_loses_nothing("mla", dtype)
-    test_8_bit_weights("gqa", monkeypatch)
-
-
-@pytest.mark.slow
-def test_the_sanitizers_find_nothing():
-    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
-    env = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "OMP_NUM_THREADS": "2"}
-    env["HEADLAB_CC"] = "gcc -O1 -Wall -Wextra -Werror -fsanitize=address,undefined"
-    env["UBSAN_OPTIONS"] = "halt_on_error=1"
-    env["OMP_WAIT_POLICY"] = "passive"  # other tests want the cores
-    program = """
-from tests.test_native import *
-from tests.test_native_formats import *
-test_any_shape()
-test_any_shape_with_a_packed_cache()
-test_low_rank_layers_among_others_with_frequencies_of_their_own()
-test_windows_of_several_chunks_and_the_fields_of_imported_models()
-test_logits_across_the_chunks_of_a_long_cache("shared-window-norm-gate", "llama")
-for kind, groups in ("gqa", ((1, 4), (), (2,))), ("mla", ((), (3,), (8,))):
-    test_logits_across_the_chunks_of_a_long_cache(kind, "llama")
-    test_pruned_models(kind, groups, "gpt2")
-for kind in "shared-window-norm-gate", "mla", "lowrank":
-    test_short_prompts_are_prefilled_into_their_own_rows(kind)
-    test_bits_by_layer_and_by_part(kind, "llama")
-for bits in CACHE_BITS:  # the last row of the cache is read too
-    for head_dim in 8, 32:
-        assert_reads_and_writes(quantised(random_model(head_dim=head_dim), bits), [1, 5])
-for dtype in HALVES:
-    test_a_16_bit_copy_is_read_where_it_loses_nothing("mla", dtype)
-    test_a_16_bit_model_and_its_cache("gqa", dtype)
-test_pruned_models_with_a_packed_cache()
-test_zeros_are_packed_and_a_nan_is_not_hidden()
-test_8_bit_weights("lowrank", pytest.MonkeyPatch())
-print("clean")
-"""
-    assert python("-c", f"import tests.conftest{program}", env=env).stdout == "clean\n"

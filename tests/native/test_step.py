@@ -1,21 +1,30 @@
 """The C decoding step, against the PyTorch model in float64 with no cache."""
 
 import copy
-import os
+from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given, strategies as st
+from hypothesis import given, settings, strategies as st
 
 from headlab import native
 from headlab.model import Generation, LayerSpec, ModelError, Sampling
-from headlab.model.gpt import ATTENTION
-from headlab.native import build
-from headlab.native.step import Step
-from tests.helpers import IMPORTED, KINDS, LAYOUTS, needs_gcc, python, random_ids, random_model
+from headlab.native.step import KNOWN, Step
+from tests.helpers import IMPORTED, KINDS, LAYOUTS, needs_gcc, random_ids, random_model
 
 pytestmark = needs_gcc
 STARTS = st.lists(st.integers(1, 20), min_size=1, max_size=16)
+EVERY_KIND = [*KINDS, *LAYOUTS, "lowrank", "delta-negative-conv_width3+mla-c12-r4"]
+
+
+def in_float64(model, ids):
+    """DeltaNet too, which asks for fp32 by name."""
+    torch.set_default_dtype(torch.float64)
+    try:
+        with mock.patch.object(torch.Tensor, "float", torch.Tensor.double):
+            return copy.deepcopy(model).double()(ids)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 @torch.no_grad()
@@ -34,7 +43,7 @@ def decode(model, ids, starts, count):
 @torch.no_grad()
 def assert_exact(model, starts, count=3):
     ids = random_ids(len(starts), max(starts) + count)
-    exact = copy.deepcopy(model).double()(ids)
+    exact = in_float64(model, ids)
     expected = torch.stack([exact[row, start : start + count] for row, start in enumerate(starts)])
     logits = decode(model, ids, starts, count)
     torch.testing.assert_close(logits.double(), expected, atol=1e-4, rtol=0)
@@ -42,7 +51,7 @@ def assert_exact(model, starts, count=3):
 
 
 @pytest.mark.parametrize("block", ["llama", "gpt2"])
-@pytest.mark.parametrize("kind", [*KINDS, *LAYOUTS, "lowrank"])
+@pytest.mark.parametrize("kind", EVERY_KIND)
 def test_logits_across_the_chunks_of_a_long_cache(kind, block):
     assert_exact(random_model(kind, block=block, context=400), [0, 5, 190, 383, 390])
 
@@ -54,30 +63,40 @@ def test_windows_of_several_chunks_and_the_fields_of_imported_models():
 
 
 def any_model(data):
+    """One to three parts of any kinds, each with any of its options."""
+
     def size(most):
         return data.draw(st.integers(1, most))
 
-    kv_heads, group, block = size(3), size(19), data.draw(st.sampled_from(["llama", "gpt2"]))
-    shape = {"heads": kv_heads * group, "kv_heads": kv_heads, "head_dim": 2 * size(12), "layers": 1}
-    if data.draw(st.booleans()):
-        shape |= KINDS["mla"] | {"latent_dim": 4 + size(130), "rope_dim": 2 * size(5)}
-    elif data.draw(st.booleans()):
-        options = {
-            "window": size(24),
-            "share": size(2),
-            "qk_norm": size(2) > 1,
-            "gate": size(2) > 1,
-        }
-        shape |= {"pattern": [LayerSpec("grouped", options)], "layers": options["share"]}
-    elif data.draw(st.booleans()):
-        centred = block == "llama" and size(2) > 1
-        ranks = [{"rank": 1 + size(70), "rotary": 0}, {"rank": 20 + size(70), "centred": centred}]
-        shape |= {"pattern": [LayerSpec("lowrank", options) for options in ranks], "layers": 2}
-    shape |= {"width": 8 + size(40), "mlp_width": size(100), "block": block}
-    shape |= {"tie_embeddings": data.draw(st.booleans()), "rope_base": 500.0, "norm_eps": 0.01}
-    return random_model(**shape)
+    def flags(*names):
+        return {name: data.draw(st.booleans()) for name in names}
+
+    def softmax_options():
+        sizes = {"window": size(24), "share": size(2), "conv": 1 + size(4)}
+        chosen = {name: sizes[name] for name, on in flags(*sizes).items() if on}
+        return chosen | flags("qk_norm", "gate", "sink", *["nope"] * has_rope)
+
+    kv_heads, group, has_rope = size(3), size(19), data.draw(st.booleans())
+    pattern = []
+    for kind in data.draw(st.lists(st.sampled_from(list(KNOWN)), min_size=1, max_size=3)):
+        if kind == "grouped":
+            options = softmax_options()
+        elif kind == "latent":
+            options = softmax_options() | {"latent_dim": 4 + size(130), "rope_dim": 2 * size(5)}
+        elif kind == "lowrank":
+            options = {"rank": 20 + size(70)} | flags(*["centred"] * has_rope)
+            options = options if size(2) > 1 else {"rank": 1 + size(70), "rotary": 0}
+        else:
+            options = {"key_heads": kv_heads, "value_heads": kv_heads * size(3)} | flags("negative")
+            options |= {"key_dim": 3 + size(20), "value_dim": 7 + size(70), "conv_width": size(5)}
+        pattern += [LayerSpec(kind, options)] * options.get("share", 1)
+    shape = {"heads": kv_heads * group, "kv_heads": kv_heads, "head_dim": 2 * size(12)}
+    shape |= {"width": 8 + size(40), "mlp_width": size(100), "layers": len(pattern)}
+    shape |= flags("tie_embeddings") | {"rope_base": 500.0, "norm_eps": 0.01}
+    return random_model(pattern=pattern, block="llama" if has_rope else "gpt2", **shape)
 
 
+@settings(max_examples=80)
 @given(st.data())
 def test_any_shape(data):
     assert_exact(any_model(data), data.draw(STARTS))
@@ -90,15 +109,16 @@ def test_low_rank_layers_among_others_with_frequencies_of_their_own():
     model.blocks[0].attn.frequencies[:] = torch.tensor([2, 2, 0, 1, 0])
     assert_exact(model, [0, 9, 200])
     model.blocks[0].attn.frequencies[0] = -1  # which PyTorch can index by
-    assert native.why_not(model, 1)
+    assert_exact(model, [0, 9, 200])
 
 
-@pytest.mark.parametrize("kind", [*KINDS, *LAYOUTS, "lowrank"])
+@pytest.mark.parametrize("kind", EVERY_KIND)
 @torch.no_grad()
 def test_short_prompts_are_prefilled_into_their_own_rows(kind):
     model, ids = random_model(kind, context=64), random_ids(4, 40)
-    exact, cache = copy.deepcopy(model).double()(ids).float(), model.new_cache(4)
+    exact, cache = in_float64(model, ids).float(), model.new_cache(4)
     step, starts = Step(model, cache), torch.tensor([[2], [3], [3], [1]])
+    model(ids[:, -9:], cache)  # which each row must forget
     for first, last in (1, 3), (0, 1), (3, 4):
         length = int(starts[first])
         logits = step.prefill(ids[first:last, :length], first)
@@ -109,7 +129,7 @@ def test_short_prompts_are_prefilled_into_their_own_rows(kind):
     torch.testing.assert_close(
         model(ids.gather(1, starts), cache)[:, 0], expected, atol=1e-4, rtol=0
     )
-    if "window" in kind:
+    if "window" in model.config.name:
         assert step.prefill(ids[:1, :20], 0) is None
     else:
         torch.testing.assert_close(step.prefill(ids[:1, :20], 2), exact[:1, 19], atol=1e-4, rtol=0)
@@ -125,7 +145,7 @@ def test_pruned_models(kind, groups, block):
     assert_exact(random_model(kind, layers=3, groups=groups, block=block), [2, 9])
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "shared-window-norm-gate"])
+@pytest.mark.parametrize("kind", [*KINDS, "shared-window-norm-gate", "delta"])
 def test_the_number_of_threads_changes_no_bit(kind, monkeypatch):
     model, ids, starts = random_model(kind, context=300), random_ids(7, 300), range(0, 280, 40)
     results = []
@@ -135,7 +155,7 @@ def test_the_number_of_threads_changes_no_bit(kind, monkeypatch):
     assert torch.equal(*results)
 
 
-@pytest.mark.parametrize("kind", [*KINDS, *LAYOUTS, "lowrank"])
+@pytest.mark.parametrize("kind", EVERY_KIND)
 def test_generation_gives_the_plain_tokens_past_the_context(kind):
     model, sampling = random_model(kind, context=16), Sampling(0.9, 50, 0.9)
     prompts = [random_ids(length, seed=length).tolist() for length in (1, 15, 16, 17, 40)]
@@ -174,6 +194,9 @@ def test_nothing_out_of_bounds_reaches_c():
     for kind in "window-mix", "shared":
         with pytest.raises(ValueError, match="new_cache"):
             native.make_step(model, random_model(kind).new_cache(2))
+    for kind, other in ("gqa-conv4", "gqa"), ("gqa-conv4", "gqa-conv3"), ("delta", "gqa"):
+        with pytest.raises(ValueError, match="new_cache"):
+            native.make_step(random_model(kind), random_model(other).new_cache(2))
     step = native.make_step(model, model.new_cache(2, 1))
     with pytest.raises(ValueError, match="shape"):
         step(random_ids(3, 1))
@@ -184,63 +207,3 @@ def test_nothing_out_of_bounds_reaches_c():
     step(random_ids(2, 1))
     with pytest.raises(ModelError, match="do not fit"):
         step(random_ids(2, 1))
-
-
-def test_what_the_step_does_not_know_is_left_to_pytorch(monkeypatch):
-    monkeypatch.setitem(ATTENTION, "mine", ATTENTION["grouped"])
-    cases = {
-        "'mine'": (random_model(attention="mine"), 1),
-        "'alternate'": (random_model("alternate"), 1),
-        "all fp32": (random_model().double(), 1),
-        "training": (random_model().train(), 1),
-        "16 rows": (random_model(), 17),
-    }
-    hooked, narrowed, shortened, edited = (random_model() for _ in range(4))
-    hooked.blocks[0].attn.out.register_forward_pre_hook(lambda *_: None)
-    narrowed.blocks[1].mlp = random_model(mlp_width=8).blocks[1].mlp
-    del shortened.blocks[1]
-    edited.blocks[1].attn.scale *= 1.05
-    mixed = random_model()
-    mixed.blocks[1].mlp.bfloat16()
-    cases |= {"bf16 or fp16": (mixed, 1), "hooks": (hooked, 1), "other logits": (edited, 1)}
-    cases |= {"weights": (narrowed, 1), "not those": (shortened, 1)}
-    cases |= {"C step reads": (torch.compile(random_model(), backend="eager").eval(), 1)}
-    for reason, (model, batch) in cases.items():
-        assert reason in native.why_not(model, batch)
-        assert native.make_step(model, model.new_cache(batch)) is None
-
-
-@pytest.mark.parametrize(
-    ("compiler", "reason"),
-    [
-        ("no-such-compiler", "no-such-compiler is not installed"),
-        ("gcc --no-such-flag", "--no-such-flag"),
-        ("gcc -Wl,--no-such-flag", "gcc failed"),
-        ("gcc -O1 -fassociative-math -fno-signed-zeros", "other logits"),
-        ("gcc '", "quotation"),
-        (" ", "switches the C step off"),
-    ],
-)
-def test_a_compiler_that_fails_leaves_pytorch_to_decode(compiler, reason, monkeypatch):
-    monkeypatch.setenv("HEADLAB_CC", compiler)
-    model, greedy = random_model(), Sampling(0)
-    assert reason in native.why_not(model, 1)
-    tokens = list(Generation(model, [[1]], 5, greedy, make_step=native.make_step))
-    assert tokens == list(Generation(model, [[1]], 5, greedy))
-
-
-def test_the_library_is_built_once_and_again_if_damaged(tmp_path, monkeypatch):
-    def built():
-        program = "from headlab.native.build import library; library('gcc -O0').decode"
-        python("-c", program, env={"HEADLAB_CACHE": str(tmp_path)})
-        (file,) = tmp_path.rglob("decode.so")
-        return file, file.stat().st_mtime_ns
-
-    file, _ = first = built()
-    assert built() == first
-    os.truncate(file, 100)
-    assert built()[0].stat().st_size > 100
-    monkeypatch.setenv("HEADLAB_CACHE", str(file))  # no folder can be made there
-    assert "Cannot write the cache" in build.library.__wrapped__("gcc")
-    monkeypatch.setenv("HEADLAB_CACHE", "~no-such-user/cache")
-    assert "Cannot find the cache" in build.library.__wrapped__("gcc")

@@ -1,0 +1,69 @@
+"""Is the code in model/ what the C step was written for? People edit it, and C does not follow.
+
+source.json holds a digest of each file. `python -m headlab.native` renews it.
+"""
+
+import ast
+import hashlib
+import json
+import sys
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from headlab import model
+
+FOLDER, PACKAGE = Path(model.__file__).parent, f"{model.__name__}."
+RECORD = Path(__file__).with_suffix(".json")
+
+
+def difference() -> str | None:
+    """The first file that was edited, or else the first function that was replaced."""
+    defined: set[str] = set()
+    for file, recorded in json.loads(RECORD.read_bytes()).items():
+        digest, names = read((FOLDER / file).read_bytes() if (FOLDER / file).exists() else b"")
+        if digest != recorded:
+            return f"model/{file} is not the code that the C step was written for"
+        defined |= names
+    owners: list[Any] = [m for name, m in list(sys.modules.items()) if name.startswith(PACKAGE)]
+    classes = {value for m in owners for value in vars(m).values() if isinstance(value, type)}
+    for owner in *owners, *(each for each in classes if each.__module__.startswith(PACKAGE)):
+        for name in defined & vars(owner).keys():
+            if is_replaced(name, vars(owner)[name]):
+                return f"{owner.__name__}.{name} has been replaced"
+    return None
+
+
+def is_replaced(name: str, value: Any) -> bool:
+    function = getattr(value, "__func__", getattr(value, "fget", value))  # a method or a property
+    if not callable(function):
+        return False
+    # `functools.wraps` copies a function's `__module__`, but not its globals.
+    home = getattr(function, "__globals__", {}).get("__name__", function.__module__)
+    decorated_or_ours = str(home).startswith((PACKAGE, "torch.utils.", "contextlib"))
+    return not decorated_or_ours or not (isinstance(value, type) or function.__name__ == name)
+
+
+@cache
+def read(code: bytes) -> tuple[str, set[str]]:
+    """A digest that ignores comments, docstrings and layout, and the names that it defines."""
+    names = set()
+
+    # `ast.dump` and `ast.unparse` differ between versions of Python, which add empty fields.
+    def outline(node: Any) -> Any:
+        if isinstance(node, list):
+            return [outline(each) for each in node if not is_idle(each)]
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            names.add(node.name)
+        if isinstance(node, ast.AST):
+            given = {k: outline(v) for k, v in ast.iter_fields(node) if v not in (None, [])}
+            return type(node).__name__, given
+        return node
+
+    return hashlib.sha256(ascii(outline(ast.parse(code))).encode()).hexdigest()[:16], names
+
+
+def is_idle(node: Any) -> bool:
+    """A docstring, or empty text, which some versions of Python put into f-strings."""
+    value = getattr(node, "value", None)
+    return value == "" or (isinstance(node, ast.Expr) and isinstance(value, ast.Constant))
