@@ -2,18 +2,20 @@
 
 import argparse
 
+from headlab import checkpoint, native
 from headlab.commands.common import (
     add_cache_bits_argument,
     add_device_arguments,
     add_model_argument,
     chosen_model,
     make_parser,
-    note,
     print_json,
     ready_model,
 )
+from headlab.completion import Completions
 from headlab.errors import terminal
-from headlab.wording import size
+from headlab.model import Sampling
+from headlab.wording import note, size
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -41,17 +43,19 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    from headlab import checkpoint  # these load torch, which --help does not need
-    from headlab.completion import Completions
-    from headlab.model import Sampling
-
     sampling = Sampling(args.temperature, args.top_k, args.top_p, args.seed)
+    if args.chat:  # the process that runs chat templates can start while the model loads
+        from headlab.data import chat_template
+
+        chat_template.start()
     model, tokenizer = checkpoint.load(chosen_model(args.ckpt))
     model = ready_model(model, args)
+
+    prompts = args.prompt or [""]
     completions = Completions(
         model,
         tokenizer,
-        args.prompt or [""],
+        prompts,
         args.max_new_tokens,
         sampling,
         stops=args.stop,
@@ -60,19 +64,24 @@ def main() -> None:
         use_cache=not args.no_cache,
         compiled=args.compile,
     )
+    if model.head_weight.is_cpu and not (completions.generation.step or args.no_cache):
+        note(f"Decoding with PyTorch, which is slower: {native.why_not(model, len(prompts))}.")
     if args.json:
         list(completions)
         print_json(completions.result())
-        return
+    else:
+        stream(completions, with_prompts=not args.chat)
 
-    # The first row streams, and the others follow it. An answer is shown without its question.
+
+def stream(completions: Completions, with_prompts: bool) -> None:
+    """Print the first row as it is made, then the other rows, and then the speed."""
     first, *others = completions.rows
-    print("" if args.chat else first.prompt, end="", flush=True)
+    print(first.prompt if with_prompts else "", end="", flush=True)
     for index, piece in completions:
         if index == 0:
             print(piece, end="", flush=True)
     for row in others:
-        print(f"\n{'-' * 40}\n{'' if args.chat else row.prompt}{row.text}", end="")
+        print(f"\n{'-' * 40}\n{row.prompt if with_prompts else ''}{row.text}", end="")
     print(flush=True)
     result = completions.result()
     note(

@@ -1,6 +1,5 @@
 """Generation in terms of text: prompts in, pieces out, with stop strings."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,12 +7,13 @@ from headlab import native
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.model import GPT, Generation, Sampling
+from headlab.wording import note
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str, chat: bool) -> list[int]:
     if marker := next((marker for marker in tokenizer.markers if marker in prompt), None):
         cure = "" if chat else " To talk to a chat model, give --chat and only your own words."
-        print(f"{marker!r} in the prompt is read as text, not as a token.{cure}", file=sys.stderr)
+        note(f"{marker!r} in the prompt is read as text, not as a token.{cure}")
     if chat:
         turn = {"role": "user", "content": prompt}
         return tokenizer.encode_chat([turn], add_generation_prompt=True)
@@ -81,7 +81,7 @@ class Completions:
         ids = [encode_prompt(tokenizer, prompt, chat) for prompt in prompts]
         context = model.config.context
         if max(map(len, ids)) > context:
-            print(f"The model sees only the last {context:,} tokens of a prompt.", file=sys.stderr)
+            note(f"The model sees only the last {context:,} tokens of a prompt.")
         self.generation = Generation(
             model,
             ids,

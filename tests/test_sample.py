@@ -1,18 +1,33 @@
 import json
 import os
+import re
+from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 
-from headlab import checkpoint
+from headlab import checkpoint, native
+from headlab.__main__ import main
 from headlab.completion import Row
 from headlab.data import Tokenizer
 from headlab.native.step import Step
 from tests.helpers import ROOT, needs_gcc, python, random_model
-from tests.training.support import refusal, run_script
 
 LETTERS = Tokenizer.from_dict(
     {"format": 1, "kind": "char", "alphabet": "abcdefghijklmnopqrstuvwxyzé"}
 )
+
+
+def command(*arguments):
+    with mock.patch("sys.argv", ["headlab", *arguments]):
+        main()
+
+
+def refusal(*arguments):
+    with pytest.raises(SystemExit, match=r"^error: ") as stopped:
+        command(*arguments)
+    return stopped.value.code
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +40,7 @@ def run(tmp_path, monkeypatch):
 @pytest.fixture
 def sample(capsys):
     def sample(*arguments):
-        run_script("sample.py", "--json", "--ignore-eot", "--max-new-tokens=40", *arguments)
+        command("sample", "--json", "--ignore-eot", "--max-new-tokens=40", *arguments)
         return json.loads(capsys.readouterr().out)
 
     return sample
@@ -35,7 +50,7 @@ def test_the_newest_run_streams_what_json_reports(sample, capsys):
     checkpoint.save("runs/old/last.ckpt", random_model(), Tokenizer.for_bytes())
     os.utime("runs/old/last.ckpt", (0, 0))
     result = sample("--ckpt", "runs/new", "--prompt", "abc")
-    run_script("sample.py", "--ckpt", "--prompt=abc", "--ignore-eot", "--max-new-tokens=40")
+    command("sample", "--ckpt", "--prompt=abc", "--ignore-eot", "--max-new-tokens=40")
     assert capsys.readouterr().out == f"abc{result['samples'][0]['text']}\n"
     assert len(result["samples"][0]["token_ids"]) == 40
     assert result["kv_cache_bytes"] == 32 * (2 * 2 * 2 * 8) * 4
@@ -64,7 +79,7 @@ def test_a_stop_string_across_tokens_ends_only_its_row(sample):
 
 
 def test_a_row_ends_at_the_end_of_its_document(capsys):
-    run_script("sample.py", "--json", "--max-new-tokens=2000", "--temperature=5")
+    command("sample", "--json", "--max-new-tokens=2000", "--temperature=5")
     ids = json.loads(capsys.readouterr().out)["samples"][0]["token_ids"]
     assert ids.index(LETTERS.eot_id) == len(ids) - 1
 
@@ -93,7 +108,7 @@ def test_streamed_pieces_join_to_the_whole(stops, expected):
     ],
 )
 def test_mistakes_are_named(argument, cause):
-    assert cause in refusal(run_script, "sample.py", argument)
+    assert cause in refusal("sample", argument)
 
 
 def test_sampling_survives_an_ascii_terminal_and_loads_no_lightning(tmp_path):
@@ -101,15 +116,55 @@ def test_sampling_survives_an_ascii_terminal_and_loads_no_lightning(tmp_path):
     result = python(*arguments, cwd=tmp_path, env={"PYTHONIOENCODING": "ascii"})
     assert result.stdout.startswith("\\xe9")
     assert " torch\n" in result.stderr
-    assert "lightning" not in result.stderr
+    assert not re.search("lightning|transformers\n|headlab.tools", result.stderr)
+
+
+def test_the_path_of_the_newest_run_steers_no_terminal(capsys):
+    Path("runs/new").rename("runs/\x1b[31mred")
+    command("sample", "--max-new-tokens=1")
+    assert "Using runs/\\x1b[31mred/last.ckpt" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("compiler", ["cc", "none"])
+@pytest.mark.parametrize("part", ["mlp", "key"])
+@torch.no_grad()
+def test_an_overflow_in_fp16_is_named_at_whichever_token(sample, monkeypatch, compiler, part):
+    """The letters follow each other in a ring, and only e overflows."""
+    monkeypatch.setenv("HEADLAB_CC", compiler)
+    model = random_model(vocab_size=LETTERS.vocab_size, layers=1)
+    letters, (block,) = LETTERS.encode("abcdefgh"), model.blocks
+    for weight in model.embed, model.head, block.attn.out, block.mlp.down:
+        weight.weight.zero_()
+    for feature, (letter, following) in enumerate(
+        zip(letters, [*letters[1:], letters[0]], strict=True)
+    ):
+        model.embed.weight[letter, feature] = model.head.weight[following, feature] = 1
+    model.norm.weight.fill_(1)
+    if part == "mlp":
+        block.mlp.up.weight[:, 4] = 100
+    else:
+        block.attn.qkv.weight[64, 4] = 60_000
+    checkpoint.save("runs/new/last.ckpt", model, LETTERS)
+    Path("text.txt").write_text("abcd" * 600 + "ef")
+
+    arguments = "--dtype=fp16", "--prompt=a", "--temperature=0"
+    assert sample(*arguments, "--max-new-tokens=4")["samples"][0]["text"] == "bcde"
+    commands = [("evaluate", "--dtype=fp16", "--text=text.txt")]
+    commands += [("sample", *arguments, "--no-cache")]
+    if compiler == "cc" and part == "mlp" and not native.why_not(model, 1):  # its sums are fp32
+        assert sample(*arguments, "--max-new-tokens=12")["samples"][0]["text"] == "bcdefghabcde"
+    else:
+        commands += [("sample", *arguments), ("bench", "--dtype=fp16")]
+    for each in commands:
+        assert "overflows in fp16. Use --dtype bf16 or fp32" in refusal(*each)
 
 
 def test_bench_reports_the_cache_that_it_used(capsys):
-    run_script("headlab/commands/bench.py", "--json", "--context=8", "--batch=3", "--new-tokens=4")
+    command("bench", "--json", "--context=8", "--batch=3", "--new-tokens=4")
     result = json.loads(capsys.readouterr().out)
     assert result["kv_cache_bytes"] == 3 * 13 * (2 * 2 * 2 * 8) * 4
     assert min(result["prefill_tokens_per_second"], result["decode_tokens_per_second"]) > 0
-    assert "32 or less" in refusal(run_script, "headlab/commands/bench.py", "--context=33")
+    assert "32 or less" in refusal("bench", "--context=33")
 
 
 @needs_gcc
@@ -117,14 +172,17 @@ def test_sampling_and_bench_take_the_c_step_unless_it_is_off(sample, monkeypatch
     steps, call = [], Step.__call__
     monkeypatch.setattr(Step, "__call__", lambda step, ids: steps.append(ids) or call(step, ids))
     in_c = sample("--max-new-tokens=20")["samples"]
-    assert len(steps) == 1 + 19  # the first is the trial
-    run_script("headlab/commands/bench.py", "--json")
+    assert len(steps) == 19
+    command("bench", "--json")
     assert json.loads(capsys.readouterr().out)["decoder"] == "c"
     assert len(steps) > 40
 
     steps.clear()
     monkeypatch.setenv("HEADLAB_CC", "none")
-    assert sample("--max-new-tokens=20")["samples"] == in_c
-    run_script("headlab/commands/bench.py")
+    command("sample", "--json", "--ignore-eot", "--max-new-tokens=20")
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["samples"] == in_c
+    assert "Decoding with PyTorch, which is slower: HEADLAB_CC" in printed.err
+    command("bench")
     assert "Decoded by PyTorch: HEADLAB_CC" in capsys.readouterr().out
     assert not steps

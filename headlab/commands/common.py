@@ -70,9 +70,10 @@ def cache_bits(text: str) -> "Bits":
 def ready_model(model: "GPT", args: argparse.Namespace) -> "GPT":
     """As --cache-bits, --device and --dtype say."""
     from headlab.devices import to_device
-    from headlab.tools.compress.bits import with_cache_bits
 
     if args.cache_bits:
+        from headlab.tools.compress.bits import with_cache_bits
+
         model = with_cache_bits(model, args.cache_bits)
         if model.config.cache_bits and not any(layer.quantiser for layer in model.attentions):
             note("--cache-bits changes nothing: this model caches no keys or values.")

@@ -1,11 +1,10 @@
 """Loss, perplexity and bits per byte of a model on a text."""
 
 import math
-from contextlib import closing
-from typing import TYPE_CHECKING
 
 from headlab.errors import UserError, terminal
 from headlab.tools.tables import format_table
+from headlab.wording import note
 
 from .common import (
     add_cache_bits_argument,
@@ -13,15 +12,10 @@ from .common import (
     add_model_argument,
     chosen_model,
     make_parser,
-    note,
     positive_int,
     print_json,
     ready_model,
 )
-
-if TYPE_CHECKING:
-    from headlab.data import Tokenizer
-    from headlab.model import GPT
 
 LONGEST_CONTEXT = 8192  # of the default; a window's memory grows with it, and its time faster
 
@@ -43,7 +37,9 @@ def main() -> None:
     args = parser.parse_args()
     source = chosen_model(args.ckpt)
 
-    from headlab.checkpoint import load
+    from headlab.checkpoint import load  # these load torch, which --help does not need
+    from headlab.model.generate import overflow_error
+    from headlab.tools.evaluation import totals
 
     model, tokenizer = load(source)
     context = args.context or min(model.config.context, LONGEST_CONTEXT)
@@ -58,10 +54,10 @@ def main() -> None:
     if not size:
         raise UserError(f"{args.text} is too short: it needs 2 tokens or more")
     loss, bits_per_byte = nats / tokens, nats / math.log(2) / size
+    if args.dtype == "fp16" and not math.isfinite(loss):
+        raise overflow_error(model)
     if not loss < 700:  # NaN, or a perplexity beyond any float
-        cause = "has diverged. Use another checkpoint"
-        cause = "may overflow in fp16. Use --dtype fp32" if args.dtype == "fp16" else cause
-        raise UserError(f"the loss of {source} is {loss}: it {cause}")
+        raise UserError(f"the loss of {source} is {loss}: it has diverged. Use another checkpoint")
     if args.json:
         scores = {"loss": loss, "perplexity": math.exp(loss), "bits_per_byte": bits_per_byte}
         print_json(scores | {"tokens": tokens, "bytes": size, "context": context})
@@ -74,26 +70,6 @@ def main() -> None:
     print(format_table(table))
     cache = ", through a quantised cache" if model.config.cache_bits else ""
     print(f"On {tokens:,} tokens ({size:,} bytes), in windows of {context:,}{cache}.")
-
-
-def totals(
-    model: "GPT", tokenizer: "Tokenizer", path: str, context: int, limit: int | None
-) -> tuple[float, int, int]:
-    """Nats, tokens and bytes of what is predicted. The text is read as it is needed."""
-    from tqdm import tqdm
-
-    from headlab.data import iter_tokens
-    from headlab.tools.evaluation import mean_loss, stretches
-
-    nats, tokens, size = 0.0, 0, 0
-    bar = tqdm(total=limit, unit="token", delay=2, leave=False, disable=None)
-    with bar, closing(iter_tokens(path, tokenizer)) as pieces:
-        for ids in stretches(pieces, context, limit):
-            nats += mean_loss(model, ids, context) * (len(ids) - 1)
-            tokens += len(ids) - 1
-            size += len(tokenizer.decode_bytes(ids[1:]))
-            bar.update(len(ids) - 1)
-    return nats, tokens, size
 
 
 if __name__ == "__main__":

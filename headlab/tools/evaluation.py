@@ -1,12 +1,14 @@
 """The loss on a sequence of tokens, with each token after the first predicted once."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from tqdm import tqdm
 
-from headlab.data import eval_windows
+from headlab.data import Tokenizer, eval_windows, iter_tokens
 from headlab.model import GPT
 
 Tokens = NDArray[np.integer]
@@ -25,6 +27,23 @@ def mean_loss(model: GPT, ids: Sequence[int] | Tokens, context: int) -> float:
         inputs, targets = (torch.from_numpy(x).to(model.head_weight.device) for x in batch)
         total += model(inputs, targets=targets)[1].item()
     return total / predicted
+
+
+def totals(
+    model: GPT, tokenizer: Tokenizer, path: str, context: int, limit: int | None
+) -> tuple[float, int, int]:
+    """Nats, tokens and bytes of what is predicted in a text, which is read as it is needed."""
+    nats, tokens, size = 0.0, 0, 0
+    bar = tqdm(total=limit, unit="token", delay=2, leave=False, disable=None)
+    with bar, closing(iter_tokens(path, tokenizer)) as pieces:
+        for ids in stretches(pieces, context, limit):
+            nats += mean_loss(model, ids, context) * (len(ids) - 1)
+            tokens += len(ids) - 1
+            size += len(tokenizer.decode_bytes(ids[1:]))
+            bar.update(len(ids) - 1)
+            if not np.isfinite(nats):  # the rest cannot mend it
+                break
+    return nats, tokens, size
 
 
 def stretches(pieces: Iterable[Tokens], context: int, limit: int | None) -> Iterator[Tokens]:

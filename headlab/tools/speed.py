@@ -7,17 +7,15 @@ from statistics import median
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from headlab import native
 from headlab.devices import require_memory
 from headlab.model import GPT, Generation, KVCache, Sampling, forward_flops
+from headlab.model.fast.kernels import no_cudnn_attention
+from headlab.model.generate import Step
 
 LIMIT_SECONDS = 1.5
 EAGER, C_STEP, CUDA_GRAPH = "PyTorch", "the C step", "a CUDA graph"
-# As in Generation, since cuDNN would build a plan for each length.
-NO_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-Step = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ def time_generation(
 def step_rate(step: Step, ids: Tensor, steps: int) -> float:
     """Tokens per second after a warm-up. Generation's work for each row would hide a card's."""
     clock = []
-    with sdpa_kernel(NO_CUDNN):
+    with no_cudnn_attention():
         for _ in range(steps + 1):
             ids = step(ids).argmax(-1, keepdim=True)
             ids.cpu()  # the one wait for the device
