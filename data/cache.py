@@ -43,7 +43,7 @@ def cache_entry(name: str, build: Callable[[Path], object]) -> Path:
             say("waiting for another job that is preparing the same data")
             lock.acquire()
         if not is_intact(folder):
-            if folder.exists():
+            if (folder / "checksum").exists():
                 say(f"{folder} is damaged, so it is built again")
             for stale in folder, scratch:
                 shutil.rmtree(stale, ignore_errors=True)

@@ -1,13 +1,14 @@
 """Single files from the network: Tiny Shakespeare and GPT-2's vocabulary."""
 
 import hashlib
+from collections.abc import Iterator
 from http.client import HTTPException
 from pathlib import Path
 from urllib.request import urlopen
 
-from .cache import cache_entry
-from .documents import Source
-from .messages import DataError, say
+from .cache import cache_entry, root
+from .documents import Document
+from .messages import DataError, Notes, say
 
 SHAKESPEARE_URL = (
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
@@ -18,11 +19,11 @@ OFFLINE_DATA = "data=python and data.path=YOUR_TEXT need no network."
 OFFLINE_TOKENIZERS = "tokenizer=bpe, char and bytes need no network."
 
 
-def open_shakespeare() -> Source:
-    file = cache_entry("downloads/shakespeare", download_shakespeare) / "input.txt"
-    return Source(
-        "shakespeare", SHAKESPEARE_SHA256, lambda notes: iter([[file.read_text("utf-8")]])
-    )
+def read_shakespeare(notes: Notes) -> Iterator[Document]:
+    file = root() / "downloads/shakespeare/input.txt"
+    if not file.is_file() or hashlib.sha256(file.read_bytes()).hexdigest() != SHAKESPEARE_SHA256:
+        cache_entry("downloads/shakespeare", download_shakespeare)
+    yield [file.read_text("utf-8")]
 
 
 def download_shakespeare(folder: Path) -> None:

@@ -22,9 +22,9 @@ def open_source(data: DataConfig) -> Source:
 
         source = open_library()
     else:
-        from .remote import open_shakespeare
+        from .remote import SHAKESPEARE_SHA256, read_shakespeare
 
-        source = open_shakespeare()
+        source = Source("shakespeare", SHAKESPEARE_SHA256, read_shakespeare)
     if data.val_path:
         given = open_files(data.val_path, data)
         return source._replace(val=given.val or given, remarks=[*source.remarks, *given.remarks])
@@ -37,16 +37,17 @@ def open_files(pattern: str, data: DataConfig) -> Source:
     from .readers.formats import read_file
 
     path = Path(os.path.expanduser(pattern))  # noqa: PTH111 - Path's raises on ~name
-    if not path.is_file() or format_of(path) == "zip":
+    if path.is_file() and format_of(path) != "zip":
+        file = File.at(path, data.encoding)
+        read = partial(read_file, file, data.format or format_of(path), data)
+        source = Source(pattern, content_hash([path]) + path.name, read, [file])
+    else:
         from .readers.folders import open_folder
 
-        return open_folder(pattern, data)
-    file, kind = File.at(path, data.encoding), data.format or format_of(path)
-    if data.column and kind == "text":
+        source = open_folder(pattern, data)
+    if data.column and {data.format or format_of(file.path) for file in source.files} == {"text"}:
         raise DataError(
             f"{path} is read as plain text, which has no columns. "
             "Leave out data.column, or set data.format to csv, tsv, json or parquet."
         )
-    return Source(
-        pattern, content_hash([path]) + path.name, partial(read_file, file, kind, data), [file]
-    )
+    return source
