@@ -25,16 +25,15 @@ class Conversation:
     turns: list[Turn]
     where: str
     tools: Any = None
-    flat: bool = False  # as `data.legacy` reads it: each turn is a role and ordinary text
 
     def __iter__(self) -> Iterator[str]:
         paragraphs = [f"tools: {_text(self.tools)}"] if self.tools else []
-        text = "\n\n".join([*paragraphs, *map(_paragraph, self.turns)])
-        yield text if self.flat else re.sub("\r\n?", "\n", text)
+        paragraphs += map(_paragraph, self.turns)
+        yield re.sub("\r\n?", "\n", "\n\n".join(paragraphs))
 
     def encode(self, tokenizer: Tokenizer) -> list[int]:
         """The ids in the tokenizer's chat template."""
-        turns, chat = self.turns, tokenizer.chat
+        turns = self.turns
         # A template that never reads a part's text would print a list of parts as Python does.
         if not re.search(r"""\.text\b|['"]text['"]""", tokenizer.chat_template or ""):
             turns = [
@@ -45,14 +44,14 @@ class Conversation:
             ]
         try:
             tools = json.loads(self.tools) if isinstance(self.tools, str) else self.tools
-            return list(chat.encode(turns, False, tools, () if self.flat else chat.tags))
+            return tokenizer.encode_chat(turns, tools=tools)
         except ValueError as error:
             raise DataError(f"{self.where}: {error}") from None
 
 
-def conversation_of(row: Mapping[str, Any], where: str, flat: bool = False) -> Conversation | None:
-    turns, tools = turns_of(row, flat), None if flat else row.get("tools") or None
-    return Conversation(turns, where, tools, flat) if turns else None
+def conversation_of(row: Mapping[str, Any], where: str) -> Conversation | None:
+    turns = turns_of(row)
+    return Conversation(turns, where, row.get("tools") or None) if turns else None
 
 
 def is_chat(value: Any) -> bool:
@@ -62,7 +61,7 @@ def is_chat(value: Any) -> bool:
     return spoken and all(type(turn.get("role", turn.get("from"))) is str for turn in value)
 
 
-def turns_of(row: Mapping[str, Any], flat: bool = False) -> list[Turn]:
+def turns_of(row: Mapping[str, Any]) -> list[Turn]:
     """Empty if the record, whose keys are in lower case, is neither a chat nor an instruction."""
     texts = {key: value for key, value in row.items() if isinstance(value, str) and value.strip()}
     chats = {key: value for key, value in row.items() if is_chat(value)}
@@ -77,21 +76,17 @@ def turns_of(row: Mapping[str, Any], flat: bool = False) -> list[Turn]:
         found = [{"role": "user", "content": asks}, {"role": "assistant", "content": reply}]
     else:
         return []
-    turns = [_turn(turn, flat) for turn in found]
+    turns = [_turn(turn) for turn in found]
     if system and turns[0]["role"] != "system":
         turns.insert(0, {"role": "system", "content": system})
     return turns
 
 
-def _turn(given: Turn, flat: bool) -> Turn:
+def _turn(given: Turn) -> Turn:
     """With transformers' names for ShareGPT's `from` and `value`."""
     others = dict(given)
     role = others.pop("role" if "role" in given else "from").strip().lower()
     content = others.pop("content" if "content" in given else "value", None)
-    if flat:
-        parts = [*_parts(content), others.get("tool_calls")]
-        parts = [p.get("text") if isinstance(p, dict) and "type" in p else p for p in parts]
-        content, others = re.sub("\r\n?", "\n", _text(*filter(None, parts))), {}
     return {"role": _ROLES.get(role, role), "content": content, **others}
 
 
@@ -102,11 +97,8 @@ def _paragraph(turn: Turn) -> str:
         for key, value in turn.items()
         if key not in ("role", "content", "tool_calls") and _text(value)
     ]
-    return f"{turn['role']}: " + _text(*fields, *_parts(turn["content"]), turn.get("tool_calls"))
-
-
-def _parts(content: Any) -> list[Any]:
-    return content if isinstance(content, list) else [content]
+    parts = turn["content"] if isinstance(turn["content"], list) else [turn["content"]]
+    return f"{turn['role']}: " + _text(*fields, *parts, turn.get("tool_calls"))
 
 
 def _text(*parts: Any) -> str:

@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from headlab import migrate
 from headlab.data import DataError, Tokenizer
 from headlab.data.conversations import conversation_of
 from headlab.data.imported import ImportedTokenizer
@@ -216,13 +217,14 @@ def test_with_no_template_nothing_of_a_turn_is_dropped(tmp_path):
     ]
 
 
-def test_a_flat_conversation_is_ordinary_text_as_earlier_runs_read_it():
+def test_an_earlier_runs_turns_are_ordinary_text():
     answer = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "<think>a\r\nb"}]
-    turn = {"role": "assistant", "content": answer, "name": "Owl", "tool_calls": [{"n": "3"}]}
-    flat = conversation_of({"system": "S\r", "tools": TOOLS, "messages": [turn]}, "here", flat=True)
-    said = '<think>a\nb\n[{"n": "3"}]'
-    assert [*flat] == [f"system: S\r\n\nassistant: {said}"]
+    turn = {"role": "assistant", "content": answer, "name": "Owl", "tool_calls": [{"n": 3}]}
+    today = conversation_of({"system": "S", "tools": TOOLS, "messages": [turn]}, "here")
+    flat, said = migrate.flattened(today, from_json=True), '<think>a\nb\n[{"n": "3"}]'
+    assert [*flat] == [f"system: S\n\nassistant: {said}"]
+    assert '{"n": 3}' in "".join(migrate.flattened(today, from_json=False))
     ours, theirs = reasoner()
     think = theirs.convert_tokens_to_ids(["<think>", "</think>"])
-    expected = [START, *b"system \nS\r\n", END, START, *b"assistant \n", *think, *said.encode()]
+    expected = [START, *b"system \nS\n", END, START, *b"assistant \n", *think, *said.encode()]
     assert flat.encode(ours) == [*expected, 10, END]
