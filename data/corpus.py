@@ -63,7 +63,10 @@ class Corpus:
 def prepare(
     data: DataConfig, recipe: TokenizerConfig | Tokenizer, source: Source | None = None
 ) -> Corpus:
-    """The corpus, from the cache if it is there. A config trains or fetches a new tokenizer."""
+    """The corpus, from the cache if it is there. A config trains or fetches a new tokenizer.
+
+    A `source` takes the place of the one that the settings choose.
+    """
     source = source or open_source(data)
     # The sources' keys stand for the paths and the revision.
     settings = asdict(data) | dict.fromkeys(["path", "val_path", "revision", "allow_overlap"])

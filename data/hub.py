@@ -52,7 +52,7 @@ def open_hub(config: DataConfig) -> Source:
         found = (s for s in stream(name, subset, revision) if (m := SPLIT.match(s)) and m["val"])
         (folder / "split").write_text(next(found, ""))
 
-    if own and config.find_splits:
+    if own and config.find_splits:  # cached, so that a later run needs no network
         val_split = (cache.cache_entry(f"hub/{key}", find_validation) / "split").read_text()
     if config.val_fraction or val_split == config.split:
         val_split = None

@@ -13,8 +13,8 @@ from .file import File, format_of
 # A split's word, with what precedes it and any word that follows: wiki.train.txt, test_sft-00.csv.
 SPLIT = re.compile(
     r"(?:.*?/)??(?P<before>[^/]*?)[-_. ]?(?<![a-z])"
-    r"(?:(?P<train>train|training)|(?P<val>val|valid|validation|dev)|test|testing|eval|evaluation)"
-    r"(?:set|data)?(?![a-z])[-_ ]?(?P<after>[a-z]*)"
+    r"(?:(?P<train>train|training)|(?P<val>val|valid|validation|dev)|test|testing|eval|evaluation"
+    r"|holdout|heldout)(?:set|data)?(?![a-z])[-_ ]?(?P<after>[a-z]*)"
 )
 ABOUT = r"(readme|licen[cs]e|copying|citation|dataset_infos?|config(?=\.json))(\.\w+)?$"
 # Of a source tree or a manual, and found beside a data set as its scripts and notes.
@@ -25,6 +25,7 @@ def divide(files: list[File], notes: Notes) -> tuple[list[File], list[File]]:
     """The training files, and the validation files if there are any."""
     data = [file for file, name in names_of(files).items() if not re.match(ABOUT, name)] or files
     others = [file for file in data if not re.match(CODE, file.path.name)]
+    # Unless code is the bulk by both size and number, it only comes with the data.
     if size(others) > size(data) / 2 or len(others) >= len(data) / 2:
         train, val = find_splits(others)
         if train == others and any(format_of(file.path) in ("text", "json") for file in others):
@@ -50,6 +51,7 @@ def find_splits(files: list[File]) -> tuple[list[File], list[File]]:
         pairs = {found[file].group("before", "after") for file in train}
         pairs |= {("", ""), *((file.path.name.lower().partition(".")[0], "") for file in rest)}
         held = {file: m for file, m in held.items() if m.group("before", "after") in pairs}
+        # Beside far more text, a file called train is only one part of the training text.
         if not held or size(rest) > 4 * size(train):
             train = [file for file in files if file not in held]
     val = [file for file in held if found[file]["val"]]

@@ -64,7 +64,7 @@ def encoding_of(file: File, data: bytes, notes: Notes) -> str:
             f"{file.path} is binary, or text that was not recognised. Unpack it if it is an "
             "archive, save it as UTF-8, or set data.encoding."
         )
-    if not file.encoding:
+    if not file.encoding and found not in MARKED:
         refuse_damaged_utf8(data)
     if text != sample[:4096].decode("utf-8", "replace") and encoding != "utf-8-sig":
         notes.add(f"read {{n}} file{{s}} as {encoding}; data.encoding decides", file.path.name)
