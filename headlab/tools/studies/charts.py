@@ -25,7 +25,7 @@ from .results import Comparison
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#8C564B")
 MARKERS = "sD^vP"
 INK = "#333333"
-STYLE = {
+STYLE: Any = {
     "text.parse_math": False,  # a name may hold a $
     "axes.spines.top": False,
     "axes.spines.right": False,

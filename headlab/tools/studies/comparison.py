@@ -53,7 +53,7 @@ def compare(
     for group in groups:
         group.loss = estimate(group.values(metric).values())
         group.train_speed = speed_alone(group)
-        group.at_target = target and at_target(group.first.config, target)
+        group.at_target = at_target(group.first.config, target) if target else None
     without_result = [group for group in every if not group.runs]
     result = Comparison(groups, without_result, base, metric, margin, plan, left_out)
     judge(result)

@@ -71,7 +71,7 @@ class Group:
         self.runs = self.by_lr.get(self.lr, {})  # by seed; empty if none has a result
         self.first = next(iter(self.runs.values()), tried[0])
         self.lost_runs = [run for run in self.failures if run.lr == self.lr]
-        self.settings = settings | {"train.lr": self.lr}
+        self.settings: dict[str, Any] = settings | {"train.lr": self.lr}
         self.size = settings["model.width"], settings["model.layers"]
 
     def values(self, key: str) -> dict[int, float]:

@@ -14,7 +14,7 @@ from .groups import LAYOUT_KEYS, Group, differing, is_ladder
 
 ORDER = {"mha": 0, "gqa": 1, "mqa": 2, "mla": 3}  # other kinds come after these
 # A key that begins as on the left goes unsaid if one that begins as on the right accounts for it.
-FOLLOWS = {
+FOLLOWS: dict[str, str | tuple[str, ...]] = {
     "model.": ("model.name", "init"),
     "model.mlp_width": "model.width",
     "match": "init",

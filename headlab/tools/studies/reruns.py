@@ -32,12 +32,12 @@ def commands(result: Comparison, folders: Sequence[Path], flags: Sequence[str]) 
     else:
         trainings = more_seeds(groups, needed)
     given = [folder.absolute() for folder in folders]
-    lines = {}
+    lines = []
     for words, out in trainings:
-        lines[command_line("train", *words, f"out={short_path(out)}")] = None
+        lines.append(command_line("train", *words, f"out={short_path(out)}"))
         if not any(map(out.is_relative_to, given)):
             given.append(out)
-    return [*lines, command_line("compare", *map(short_path, given), *flags)]
+    return [*dict.fromkeys(lines), command_line("compare", *map(short_path, given), *flags)]
 
 
 def more_seeds(groups: Sequence[Group], needed: int) -> list[Training]:
