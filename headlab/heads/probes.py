@@ -1,20 +1,25 @@
 """Hooks that look inside a model. They are gone afterwards, so no other path pays for them."""
 
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-from headlab.model import GPT
+from headlab.errors import UserError
+from headlab.model import GPT, Span
 
 from .known import require_known
 
 Head = tuple[int, int]  # layer, head
+TOLERANCE = 0.02  # of the largest value; bf16 rounds to 0.004
+EDITED = (
+    "this model's attention is not the softmax that heads knows. If you edited model/, "
+    "pass through attend_to, and make the same change in headlab/heads/probes.py"
+)
 
 
 def head_names(model: GPT) -> list[Head]:
@@ -27,8 +32,8 @@ def heads_per_layer(model: GPT) -> list[int]:
     return [attention.heads for attention in model.attentions]
 
 
-def hooks(handles: Iterable[RemovableHandle]) -> ExitStack:
-    """These hooks, until the end of a `with` block."""
+def hooks(handles: Iterable[Any]) -> ExitStack:
+    """These hooks or patches, until the end of a `with` block."""
     stack = ExitStack()
     for handle in handles:
         stack.enter_context(handle)
@@ -39,21 +44,37 @@ def hooks(handles: Iterable[RemovableHandle]) -> ExitStack:
 def attention_patterns(model: GPT, ids: Tensor) -> Tensor:
     """Attention weights (B, N, T, T) for ids (B, T), on the CPU. A row is one query's weights."""
     require_known(model.config, "heads")
-    layers = []
+    found = []
 
-    def record(attention: Any, arguments: tuple[Any, ...]) -> None:
-        q, k, sees = attention.query_key_mask(*arguments[:2])
-        if k.size(1) != q.size(1):
-            k = k.repeat_interleave(torch.tensor(attention.groups, device=k.device), 1)
-        scores = ((q @ k.mT).float() * attention.scale).masked_fill_(~sees, -math.inf)
-        weights = scores.softmax(-1)
-        if attention.sinks is not None:  # each takes a share of its head's weight
-            weights *= (scores.logsumexp(-1, True) - attention.sinks[:, None, None]).sigmoid()
-        layers.append(weights.cpu())
+    # The fused kernel keeps no weights. They are computed from what it is given, and held to what
+    # it returns, so that an edit to model/ is either followed or refused.
+    def record(attend_to: Any, q: Tensor, k: Tensor, v: Tensor, span: Span) -> Tensor:
+        y: Tensor = attend_to(q, k, v, span)
+        k, v = (t.float().repeat_interleave(q.size(1) // t.size(1), 1) for t in (k, v))
+        weights = softmax_weights(attend_to.__self__, q.float() @ k.mT)
+        if (weights @ v - y).abs().max() > TOLERANCE * v.abs().max():
+            raise UserError(EDITED)
+        found.append(weights.cpu())
+        return y
 
-    with hooks(a.register_forward_pre_hook(record) for a in model.attentions if a.heads):
+    layers: list[Any] = model.attentions
+    with hooks(patch.object(a, "attend_to", partial(record, a.attend_to)) for a in layers):
         model(ids.to(model.head_weight.device), last_only=True)
-    return torch.cat(layers, 1)
+    if sum(weights.size(1) for weights in found) != len(head_names(model)):
+        raise UserError(EDITED)
+    return torch.cat(found, 1)
+
+
+def softmax_weights(attention: Any, products: Tensor) -> Tensor:
+    """From the products of queries and keys, (B, H, T, T)."""
+    sees = torch.ones_like(products[0, 0], dtype=torch.bool).tril()
+    if attention.window:
+        sees = sees.triu(1 - attention.window)
+    scores = (products * attention.scale).where(sees, -torch.inf)
+    if attention.sinks is None:
+        return scores.softmax(-1)
+    sinks = attention.sinks[:, None, None].expand_as(scores[..., :1])
+    return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
 
 
 @torch.no_grad()

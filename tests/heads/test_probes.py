@@ -1,13 +1,14 @@
-from functools import partial
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from headlab.errors import UserError
 from headlab.heads import attention_patterns, head_importance, remove_heads
 from headlab.heads.importance import sensitivity
 from headlab.heads.probes import residual_stream
+from headlab.model import GroupedAttention, attend
+from headlab.model.softmax import SoftmaxAttention
 from tests.helpers import KINDS, LAYOUTS, random_ids, random_model
 
 
@@ -70,6 +71,7 @@ def test_probes_leave_the_model_as_it_was():
     for probe in (attention_patterns, residual_stream, head_importance):
         probe(model, ids)
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+    assert not any("attend_to" in vars(attention) for attention in model.attentions)
     for name, parameter in model.named_parameters():
         assert parameter.grad is None
         assert parameter.requires_grad == (name != "embed.weight")
@@ -77,16 +79,47 @@ def test_probes_leave_the_model_as_it_was():
 
 @pytest.mark.parametrize("layout", [*LAYOUTS, "gqa-nope+mla-nope"])
 @torch.no_grad()
-def test_a_layouts_pattern_is_the_one_that_its_layers_use(layout):
+def test_a_layouts_pattern_is_the_one_that_its_layers_use(layout, monkeypatch):
     """Given one-hot values, a layer's attention returns its weights, sinks' share and all."""
     model, ids, used = random_model(layout), random_ids(1, 20), []
 
-    def spy(attend_to, q, k, v, span):
+    def spy(self, q, k, v, span):
         one_hot = F.pad(torch.eye(20), (0, -20 % v.size(3))).split(v.size(3), 1)
-        parts = [attend_to(q, k, part.expand_as(v).contiguous(), span) for part in one_hot]
+        parts = [attend_to(self, q, k, part.expand_as(v).contiguous(), span) for part in one_hot]
         used.append(torch.cat(parts, 3)[..., :20])
-        return attend_to(q, k, v, span)
+        return attend_to(self, q, k, v, span)
 
-    for attention in model.attentions:
-        attention.attend_to = partial(spy, attention.attend_to)
+    attend_to = SoftmaxAttention.attend_to
+    monkeypatch.setattr(SoftmaxAttention, "attend_to", spy)
     assert_close(attention_patterns(model, ids), torch.cat(used, 1), atol=1e-5, rtol=1e-4)
+
+
+def test_an_edit_to_the_model_is_followed_or_refused(monkeypatch):
+    model, sharper, ids = random_model(), random_model(), random_ids(2, 12)
+    for attention in sharper.attentions:
+        attention.qkv.weight.data[:64] *= 2
+    expected = attention_patterns(sharper, ids)
+
+    def mix(self, x, span, state):
+        q, k, v = self.project(x, span.rotation)
+        return self.attend_to(2 * q, k, v, span)
+
+    def attend_to(self, q, k, v, span):
+        return attend(q, k, v, None, 1.2 * self.scale)
+
+    def past_attend_to(self, x, span, state):
+        return attend(*self.project(x, span.rotation), None, self.scale)
+
+    monkeypatch.setattr(GroupedAttention, "mix", mix)
+    assert_close(attention_patterns(model, ids), expected)
+    for name, edit in [("attend_to", attend_to), ("mix", past_attend_to)]:
+        monkeypatch.setattr(GroupedAttention, name, edit)
+        with pytest.raises(UserError, match="If you edited model/"):
+            attention_patterns(model, ids)
+
+
+@pytest.mark.parametrize("layout", ["gqa", "mla-options"])
+def test_a_16_bit_model_has_patterns_too(layout):
+    model, ids = random_model(layout), random_ids(2, 20)
+    exact = attention_patterns(model, ids)
+    assert_close(attention_patterns(model.bfloat16(), ids), exact, atol=0.15, rtol=0)
