@@ -83,7 +83,7 @@ def test_a_latent_is_an_ordinary_model(run, monkeypatch, capsys):
     assert model.config.kinds == {"lowrank"} and not model.config.cache_bits
     planned = json.loads(run_main(plan, monkeypatch, capsys, "new", "--json"))
     assert planned["kv_bytes_per_token"] == model.new_cache(1, 1).nbytes // 2 <= 128
-    with pytest.raises(UserError, match="latent"):
+    with pytest.raises(UserError, match="lowrank layers cannot be exported"):
         run_main(export, monkeypatch, capsys, "--ckpt", "new", "--out", "exported")
     settings = "init=new data.path=text.txt train.steps=8 train.batch_size=4 wandb.mode=disabled"
     trained, _ = api.load(api.train([*settings.split(), "out=trained"])["out"])
