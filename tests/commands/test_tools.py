@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from headlab import checkpoint, devices
-from headlab.commands import bench, convert, evaluate, heads, prune, texts
+from headlab.commands import bench, convert, evaluate, heads, inputs, prune
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.heads import attention_patterns, head_importance, regroup, remove_heads
@@ -166,7 +166,7 @@ def test_a_repeated_command_does_not_take_its_own_result_for_the_newest_run(
     checkpoint.save("runs/a/last.ckpt", random_model(), Tokenizer.for_bytes())
     arguments = f"{ARGUMENTS[prune]} --out runs/b --json".split()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(prune, "measure_curve", interrupt)
+        patch.setattr("headlab.heads.curve.measure", interrupt)
         run_main(prune, monkeypatch, capsys, *arguments)
     first = checkpoint.load("runs/b")[0].config
     assert (
@@ -180,7 +180,7 @@ def test_only_the_same_command_may_replace_what_an_unfinished_one_saved(run, mon
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(prune, "measure_curve", interrupt)
+        patch.setattr("headlab.heads.curve.measure", interrupt)
         run(prune)
     with pytest.raises(UserError, match="already exists"):
         run(prune, "--ckpt new")
@@ -204,7 +204,7 @@ def peak_bytes(work):
 
 @pytest.mark.parametrize("command", [convert, heads, evaluate], ids=name)
 def test_memory_stays_flat_as_the_text_grows_tenfold(run, monkeypatch, command):
-    monkeypatch.setattr(texts, "SHORTEST_PIECE", 1000)
+    monkeypatch.setattr(inputs, "SHORTEST_PIECE", 1000)
     monkeypatch.setattr(heads, "CHARACTERS", 1000)
     member, peaks = gzip.compress(b"Some words, again and again.\n" * 36_000), []
     run(command)  # imports what it needs
@@ -223,7 +223,8 @@ def test_a_streamed_text_is_thinned_to_the_pieces_of_the_whole(monkeypatch, seed
     text = "".join(parts)
     for piece in (5, len(text) // 32):
         ends = [len(text) * (index + 1) // 32 for index in range(32)]
-        assert texts._thin("", len(text), piece) == "".join(text[end - piece : end] for end in ends)
+        assert inputs.read_pieces("", piece) == "".join(text[end - piece : end] for end in ends)
+    assert inputs.read_pieces("", len(text) // 32 + 1) == text
 
 
 def test_a_very_long_context_is_not_taken_whole_by_default(run):
