@@ -28,10 +28,8 @@ def main() -> None:
     form = args.format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")
     if form == "hf":
         require_unused(out)
-    elif out.is_dir():
-        raise UserError(f"{out} is a folder. Give --out a file, such as {out / 'model.gguf'}")
     elif out.exists():
-        raise UserError(f"{out} already exists. Give --out a new file")
+        raise UserError(f"{out} already exists. Give --out a new file, such as model.gguf")
 
     model, tokenizer = load(chosen_model(args.ckpt))
     (export_gguf if form == "gguf" else export_huggingface)(model, tokenizer, out, args.dtype)

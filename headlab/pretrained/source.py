@@ -1,14 +1,16 @@
 """The files of a Hugging Face model: in a folder, in the download cache, or on the Hub."""
 
 import json
-import sys
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+
 from headlab.errors import UserError
-from headlab.wording import size
+from headlab.wording import note, size
 
 MAX_SETTINGS_BYTES = 16 << 20
 MAX_TABLE_BYTES = 256 << 20  # tokenizer.json, and the index of shards
@@ -51,7 +53,7 @@ class Source:
             return self.find(name)
         except UserError as error:
             self.unreachable = True
-            print(f"{error}. End tokens or a chat template may be missing.", file=sys.stderr)
+            note(f"{error}. End tokens or a chat template may be missing.")
             return None
 
     def config_file(self) -> Path:
@@ -67,17 +69,12 @@ class Source:
 
     def cached(self, name: str) -> object:
         """A path; None if unknown; or a marker that the Hub has no such file."""
-        import huggingface_hub as hub
-
         try:
             return hub.try_to_load_from_cache(self.name, name, revision=self.revision)
-        except hub.errors.HFValidationError:
+        except errors.HFValidationError:
             return None  # the download says so
 
     def download(self, name: str) -> str | None:
-        import huggingface_hub as hub
-        from huggingface_hub import constants, errors
-
         if self.cached(name) is not None:
             return None
         try:

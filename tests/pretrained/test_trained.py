@@ -6,7 +6,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from headlab.checkpoint import load
 from headlab.commands import export
-from tests.helpers import python, run_main
+from tests.helpers import run_main
+from tests.training.support import train
 
 from . import llama_cpp
 from .support import AWKWARD, LONG_CORPUS, assert_same_logits, greedy
@@ -22,7 +23,7 @@ def run(request, tmp_path_factory):
     files = [f"data.path={folder / 'corpus.txt'}", f"out={folder / 'run'}"]
     budget = ["model.layers=2", "model.context=128", "train.steps=80", "train.batch_size=4"]
     plain = ["compile=false", "wandb.mode=disabled", "trainer.accelerator=cpu"]
-    python("train.py", f"attn={request.param}", *files, *budget, *plain)
+    train(f"attn={request.param}", *files, *budget, *plain)
     return folder / "run"
 
 

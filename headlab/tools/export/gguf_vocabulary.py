@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from typing import Any
 
 import tokenizers
@@ -11,6 +10,7 @@ from headlab.data import Tokenizer
 from headlab.data.tokenizer import spell
 from headlab.errors import UserError
 from headlab.pretrained.tokens import named_id
+from headlab.wording import note
 
 LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -85,7 +85,7 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer) -> None:
         kinds = ", ".join(step["type"] for step in steps) or "no steps"
         raise refusal(f"splits text ({kinds}) unlike GPT-2's, SmolLM's, Llama's and Qwen's")
     if NFC in steps:
-        print("llama.cpp skips this tokenizer's NFC step: give it text in NFC.", file=sys.stderr)
+        note("llama.cpp skips this tokenizer's NFC step: give it text in NFC.")
 
     for added in spec["added_tokens"]:
         tokens[added["id"]] = added["content"]
@@ -105,8 +105,7 @@ def add_special_tokens(writer: Any, tokenizer: Tokenizer) -> None:
     for role, index in zip(END_ROLES, ends, strict=False):
         writer.add_uint32(f"tokenizer.ggml.{role}_token_id", index)
     if left_out := ends[len(END_ROLES) :]:
-        note = f"GGUF holds {len(END_ROLES)} end tokens, so llama.cpp may not stop at {left_out}."
-        print(note, file=sys.stderr)
+        note(f"GGUF holds {len(END_ROLES)} end tokens, so llama.cpp may not stop at {left_out}.")
     if tokenizer.chat_template:
         writer.add_chat_template(tokenizer.chat_template)
 

@@ -30,7 +30,7 @@ FOR_CACHE = ("num_hidden_layers", "num_attention_heads", "hidden_size")
 FOR_WEIGHTS = ("vocab_size", "intermediate_size", "num_experts_per_tok")
 # Settings that speak of another attention than the model_type has.
 CHANGES_CACHE = re.compile(
-    r"(^|_)(kv(?!_ch)|loops)(_|$)|compress|cross_attention|linear_attn|mamba_d|attention_window|block_conf"
+    r"(^|_)(kv|loops)(_(?!channels)|$)|compress|(cross|linear)_att|mamba_d|attention_window"
 )
 IGNORED = re.compile("implementation$|^text_config$")  # the first could name a kernel to download
 LAYER = re.compile(r"(?!.*(?:image|audio))\D*\.(\d+)\..*")  # the name of a module in one
@@ -48,11 +48,7 @@ def from_file(model: str) -> Shape:
     settings = read_config(model)
     try:
         return from_config(settings)
-    except (
-        ValueError,
-        AttributeError,
-        LookupError,
-    ) as error:  # a family may spell things otherwise
+    except (ValueError, AttributeError, LookupError) as error:  # families spell things many ways
         raise UserError(
             f"cannot plan {model}: {error}. Describe the model with --layers, --heads, "
             "--head-dim and --layout instead"
@@ -60,7 +56,7 @@ def from_file(model: str) -> Shape:
 
 
 def from_config(settings: Settings) -> Shape:
-    notes, doubts, needed = [], [], FOR_CACHE + FOR_WEIGHTS
+    notes, doubts, needed = [], [], [*FOR_CACHE, *FOR_WEIGHTS]
     for key in TEXT_MODELS:
         if isinstance(settings.get(key), dict):
             if not is_known(settings):
@@ -68,7 +64,7 @@ def from_config(settings: Settings) -> Shape:
             elif "model_type" not in settings[key]:
                 settings = their_config(settings).to_dict()  # which names it
             notes.append(f"Only the language model under {key} is counted.")
-            settings, needed = settings[key], ()
+            settings, needed = settings[key], []
     config = read_settings(settings)
     given = {*settings, *(key for key, own in config.attribute_map.items() if own in settings)}
     missing = [key for key in needed if key in own_keys(config) - given]
@@ -86,9 +82,7 @@ def from_config(settings: Settings) -> Shape:
         notes.append(f"Parameters and FLOPs are not counted: the file gives no {missing[0]}.")
     rest = None if missing else count_rest(model, inside)
     first = max(layers, key=lambda layer: layer.cost.per_token > 0)
-    biases = [
-        name for name, p in model.named_parameters() if p in inside and name.endswith(".bias")
-    ]
+    biases = [name for name, p in model.named_parameters() if p in inside and ".bias" in name]
     nearest = ModelConfig(
         vocab_size=1,
         context=1,
@@ -123,12 +117,12 @@ def read_settings(settings: Settings) -> Any:
     if config.is_encoder_decoder or settings.get("use_bidirectional_attention") is True:
         raise UserError("it is not a decoder-only model")
     own, config = own_keys(config), config.get_text_config()
-    if getattr(config, "num_hidden_layers", 0) > LIMITS["layers"]:
+    if (layers := getattr(config, "num_hidden_layers", 0)) > LIMITS["layers"]:
         raise UserError(f"it has more than {LIMITS['layers']:,} layers")
     if getattr(config, "num_experts_per_tok", 1) is None:
         config.num_experts_per_tok = 1  # or it would not run
     for key, value in settings.items():
-        per_layer = isinstance(value, list) and len(value) == settings.get("num_hidden_layers") > 2
+        per_layer = isinstance(value, list) and len(value) == layers > 2
         foreign = key not in (own | {"layer_types"}) - {"cross_attention_layers"}
         if value and foreign and (per_layer or CHANGES_CACHE.search(key)):
             raise UserError(f"it sets {key!r:.100}, which can change the cache and is not read")
@@ -136,25 +130,20 @@ def read_settings(settings: Settings) -> Any:
 
 
 def run_one_token(config: Any) -> tuple[Any, Any]:
-    """The model, and its cache."""
-    # Of a multimodal family's language model, transformers may have only the part without a head.
-    has_head = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    auto = transformers.AutoModelForCausalLM if has_head else transformers.AutoModel
-    plain = {"attn_implementation": "eager", "experts_implementation": "batched_mm"}
-    verbosity = transformers.logging.get_verbosity()
+    """The model without its output head, and its cache."""
     transformers.logging.set_verbosity_error()  # it would advise faster kernels
+    plain = {"attn_implementation": "eager", "experts_implementation": "batched_mm"}
+    token = torch.zeros(1, 1, dtype=torch.long, device="meta")
     try:
         # Offline, since merely importing some families would download compiled kernels.
         with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True), torch.device("meta"):
-            model = auto.from_config(config, dtype=torch.bfloat16, trust_remote_code=False, **plain)
-        with torch.no_grad(), WithoutValues():
-            output = model.eval()(
-                torch.zeros(1, 1, dtype=torch.long, device="meta"), use_cache=True
+            model = transformers.AutoModel.from_config(
+                config, dtype=torch.bfloat16, trust_remote_code=False, **plain
             )
+        with torch.no_grad(), WithoutValues():  # type: ignore[no-untyped-call]
+            output = model.eval()(token, use_cache=True)
     except Exception as error:  # a family's code can raise anything
         raise UserError(f"transformers cannot run its shape ({error!s:.200})") from None
-    finally:
-        transformers.logging.set_verbosity(verbosity)
     for value in output.values():
         if type(value) is transformers.DynamicCache:
             return model, value
@@ -167,16 +156,16 @@ def read_layers(model: Any, cache: Any) -> tuple[list[Layer], list[LayerSpec], s
     for name, module in model.named_modules():
         if MIXER.search(type(module).__name__) and (number := LAYER.fullmatch(name)):
             owned.setdefault(int(number[1]), set()).update(module.parameters())
-    layers, specs, latest = [], [], {}
-    types = getattr(model.config, "layer_types", None)
+    layers, specs = [], []
+    lenders = len(cache.layers) - (getattr(model.config, "num_kv_shared_layers", 0) or 0)
     for index, parameters in owned.items():
-        config, held = model.config.per_layer_config[index], cache.layers[index]
-        shares = index >= len(cache.layers) - (getattr(config, "num_kv_shared_layers", 0) or 0)
-        if shares:  # it reads the last cache of its own type
-            spec, layer = latest[types[index]]
+        source = index
+        if index >= lenders:  # it reads the last cache of its own type
+            types = model.config.layer_types
+            source = max(n for n in range(lenders) if types[n] == types[index])
+        spec, layer = measure(model.config.per_layer_config[source], cache.layers[source])
+        if source != index:
             layer = layer.with_cost(per_token=0, borrowed=layer.cost.per_token)
-        else:
-            spec, layer = latest[types and types[index]] = measure(config, held)
         layers.append(replace(layer, params=Parameters.of(parameters)))
         specs.append(spec)
     if len(layers) < sum(type(held).__name__ != "DummyLayer" for held in cache.layers):
@@ -223,11 +212,9 @@ def count_rest(model: Any, inside: set[nn.Parameter]) -> Parameters:
     rest = set(model.parameters()) - inside
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     head, idle = model.get_input_embeddings().weight.numel(), 0
-    if output := model.get_output_embeddings():
-        tables.add(output.weight)
-    absent = 0 if output or getattr(model.config, "tie_word_embeddings", False) else head
+    untied = 0 if getattr(model.config, "tie_word_embeddings", False) else head
     for name, weight in model.named_parameters():
         if re.search(r"\.experts\.\D", name):  # stacked, with one for each expert
             idle += (len(weight) - model.config.num_experts_per_tok) * weight[0].numel()
     multiplied = Parameters.of(rest - tables).multiplied + head - idle
-    return Parameters(Parameters.of(rest).total + absent, multiplied, idle)
+    return Parameters(Parameters.of(rest).total + untied, multiplied, idle)

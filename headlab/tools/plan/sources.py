@@ -59,9 +59,8 @@ def changed(shape: Shape, flags: Namespace) -> Shape:
     if from_model(with_layout(old, old.layout)).layers != shape.layers:
         note = f"The flags replace the model's layers with headlab's {config.layout.short_name}."
         new = replace(new, notes=(note, *new.notes))
-    return replace(
-        shape, layers=new.layers, config=config, rest=new.rest, notes=shape.notes + new.notes
-    )
+    notes = shape.notes + new.notes
+    return replace(new, context=shape.context, notes=notes, unverified=shape.unverified)
 
 
 def changed_config(old: ModelConfig, flags: Namespace) -> ModelConfig:
