@@ -85,6 +85,7 @@ print(fatal)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["hf", "m.gguf"])
 def test_a_killed_export_runs_when_repeated(run, tmp_path, name):
     def files(folder):

@@ -214,6 +214,7 @@ def test_the_other_kinds_are_what_those_models_allocate(plan, tmp_path, source, 
             assert found[kind]["flops_per_token"] * 32 == forward_flops(model.config, 32)
 
 
+@pytest.mark.slow
 def test_the_mla_row_is_the_mla_that_training_builds(plan, tmp_path, capsys):
     shape = ["attn=mla", "heads=12", "head_dim=64", "model.layers=1", "train.steps=1"]
     text = write_text(tmp_path / "words.txt", words=300)

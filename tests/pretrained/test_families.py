@@ -198,6 +198,7 @@ def test_a_very_long_context_is_not_allocated(tmp_path):
         ("qwen2", QWEN_WINDOW | {"max_window_layers": 2}, r"2xgqa.*\+2xgqa.*window5"),
     ],
 )
+@pytest.mark.slow
 def test_an_import_trains_and_samples(tmp_path, monkeypatch, capsys, family, settings, name):
     folder = save_theirs(their_model(family, **LONG | settings), tmp_path / "in")
     files = [
