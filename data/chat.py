@@ -74,7 +74,7 @@ class Chat:
         return tokenizers.Tokenizer.from_str(self.tokenizer.inner.to_str())
 
     @cached_property
-    def _aliased(self) -> tuple[Any, dict[int, int]]:
+    def _aliased(self) -> tuple[Any, dict[Any, int]]:
         """A copy that knows markers only by their aliases, and the true id of each added token."""
         spec = json.loads(self._plain.to_str())
         for token in spec["added_tokens"]:

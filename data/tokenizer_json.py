@@ -14,10 +14,10 @@ def write(tokens: list[str], eot: str, byte_level: bool) -> str:
     return str(tokenizer.to_str())
 
 
-def _merge(token: str, ranks: dict[str, int]) -> tuple[str, ...]:
+def _merge(token: str, ranks: dict[str, int]) -> tuple[str, str]:
     """The pair that made a token: encode its bytes, and stop one step short."""
     parts = list(token)
     while len(parts) > 2:
         i = min(range(len(parts) - 1), key=lambda i: ranks.get(parts[i] + parts[i + 1], len(ranks)))
         parts[i : i + 2] = [parts[i] + parts[i + 1]]
-    return tuple(parts)
+    return parts[0], parts[1]

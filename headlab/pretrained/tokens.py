@@ -98,7 +98,7 @@ def auto_tokenizer(source: Source) -> Any:
 
 def end_ids(source: Source, file: dict[str, Any]) -> list[int]:
     value = file.get("eos_token_id")
-    ids = value if isinstance(value, list) else [value]
+    ids: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(index, int | None) for index in ids):
         raise UserError(f"eos_token_id of {source.name} must be a token's id or a list of them")
     return ids
