@@ -14,8 +14,9 @@ IN_CHECKOUT = not (Path(__file__).parent / "model").is_dir()
 class SameModule(MetaPathFinder, Loader):
     """Makes `headlab.model` the module that `import model` gives, and not a second copy of it."""
 
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:  # type: ignore[override]
-        package, top, *_ = *name.split("."), None
+    def find_spec(self, name: str, *unused: object) -> ModuleSpec | None:
+        package, _, rest = name.partition(".")
+        top = rest.partition(".")[0]
         if package != __name__ or top not in ("model", "data"):
             return None
         found = PathFinder.find_spec(top)  # the program may have a model.py of its own

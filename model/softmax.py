@@ -89,8 +89,8 @@ class SoftmaxAttention(Attention):
     def apply_gate(self, y: Tensor, x: Tensor) -> Tensor:
         if self.gate is None:
             return y
-        gate: Tensor = self.gate(x).sigmoid()
-        return y * gate.unflatten(2, (self.heads, -1)).transpose(1, 2)
+        gate: Tensor = self.gate(x).sigmoid().unflatten(2, (self.heads, -1))
+        return y * gate.transpose(1, 2)
 
     def new_state(self, batch: int, capacity: int) -> LayerState:
         if self.window:

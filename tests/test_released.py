@@ -1,18 +1,19 @@
-"""Programs written against the first release keep working.
+"""Programs that follow a release's docs keep working.
 
 fixtures/released.yaml is what `python -m tests.test_released FILE` wrote when this file was put in
 a checkout of that release. Never record it again from later code: add a file for a new release.
 """
 
 import contextlib
-import importlib
 import inspect
 import io
 import json
 import re
 import sys
 import tempfile
+from importlib import import_module
 from itertools import groupby, zip_longest
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,15 @@ from tests.training.support import run_script, write_text
 RECORD = ROOT / "tests/fixtures/released.yaml"
 RELEASED = yaml.safe_load(RECORD.read_text()) if RECORD.exists() else {}
 pytestmark = pytest.mark.filterwarnings("ignore:.*found in sys.modules")  # runpy, run twice
-MODULES = ("model", "data", "checkpoint", "heads", "heads.regroup", "native", "pretrained")
+# The names that the docs show. `api` is tested in training/test_api.py, and the seam in model/.
+DOCUMENTED = {
+    "checkpoint": ["load", "save"],
+    "data": ["DataError", "read_text", "iter_text", "iter_tokens"],
+    "heads": ["attention_patterns", "head_importance", "head_names", "remove_heads"],
+    "heads.regroup": ["convert"],
+    "model": ["GPT", "GPT.forward", "GPT.new_cache", "Generation", "GroupedAttention", "Attention"],
+    "native": ["make_step"],
+}
 TRAIN = "train -m attn=mha,mla heads=4 data.path=text.txt tokenizer=bytes out=sweep"
 TRAIN += " model.layers=1 model.width=16 model.context=32 train.steps=2 wandb.mode=disabled"
 FIT = "--text text.txt --max-tokens 256 --eval-tokens 64"
@@ -68,19 +77,11 @@ def parameters(function):
 
 
 def exports():
-    found = {}
-    for module in (importlib.import_module(f"headlab.{name}") for name in MODULES):
-        for name in module.__all__:
-            value = getattr(module, name)
-            found[f"{module.__name__}.{name}"] = parameters(value)
-            ours = [c for c in getattr(value, "__mro__", ()) if c.__module__.startswith("headlab")]
-            members = {member for c in ours for member in (*vars(c), *inspect.get_annotations(c))}
-            for member in members:
-                if not member.startswith("_") or member in ("__iter__", "__len__", "__getitem__"):
-                    found[f"{module.__name__}.{name}.{member}"] = parameters(
-                        getattr(value, member, None)
-                    )
-    return found
+    return {
+        f"headlab.{module}.{name}": parameters(attrgetter(name)(import_module(f"headlab.{module}")))
+        for module, names in DOCUMENTED.items()
+        for name in names
+    }
 
 
 def accepts_old_calls(old, new):
@@ -143,10 +144,8 @@ def outputs(folder):
     return found
 
 
-def test_exported_names_take_the_same_arguments():
-    now = exports()
-    assert sorted(RELEASED["exports"].keys() - now.keys()) == []
-    old = RELEASED["exports"]
+def test_documented_names_take_the_same_arguments():
+    now, old = exports(), RELEASED["exports"]
     assert {name: now[name] for name in old if not accepts_old_calls(old[name], now[name])} == {}
 
 

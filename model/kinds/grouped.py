@@ -11,7 +11,6 @@ from ..errors import ModelError
 from ..layers import RMSNorm
 from ..rope import Rotation, rotate
 from ..softmax import SoftmaxAttention
-from ..window import window_mask
 
 
 class GroupedAttention(SoftmaxAttention, kind="grouped", capturable=True):
@@ -52,9 +51,3 @@ class GroupedAttention(SoftmaxAttention, kind="grouped", capturable=True):
 
     def cache_shape(self) -> tuple[int, int, int]:
         return 2, self.own_kv_heads, self.head_dim
-
-    def query_key_mask(self, x: Tensor, span: Span) -> tuple[Tensor, Tensor, Tensor]:
-        """What the softmax weights come from, for the arguments of an uncached `forward`."""
-        q, k, v = self.project(x, span.rotation)
-        k, _ = self.remember(span, self.quantiser, k, v)
-        return q, k, window_mask(span.positions, 0, self.cost().kept(x.size(1)))

@@ -19,7 +19,6 @@ from ..layers import Linear, RMSNorm
 from ..layout import default_kv_heads
 from ..rope import Rotation, rotate
 from ..softmax import SoftmaxAttention, SoftmaxOptions
-from ..window import window_mask
 
 LATENT_NORM_EPS = 1e-6  # DeepSeek's value, which its config cannot change
 
@@ -111,11 +110,6 @@ class LatentAttention(SoftmaxAttention, kind="latent", capturable=True):
     def project(self, x: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
         """As MHA would hold them, in a layer that does not borrow."""
         return self.decompress(*self.compress(x, rotation))
-
-    def query_key_mask(self, x: Tensor, span: Span) -> tuple[Tensor, Tensor, Tensor]:
-        q, q_rope, *entry = self.compress(x, span.rotation)
-        q, k, _ = self.decompress(q, q_rope, *self.remember(span, self.quantiser, *entry))
-        return q, k, window_mask(span.positions, 0, self.cost().kept(x.size(1)))
 
     @classmethod
     def default_sizes(cls, options: Mapping[str, Any], heads: int, head_dim: int) -> dict[str, Any]:

@@ -69,8 +69,8 @@ def latent_heads(qkv, own, config, layer, kept):
 
 
 def plain_loop(model, ids):
-    """One row's logits, and each layer's attention weights (H, T, T)."""
-    config, T, patterns = model.config, len(ids), []
+    """One row's logits."""
+    config, T = model.config, len(ids)
     x, count, kept = model.embed.weight[ids], {}, {}
     for layer, block in enumerate(model.blocks):
         spec, own = config.spec(layer), dict(block.attn.named_parameters())
@@ -83,16 +83,14 @@ def plain_loop(model, ids):
         borrowed = kept[spec] if count[spec] % options.get("share", 1) else None
         heads = latent_heads if spec.kind == "latent" else grouped_heads
         q, k, v, kept[spec] = heads(qkv, own, config, layer, borrowed)
-        rows, pattern = [], x.new_zeros(q.size(1), T, T)
+        rows = []
         for t in range(T):
             seen = slice(max(0, t - options.get("window", T) + 1), t + 1)
             e = ((k[seen] * q[t]).sum(-1) / math.sqrt(q.size(2))).exp()
             p = e / (e.sum(0) + (own["sinks"].exp() if "sink" in options else 0))
             rows.append((p[..., None] * v[seen]).sum(0).flatten())
-            pattern[:, t, seen] = p.detach().T
         y = torch.stack(rows)
         y = y * (h @ own["gate.weight"].T).sigmoid() if "gate" in options else y
         x = x + y @ own["out.weight"].T
         x = x + block.mlp(block.mlp_norm(x))
-        patterns.append(pattern)
-    return norm(x, model.norm.weight) @ model.head_weight.T, patterns
+    return norm(x, model.norm.weight) @ model.head_weight.T

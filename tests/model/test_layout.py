@@ -104,7 +104,7 @@ def test_a_pattern_longer_than_the_model_is_refused():
 
 def test_the_known_models_in_the_docs_can_be_built():
     table = (ROOT / "docs/attention.md").read_text().partition("## Known models")[2]
-    names = re.findall(r"(?m)^\|[^|]+\| `(\S+)` \|", table.partition("\n## ")[0])
+    names = re.findall(r"(?m)^\|[^|]+\| `([^\s=]+)` \|", table.partition("\n## ")[0])
     assert len(names) > 8
     for name in names:
         config = ModelConfig(100, 8192, 12, 128).with_layout(Layout.parse(name, 128))

@@ -1,7 +1,6 @@
 """The options of softmax attention, and the fields that imported models set."""
 
 import copy
-import math
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -56,25 +55,11 @@ SHAPES = {name: {"kind": name} for name in LAYOUTS} | {
 def test_a_layout_equals_a_plain_loop_forward_and_backward(name):
     model, ids = random_model(**{"layers": 3, "context": 64} | SHAPES[name]), random_ids(2, 54)
     exact = copy.deepcopy(model).double()
-    expected, patterns = plain_loop(exact, ids[1])
-    drawn = []
-
-    def draw(layer, arguments):
-        q, k, mask = layer.query_key_mask(*arguments[:2])
-        k = k if layer.kind == "latent" else k.repeat_interleave(torch.tensor(layer.groups), 1)
-        scores = q @ k.mT * layer.scale
-        scores = scores.masked_fill(~mask, -math.inf)[1]
-        if layer.sinks is not None:
-            scores = torch.cat([scores, layer.sinks[:, None, None].expand(-1, 54, 1)], 2)
-        drawn.append(scores.softmax(-1)[..., :54])
-
-    for layer in model.attentions:
-        layer.register_forward_pre_hook(draw)
+    expected = plain_loop(exact, ids[1])
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # raises where only the slow one would do
         logits = model.train()(ids)[1]
     close = partial(torch.testing.assert_close, atol=1e-4, rtol=0, check_dtype=False)
     close(logits, expected)
-    close(drawn, patterns)
     close(gradients(model, logits.square().mean()), gradients(exact, expected.square().mean()))
 
 

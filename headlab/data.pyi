@@ -1,1 +1,0 @@
-from data import *  # noqa: F403

@@ -1,1 +1,0 @@
-from model import *  # noqa: F403
