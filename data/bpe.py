@@ -41,7 +41,7 @@ class BpeTokenizer(Tokenizer):
         return Gpt2Tokenizer(_pack(_in_order(vocab)))
 
     def encode_chunk(self, data: bytes, continued: bool) -> Ids:
-        ids: Ids = self._encoding.encode_to_numpy(data.decode())
+        ids: Ids = self._encoding.encode_to_numpy(data.decode(), disallowed_special=())
         return ids
 
     @cached_property
@@ -49,8 +49,9 @@ class BpeTokenizer(Tokenizer):
         import tiktoken
 
         ranks = {token: rank for rank, token in enumerate(self.tokens[:-1])}
+        # With no special token, its search for one would stop at every character: half the speed.
         return tiktoken.Encoding(
-            self.kind, pat_str=PATTERN, mergeable_ranks=ranks, special_tokens={}
+            self.kind, pat_str=PATTERN, mergeable_ranks=ranks, special_tokens={EOT: self.eot_id}
         )
 
 
