@@ -6,42 +6,47 @@ python train.py study=kv
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from headlab.launch.main import launch, quick_imports
+from headlab.launch.startup import answer_help, quick_imports
 
-if TYPE_CHECKING:
-    from headlab.training.job import Job
+if __name__ == "__main__":
+    answer_help()  # --help and --cfg do not wait for the imports below
 
+with quick_imports():
+    from lightning.pytorch import Trainer
 
-def train(job: "Job", callbacks: Sequence[Any] = (), loggers: Sequence[Any] = ()) -> dict[str, Any]:
-    """One run, from Hydra's checked settings to its summary. Every rank goes through this."""
     from headlab.data import prepare
-    from headlab.model import GPT
-    from headlab.training.shape import model_config
+    from headlab.launch.main import launch
+    from headlab.model import GPT, check_model
+    from headlab.training.batches import TrainBatches, ValBatches
+    from headlab.training.callbacks import Checkpoints, StopOnSignal, Throughput
+    from headlab.training.job import Job
+    from headlab.training.loggers import LogMetrics, ProgressLine
+    from headlab.training.module import LanguageModel
+    from headlab.training.record import RunRecord
     from headlab.training.start import find_start
+    from headlab.training.tracking import SampleTable, WandbRun
+    from headlab.training.trainer import resume_at, trainer_options
 
+
+def train(job: Job, callbacks: Sequence[Any] = (), loggers: Sequence[Any] = ()) -> dict[str, Any]:
+    """One run, from its checked settings to its summary. Every device's process runs this."""
     settings, hardware = job.settings, job.hardware
+    unused = check_model(job.config)  # refuses a model that sees the future or ignores its cache
+
     start = find_start(job)  # the run's own last.ckpt, the model that init= names, or nothing
-    corpus = prepare(settings.data, start.tokenizer or settings.tokenizer)
-    start.check(corpus)
-    model = start.model or GPT(model_config(settings, corpus.tokenizer.vocab_size), settings.seed)
+    corpus = start.corpus or prepare(settings.data, settings.tokenizer)
+    corpus.require(settings.model.context)
+    vocab_size = corpus.tokenizer.vocab_size
+    model = start.model or GPT(settings.model_config(vocab_size, unused), settings.seed)
 
-    with quick_imports():  # Lightning takes seconds, so a mistake in the data is told first
-        from lightning.pytorch import Trainer
-
-        from headlab.training.batches import Batches
-        from headlab.training.callbacks import Checkpoints, StopOnSignal, Throughput
-        from headlab.training.loggers import LogMetrics, ProgressLine
-        from headlab.training.module import LanguageModel
-        from headlab.training.record import RunRecord
-        from headlab.training.tracking import SampleTable
-        from headlab.training.trainer import resume_at, trainer_options
-
-    module = LanguageModel(job, model, corpus, start.saved)  # the training and validation steps
-    stop, throughput = StopOnSignal(), Throughput(start.saved)
-    checkpoints = Checkpoints(job, corpus, throughput, start.saved)
-    record = RunRecord(job, start, module, stop, checkpoints, loggers)
+    # Read this class next: it has the training step, and the optimizer step.
+    module = LanguageModel(job, model, corpus, start.saved)
+    wandb_id = (start.saved or job.folder.read_summary()).get("wandb_id")  # of a resumed run
+    wandb = WandbRun(settings.wandb, job.folder.path, wandb_id)
+    stop = StopOnSignal()
+    record = RunRecord(module, unused, wandb, stop)  # summary.json
     trainer = Trainer(
         accelerator=hardware.accelerator,
         devices=hardware.devices,
@@ -49,23 +54,24 @@ def train(job: "Job", callbacks: Sequence[Any] = (), loggers: Sequence[Any] = ()
         precision=hardware.precision,  # type: ignore[arg-type]
         max_steps=job.last_step,
         accumulate_grad_batches=hardware.accumulation,
-        # In this order after each step, so that saving comes before logging and printing.
-        callbacks=[
-            *(stop, throughput, checkpoints),
-            *(LogMetrics(), SampleTable(corpus, record.wandb), ProgressLine()),
+        callbacks=[  # in this order, so that a step is saved before it is logged
+            stop,
+            Throughput(),
+            Checkpoints(wandb),
+            LogMetrics(),
+            SampleTable(corpus, wandb),
+            ProgressLine(),
             *callbacks,
+            record,
         ],
-        logger=record.loggers,  # those given, metrics.csv and W&B
-        **trainer_options(job, model, callbacks),  # DDP or FSDP, and what Lightning leaves to us
+        logger=[*loggers, wandb],
+        **trainer_options(module, unused, callbacks),  # DDP or FSDP, and when to validate
     )
-    resume_at(trainer, start.step)
-    with record:  # holds the run's folder, and writes summary.json however the run ends
-        trainer.fit(module, datamodule=Batches(job, corpus))
-    record.report()
+    resume_at(trainer, module.progress.step)
+    trainer.fit(module, TrainBatches(job, corpus, trainer), ValBatches(job, corpus, trainer))
+    stop.exit_if_signalled()
     return record.summary
 
 
 if __name__ == "__main__":
-    from headlab.commands import compare
-
-    launch(train, compare.open_runs, after_study=compare.main)
+    launch(train)  # reads the command line, and calls `train` for each run that it stands for

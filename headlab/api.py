@@ -20,17 +20,29 @@ def train(
 
     Returns what summary.json holds, and the run's folder as `out`. A mistake raises a ValueError.
     """
+    import torch
+
     from headlab import train as script
-    from headlab.launch.compose import Command, hydra_session, plan_jobs
+    from headlab.devices import cuda_cards
+    from headlab.launch.command import hydra_session
+    from headlab.launch.plan import is_sweep, plan_run, shared_config
+    from headlab.launch.run import run_job
 
     if isinstance(overrides, str):
         raise UserError(f"give the settings as a list, such as {overrides.split()}")
-    with hydra_session(Command(list(overrides), list(overrides))) as command:
-        (job,) = plan_jobs(command, in_process=True)[0]
+    with hydra_session(list(overrides)) as command:
+        config = shared_config(command)
+        if is_sweep(command, config):
+            raise UserError("this call trains one run. Loop over it, or use train.py for a study")
+        job = plan_run(command, config, in_process=True)
     try:
-        return script.train(job, callbacks, loggers) | {"out": job.settings.out}
+        with torch.random.fork_rng(range(cuda_cards())), torch.enable_grad():
+            summary = run_job(lambda job: script.train(job, callbacks, loggers), job)
+        return summary | {"out": job.settings.out}
     except SystemExit as stopped:  # a notebook's stop button must not end its kernel
-        if stopped.code == 128 + signal.SIGINT:
+        if stopped.code == 128 + signal.SIGINT or isinstance(
+            stopped.__context__, KeyboardInterrupt
+        ):
             raise KeyboardInterrupt from None
         raise
 

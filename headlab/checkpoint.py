@@ -58,10 +58,26 @@ def config_of(saved: Mapping[str, Any], path: Path) -> ModelConfig:
 
 
 def read_config(path: Path) -> ModelConfig:
-    """Without reading the weights."""
+    return config_of(read_description(path), path)
+
+
+def describe(model: StrPath) -> tuple[ModelConfig, Tokenizer]:
+    """What `load` would give, without reading the weights."""
+    path = find(model)
+    if path is None:
+        from headlab.pretrained import describe_pretrained
+
+        return describe_pretrained(os.fspath(model))
+    saved = read_description(path)
+    try:
+        return config_of(saved, path), Tokenizer.from_dict(saved["tokenizer"])
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is damaged: its tokenizer cannot be read ({error})") from error
+
+
+def read_description(path: Path) -> dict[str, Any]:
     with torch._subclasses.FakeTensorMode():  # torch then takes only the tensors' descriptions
-        saved = read(path, with_weights=False)
-    return config_of(saved, path)
+        return read(path, with_weights=False)
 
 
 def require_finite(model: GPT, source: StrPath) -> GPT:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
+from headlab.wording import printable_lines
+
 
 class UserError(ValueError):
     """Something the user can put right. The message names the cause and the cure."""
@@ -34,7 +36,7 @@ def terminal() -> Iterator[None]:
     except Exception as error:
         if not is_user_error(error):
             raise
-        sys.exit(f"error: {error}")
+        sys.exit(printable_lines(f"error: {error}"))
 
 
 class LastingStream:
@@ -47,18 +49,15 @@ class LastingStream:
         return getattr(self.stream, name)
 
     def write(self, text: str) -> int:
-        with self.guarded():
-            self.stream.write(text)
+        self.attempt(self.stream.write, text)
         return len(text)
 
     def flush(self) -> None:
-        with self.guarded():
-            self.stream.flush()
+        self.attempt(self.stream.flush)
 
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
+    def attempt(self, action: Any, *text: str) -> None:
         try:
-            yield
+            action(*text)
         except OSError:
             with suppress(OSError):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())

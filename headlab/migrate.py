@@ -5,10 +5,13 @@ import json
 import math
 import re
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from headlab.data import Tokenizer
-from headlab.model import GroupedAttention, ModelConfig, attention_class
+from headlab.errors import UserError
+from headlab.model import GroupedAttention, Layout, ModelConfig, ModelError, attention_class
+from headlab.run_folder import read_mapping
 
 
 def model_config(old: dict[str, Any]) -> dict[str, Any]:
@@ -119,3 +122,34 @@ def corpus_as_before(data: Any, tokenizer: Tokenizer) -> Any:
         return source._replace(key=f"{source.key} as before", read=read, val=val)
 
     return prepare(data, tokenizer, as_before(open_source(data)))
+
+
+def run_settings(flat: dict[str, Any]) -> dict[str, Any]:
+    """A stored config, with the keys that were added since."""
+    return {"layout": None, "on_existing": "refuse", "wandb.tags": []} | data_settings(flat)
+
+
+def sweep_defaults(sweep: Path) -> list[str]:
+    """The overrides that keep a sweep's new runs like those that it began with."""
+    file = min(sweep.glob("*/config.yaml"), default=None)
+    first = data_settings(read_mapping(file)) if file else {}
+    kept = []
+    if first.get("data.find_splits") is False:
+        kept += ["data.find_splits=false", f"data.allow_overlap={first['data.allow_overlap']}"]
+    if (first.get("study"), first.get("model.name")) == ("kv", "tiny"):  # deef4d0's size for it
+        kept.append("model=tiny")
+    return kept
+
+
+def renamed_run(sweep: Path, suffix: str, flat: dict[str, Any]) -> Path | None:
+    """This run's folder under its layout's earlier name, such as gqa-h8-kv1 for mqa-h8-kv1."""
+    for folder in sweep.glob(f"*{suffix}"):
+        with suppress(ModelError, UserError):
+            layout = Layout.parse(folder.name.removesuffix(suffix), flat["model.width"])
+            if flat["init"]:  # a converted model was named as its original
+                is_same = read_mapping(folder / "config.yaml").get("init") == flat["init"]
+            else:
+                is_same = layout == Layout.from_settings(flat)
+            if is_same:
+                return folder
+    return None

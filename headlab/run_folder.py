@@ -2,7 +2,7 @@
 
 import csv
 import json
-import os
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from headlab.errors import UserError
 from headlab.files import write_text
+from headlab.wording import quote
 
 COLUMNS = (
     *("step", "tokens", "train/loss", "val/loss", "val/bpb", "train/lr", "train/grad_norm"),
@@ -63,21 +64,26 @@ class RunFolder:
         if self.holds_run():
             raise UserError(
                 f"{self.path} already holds a run. Give another out=, "
-                f"or resume it: resume={self.path}, or add on_existing=resume"
+                f"or resume it: {quote(f'resume={self.path}')}, or add on_existing=resume"
             )
 
     @contextmanager
     def lock(self) -> Iterator[None]:
         """The system releases it when the process ends, however that happens."""
+        is_new, file = not self.path.exists(), self.path / ".lock"
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            held = FileLock(self.path / ".lock").acquire(timeout=0)
+            held = FileLock(file).acquire(timeout=0)
         except Timeout:
             raise UserError(
                 f"another process is writing {self.path}. Wait for it, or end it"
             ) from None
-        with held:
-            yield
+        try:
+            with held:
+                yield
+        finally:
+            if is_new and set(self.path.glob("*")) <= {file}:  # it was refused before it began
+                shutil.rmtree(self.path, ignore_errors=True)
 
     def read_settings(self) -> dict[str, Any]:
         """With dotted keys, as they are typed."""
@@ -122,16 +128,3 @@ class RunFolder:
     def append_metrics(self, row: Mapping[str, float]) -> None:
         with (self.path / "metrics.csv").open("a", newline="") as file:
             csv.DictWriter(file, COLUMNS, extrasaction="ignore", lineterminator="\n").writerow(row)
-
-
-def find_run_folders(top: Path) -> list[RunFolder]:
-    found, seen = [], set()
-    for name, children, files in os.walk(top, followlinks=True):
-        folder = Path(name)
-        is_run = "config.yaml" in files and {"summary.json", "metrics.csv"} & set(files)
-        if is_run:
-            found.append(RunFolder(folder))
-        done = is_run or folder.resolve() in seen  # a link may lead back up
-        seen.add(folder.resolve())
-        children[:] = sorted(c for c in children if not (done or c == "wandb" or c[0] == "."))
-    return found

@@ -42,17 +42,6 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def open_runs(folder: Path, seeds: int) -> set[Path]:
-    """For a study that has trained so many seeds: the runs of the groups that need more."""
-    from headlab.tools.studies import comparison, runs
-
-    result = comparison.compare(
-        [r for r in runs.find_runs([folder]) if r.config and r.seed < seeds]
-    )
-    groups = {group for pair in result.open_pairs for group in pair}
-    return {run.folder for group in groups for run in group.tried if run.lr in group.by_lr}
-
-
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
 

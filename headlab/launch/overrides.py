@@ -3,6 +3,7 @@
 import difflib
 import re
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 from hydra.core.config_store import ConfigStore
@@ -12,8 +13,14 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from headlab.errors import UserError
 from headlab.plugins import load_plugins
-from headlab.training.settings import KEYS, SECTIONS, SWEEP_DEFAULTS, Settings
+from headlab.training.settings import SECTIONS, Settings
 
+TARGET = "layers width heads head_dim context cache_budget batch dtype cache_bits"
+# These belong to a whole sweep, and no run carries them.
+SWEEP_DEFAULTS = {"max_seeds": None, "margin": 0.02, "workers": "auto"}
+SWEEP_DEFAULTS |= {f"target.{key}": None for key in TARGET.split()}
+KEYS = [f"{name}.{f.name}" for name, section in SECTIONS.items() for f in fields(section)]
+KEYS += [*(f.name for f in fields(Settings)), "experiment"]
 PATH_KEYS = ("data.path", "data.val_path", "init")
 TEXT_KEYS = (
     *(*PATH_KEYS, "out", "resume", "data.column", "data.delimiter"),
@@ -32,7 +39,7 @@ def register_schema() -> None:
         schema[name] = OmegaConf.structured(section)
         OmegaConf.set_readonly(schema[name], False)
     schema.attn = dict.fromkeys(["kind", "latent_dim", "rope_dim"])
-    OmegaConf.set_struct(schema.attn, False)  # shape.py checks these against the kind's Options
+    OmegaConf.set_struct(schema.attn, False)  # Layout checks these against the kind's Options
     with open_dict(schema):
         for key, value in SWEEP_DEFAULTS.items():
             OmegaConf.update(schema, key, value)
@@ -53,7 +60,8 @@ def literal(override: str, sweeping: bool) -> str:
     key, _, value = override.partition("=")
     quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
     if key == "wandb.tags" and not value.startswith("["):
-        return f"{key}=[{','.join(map(quote, filter(None, value.split(','))))}]"
+        tags = (value[1:-1] if quoted else value).split(",")
+        return f"{key}=[{','.join(quote(tag) for tag in tags if tag not in ('', 'null'))}]"
     if key.lstrip("+") not in TEXT_KEYS or value == "null" or quoted or value.startswith("choice("):
         return override
     values = value.split(",")
@@ -63,14 +71,11 @@ def literal(override: str, sweeping: bool) -> str:
 
 
 def require_known(key: str) -> None:
-    keys = [*KEYS, *SWEEP_DEFAULTS]
-    if key in (*keys, *SECTIONS, "attn", "experiment") or key.startswith(("attn.", "hydra")):
+    if key in (*KEYS, *SWEEP_DEFAULTS) or key.startswith(("attn.", "hydra")):
         return
     last = key.rpartition(".")[2]
-    near = [
-        known for known in KEYS if last == known.rpartition(".")[2] or ALIASES.get(last) == known
-    ]
-    near = near or difflib.get_close_matches(key, keys, n=3, cutoff=0.5)
+    near = [k for k in KEYS if last == k.rpartition(".")[2] or ALIASES.get(last) == k]
+    near = near or difflib.get_close_matches(key, [*KEYS, *SWEEP_DEFAULTS], n=3, cutoff=0.5)
     hint = f"Did you mean {' or '.join(near)}? " if near else ""
     raise UserError(f"there is no setting {key}. {hint}--help lists them all")
 

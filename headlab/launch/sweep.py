@@ -1,142 +1,108 @@
-"""A sweep's runs: one by one, side by side, or on a cluster. Then what came of them."""
+"""Train a sweep's jobs: one by one, side by side, or through a launcher of Hydra's."""
 
+import gc
 import os
-import sys
+import runpy
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from hydra._internal.callbacks import Callbacks
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from headlab.errors import UserError, is_user_error
-from headlab.tools.study_plan import read_plan
+from headlab import IN_CHECKOUT, ROOT
+from headlab.errors import is_user_error
+from headlab.plugins import load_plugins
+from headlab.training.hardware import find_hardware
 from headlab.training.job import Job
-from headlab.wording import command_line, offline_hint, short_path
+from headlab.wording import command_line, note, short_path
 
-from . import study, workers
-from .compose import needs_hydra, study_plan
-from .ranks import python_path, run_job
+from .plan import needs_hydra
+from .run import Train, run_job
+from .workers import Workers, count_workers
 
-Train = Callable[[Job], object]
-MOST_WORKERS = 1024
-
-
-def is_study(config: DictConfig) -> bool:
-    return bool(config.study or config.max_seeds or study_plan(config).target)
+MOST_REQUEUES = 1000  # of a SLURM job at its time limit. Hydra's default is none
 
 
-def run_sweep(train: Train, jobs: list[Job], config: DictConfig, open_runs: study.OpenRuns) -> bool:
-    """Whether all jobs succeeded."""
-    plan, folder = study_plan(config), jobs[0].folder.path.parent
-    first_look = sum(job.settings.seed < (plan.looks or [2**63])[0] for job in jobs)
-    jobs = workers.with_workers(jobs, count_workers(config), first_look)
-    if jobs[0].local and (is_study(config) or jobs[0].workers > 1):
-        study.check_text(jobs)
-    folder.mkdir(parents=True, exist_ok=True)
-    config.hydra.sweep.dir = str(folder).replace("${", "\\${")
-    OmegaConf.save(config, folder / "multirun.yaml")
-    with ExitStack() as stack:
-        task = partial(run, train)
-        if crew := jobs[0].workers > 1 and stack.enter_context(workers.crew_for(jobs[0])):
-            config.hydra.launcher, task = crew.launcher, partial(workers.work, crew, task)
+class Sweep:
+    """What a study is given: the jobs, and a way to train any of them."""
 
-        def run_all(some: list[Job]) -> bool:
-            ok = run_jobs(task, some, config)
-            if crew and crew.stop.exists():
-                print(f"Saved. To resume:\n  {command_line('train', *jobs[0].sweep_again)}")
-                crew.exit_if_stopped()
-            return ok
+    def __init__(self, train: Train, jobs: list[Job], config: DictConfig, is_study: bool) -> None:
+        self.train, self.config, self.folder = train, config, jobs[0].folder.path.parent
+        self.workers = count_workers(jobs, config.workers, is_study, needs_hydra(config))
+        self.jobs = jobs if self.workers == 1 else [self.for_a_worker(job) for job in jobs]
+        replaced = ("out=", "hydra.sweep.dir=", "train.stop_after=")
+        kept = [word for word in jobs[0].command if not word.lstrip("-").startswith(replaced)]
+        self.again = command_line("train", *kept, f"out={short_path(self.folder)}")
+        self.pool = Workers(partial(attempt, train), self.again)
 
-        if not is_study(config):
-            with study.Progress().shown(jobs if crew else [], []):
-                return run_all(jobs)
-        # Seeds that were added at planned looks stay so, whatever is typed later.
-        earlier = None if plan.max_seeds else read_plan(folder)
-        (replace(plan, max_seeds=earlier.max_seeds) if earlier else plan).write(folder)
-        ok = study.run_study(jobs, plan, run_all, open_runs)
-        if crew:  # a signal may have come during the last look
-            crew.exit_if_stopped()
-        return ok
+    def for_a_worker(self, job: Job) -> Job:
+        hardware = find_hardware(job.settings, job.config, in_process=True)
+        return replace(job, hardware=hardware, workers=self.workers)
 
+    def run(self, jobs: Sequence[Job]) -> Iterator[Job]:
+        """Train those that are not finished, and yield each as it ends, well or not."""
+        jobs = [job for job in jobs if job.status != "finished"]
+        if self.workers > 1:
+            yield from self.pool.run(jobs)
+        elif jobs and needs_hydra(self.config):
+            self.run_with_hydra(jobs)
+            yield from jobs
+        else:
+            for job in jobs:
+                attempt(self.train, job)
+                yield job
 
-def count_workers(config: DictConfig) -> int | None:
-    """None: as many as suit the machine."""
-    asked, plain = config.workers, "BasicLauncher" in config.hydra.launcher._target_
-    if asked == "auto":
-        return None if plain and is_study(config) else 1
-    if not (type(asked) is int and 1 <= asked <= MOST_WORKERS):
-        raise UserError(f"workers={asked} must be auto, or a count from 1 to {MOST_WORKERS:,}")
-    if asked > 1 and not plain:
-        raise UserError("hydra/launcher decides how many runs go at once: leave out workers")
-    return asked
-
-
-def run_jobs(task: Callable[[Job], bool], jobs: list[Job], config: DictConfig) -> bool:
-    """Hydra runs them when it has a launcher or callbacks."""
-    hydras = config.hydra
-    if not needs_hydra(config):
-        return all([task(job) for job in jobs])  # noqa: C419  # a failure stops no other
-    from hydra._internal.callbacks import Callbacks
-
-    os.environ.update(python_path())  # for a cluster's jobs
-    hooks = Callbacks(config)
-    launcher = Plugins.instance().instantiate_launcher(
-        hydra_context=HydraContext(GlobalHydra.instance().config_loader(), hooks),
-        task_function=partial(run_numbered, task, jobs),
-        config=config,
-    )
-    # The launcher adds the hydra.* overrides itself.
-    tasks = [[word for word in job.overrides if not is_hydras(word)] for job in jobs]
-    results, size = [], hydras.sweeper.get("max_batch_size") or len(tasks)
-    hooks.on_multirun_start(config=config, config_name=hydras.job.config_name)
-    for first in range(0, len(tasks), size):
-        results += [job.return_value for job in launcher.launch(tasks[first : first + size], first)]
-    hooks.on_multirun_end(config=config, config_name=hydras.job.config_name)
-    return all(results)
+    def run_with_hydra(self, jobs: list[Job]) -> None:
+        config, hydras = self.config, self.config.hydra
+        typed = any("max_num_timeout" in word for word in jobs[0].overrides)
+        if hydras.launcher.get("max_num_timeout") == 0 and not typed:
+            hydras.launcher.max_num_timeout = MOST_REQUEUES
+        if IN_CHECKOUT:  # for a cluster's jobs
+            paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+            os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+        train = (
+            self.train if jobs[0].local else partial(train_from, self.train.__code__.co_filename)
+        )
+        hooks = Callbacks(config)
+        launcher = Plugins.instance().instantiate_launcher(
+            hydra_context=HydraContext(GlobalHydra.instance().config_loader(), hooks),
+            task_function=partial(attempt_numbered, train, jobs),
+            config=config,
+        )
+        # The launcher adds the hydra.* overrides itself.
+        tasks = [
+            [w for w in job.overrides if not w.lstrip("+~").startswith("hydra")] for job in jobs
+        ]
+        size = hydras.sweeper.get("max_batch_size") or len(tasks)
+        hooks.on_multirun_start(config=config, config_name=hydras.job.config_name)
+        for first in range(0, len(tasks), size):
+            for result in launcher.launch(tasks[first : first + size], first):
+                _ = result.return_value  # raises what the job raised
+        hooks.on_multirun_end(config=config, config_name=hydras.job.config_name)
 
 
-def is_hydras(override: str) -> bool:
-    return override.lstrip("+~").startswith("hydra")
+def train_from(script: str, job: Job) -> None:
+    """On a cluster's node, where train.py is not the main module."""
+    runpy.run_path(script)["train"](job)
 
 
-def run_numbered(task: Callable[[Job], bool], jobs: list[Job], config: DictConfig) -> bool:
-    return task(jobs[HydraConfig.get().job.num])
+def attempt_numbered(train: Train, jobs: list[Job], config: DictConfig) -> None:
+    attempt(train, jobs[HydraConfig.get().job.num])
 
 
-def run(train: Train, job: Job) -> bool:
-    """A failure is shown at once and the other jobs go on."""
+def attempt(train: Train, job: Job) -> None:
+    """A failure is shown at once, and the other jobs go on."""
+    gc.collect()  # the model of the run before
     try:
+        load_plugins()
+        if not job.local:  # a cluster's job, now on its node
+            job = replace(job, hardware=find_hardware(job.settings, job.config), local=True)
         run_job(train, job)
     except Exception as error:
-        text = f"error: {error}" if is_user_error(error) else traceback.format_exc()
-        print(f"{text}\n", file=sys.stderr)
-        return False
-    return True
-
-
-def close_sweep(jobs: list[Job], ok: bool, after_study: Callable[[list[str]], None] | None) -> None:
-    summaries = [job.folder.read_summary() for job in jobs]
-    first, finished = jobs[0], sum(summary.get("status") == "finished" for summary in summaries)
-    assert first.sweep
-    folder = short_path(first.sweep)
-    if after_study and finished:
-        after_study([folder, *(["--wandb"] if first.settings.wandb.mode != "disabled" else [])])
-    else:
-        for job, summary in zip(jobs, summaries, strict=True):
-            done = summary.get("status") == "finished"
-            result = f"{summary['val_loss']:.4f}" if done else summary.get("status", "not started")
-            print(f"{result:>12}  {job.folder.path.name}")
-    if any(first.sweep.glob("*/wandb/offline-run-*")):
-        print(offline_hint(first.sweep, "*/wandb"))
-    if finished and not after_study:
-        print(f"Next: {command_line('compare', folder)}")
-    if not ok:
-        begun = sum(map(bool, summaries)) if after_study else len(jobs)
-        failed = f"{begun - finished} of {begun}" if begun > finished else "some"
-        raise UserError(f"{failed} runs did not finish; see above")
+        note(f"error: {error}\n" if is_user_error(error) else traceback.format_exc())

@@ -1,172 +1,135 @@
-"""Runs side by side, each on one GPU or a share of the cores, through Hydra's joblib launcher."""
+"""Runs side by side, each in a process with one GPU or a share of the cores.
+
+A library's pool cannot give a worker a GPU of its own, and when one worker dies it kills the
+others, whose runs would not be saved.
+"""
 
 import io
+import multiprocessing
 import os
 import re
-import signal
-import sys
-import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from dataclasses import dataclass, replace
-from functools import cache
-from itertools import cycle
-from pathlib import Path
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
+import joblib
 import torch
-from filelock import FileLock, Timeout
-from omegaconf import OmegaConf
 
 from headlab import devices
 from headlab.errors import UserError
 from headlab.model import count_parameters
-from headlab.plugins import load_plugins
-from headlab.training.hardware import activation_bytes, find_hardware
-from headlab.training.job import Job, planned_config
+from headlab.training.hardware import activation_bytes
+from headlab.training.job import Job
+from headlab.training.signals import exit_on_signals
+from headlab.wording import note
 
-from .ranks import exit_by, stop_signals
-
+MOST_WORKERS = 1024
 PROCESS_BYTES = 2**30  # torch and Lightning, before any model
-training = threading.Event()  # in a worker, while it has a run
 
 
-def with_workers(jobs: list[Job], asked: int | None, at_once: int) -> list[Job]:
-    """`asked` is None for as many as suit the machine. `at_once` runs are ready at the start."""
+def count_workers(jobs: list[Job], asked: Any, is_study: bool, has_launcher: bool) -> int:
     trainers = [job.settings.trainer for job in jobs]
     spread = any(t.devices not in ("auto", "1") or t.strategy == "fsdp" for t in trainers)
-    if spread and (asked or 1) > 1:
+    if asked == "auto":
+        asked = room_for(jobs) if is_study and not (spread or has_launcher) else 1
+    if not (type(asked) is int and 1 <= asked <= MOST_WORKERS):
+        raise UserError(f"workers={asked} must be auto, or a count from 1 to {MOST_WORKERS:,}")
+    if asked > 1 and has_launcher:
+        raise UserError("with a launcher or callbacks, Hydra starts the runs: leave out workers")
+    if asked > 1 and spread:
         raise UserError(
             f"workers={asked} gives each run one device. Use workers=1 with trainer.devices or FSDP"
         )
-    count = 1 if spread else min(asked or room_for(jobs), at_once)
-    if count == 1:
-        return jobs
-    return [
-        replace(
-            job,
-            hardware=find_hardware(job.settings, planned_config(job.settings), in_process=True),
-            workers=count,
-        )
-        for job in jobs
-    ]
+    return min(asked, len(jobs))
 
 
 def room_for(jobs: list[Job]) -> int:
-    largest = max(jobs, key=lambda job: job.settings.model.width * job.settings.model.layers)
-    settings, hardware = largest.settings, largest.hardware
-    if hardware.accelerator != "cpu":
-        return devices.cuda_cards() if hardware.accelerator == "cuda" else 1
-    config = planned_config(settings)
-    tokens = settings.train.batch_size * settings.model.context // hardware.accumulation
-    each = PROCESS_BYTES + 16 * count_parameters(config)
-    each += tokens * activation_bytes(settings, config, hardware.precision)
-    memory = devices.memory_bytes(torch.device("cpu")) or 8 * PROCESS_BYTES
+    job = max(jobs, key=lambda job: job.config.width * job.config.layers)
+    if job.hardware.accelerator != "cpu":
+        return devices.cuda_cards() if job.hardware.accelerator == "cuda" else 1
+    rows = job.settings.train.batch_size / job.hardware.accumulation
+    each = PROCESS_BYTES + 16 * count_parameters(job.config)
+    each += int(rows * activation_bytes(job.settings, job.config, job.hardware.precision))
+    memory = devices.memory_bytes(torch.device("cpu")) or 8 * PROCESS_BYTES  # or a container's
     return max(1, min(cores(), int(0.75 * memory / each)))
 
 
 def cores() -> int:
-    import joblib
-
     # torch knows OMP_NUM_THREADS and the physical cores, and joblib a container's quota.
     return min(torch.get_num_threads(), int(joblib.cpu_count()))
 
 
-@dataclass(frozen=True)
-class Crew:
-    """What each worker is told."""
-
-    count: int
-    threads: int
-    cards: tuple[str, ...]  # as CUDA_VISIBLE_DEVICES names them
-    parent: int
-    folder: Path  # holds a lock for each worker, and a file that says to stop
-
-    @property
-    def stop(self) -> Path:
-        return self.folder / "stop"
-
-    @property
-    def launcher(self) -> Any:
-        from hydra_plugins.hydra_joblib_launcher.config import JobLibLauncherConf
-
-        return OmegaConf.structured(JobLibLauncherConf(n_jobs=self.count, batch_size="1"))
-
-    def ask_to_stop(self, number: int, frame: object = None) -> None:
-        with suppress(OSError), self.stop.open("x") as file:  # the first signal counts
-            file.write(str(int(number)))
-
-    def exit_if_stopped(self) -> None:
-        if self.stop.exists():
-            exit_by(int(self.stop.read_text() or signal.SIGTERM))
+def card_for(job: Job, worker: int) -> str | None:
+    """As CUDA_VISIBLE_DEVICES names it."""
+    if job.hardware.accelerator != "cuda":
+        return None
+    index, visible = worker % devices.cuda_cards(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[index] if visible else str(index)
 
 
-@contextmanager
-def crew_for(job: Job) -> Iterator[Crew]:
-    """While it lasts, a signal has every worker save its run and take no other."""
-    cards = [str(index) for index in range(devices.cuda_cards())]
-    cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(cards)).split(",")[: len(cards)]
-    with tempfile.TemporaryDirectory(prefix="headlab-") as folder:
-        threads = max(1, cores() // job.workers)
-        on_cuda = job.hardware.accelerator == "cuda"
-        crew = Crew(job.workers, threads, tuple(cards) * on_cuda, os.getpid(), Path(folder))
+class Workers:
+    """They start when they are first needed, and last until `close`."""
 
-        def receive(number: int, frame: object) -> None:
-            crew.ask_to_stop(number)
-            signal.signal(signal.SIGINT, signal.default_int_handler)  # a second one does not wait
+    def __init__(self, attempt: Callable[[Job], None], again: str) -> None:
+        self.attempt, self.again = attempt, again
+        self.processes: dict[Any, Any] = {}  # by our end of the pipe to each
 
-        handlers = {number: signal.signal(number, receive) for number in stop_signals()}
-        try:
-            yield crew
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+    def run(self, jobs: list[Job]) -> Iterator[Job]:
+        waiting, busy = list(jobs), dict[Any, Job]()
+        while len(self.processes) < min(len(jobs), jobs[0].workers if jobs else 0):
+            self.start(jobs[0])
+        while waiting or busy:
+            for pipe in self.processes.keys() - busy.keys():
+                if waiting:
+                    busy[pipe] = waiting.pop(0)
+                    with suppress(OSError):  # it has died, which `recv` tells
+                        pipe.send(busy[pipe])
+            for pipe in wait(busy):
+                job = busy.pop(pipe)
+                try:
+                    errors = pipe.recv()
+                except (EOFError, OSError):
+                    raise UserError(
+                        f"the worker of {job.folder.path.name} was killed, as when memory runs "
+                        f"out (fewer workers= need less). To go on: {self.again}"
+                    ) from None
+                if errors:
+                    note(f"{job.folder.path.name}: {errors}")
+                yield job
 
+    def start(self, job: Job) -> None:
+        context = multiprocessing.get_context("spawn")
+        ours, theirs = context.Pipe()
+        share = max(1, cores() // job.workers), card_for(job, len(self.processes))
+        process = context.Process(target=serve, args=(self.attempt, theirs, *share))
+        process.start()
+        self.processes[ours] = process
+        theirs.close()  # so that its death closes the pipe
 
-def work(crew: Crew, run: Callable[[Job], bool], job: Job) -> bool:
-    """One run, in a worker. Several at once would garble the terminal, so only errors show."""
-    join(crew)
-    if crew.stop.exists():
-        return False
-    errors = io.StringIO()
-    training.set()
-    try:
-        with redirect_stdout(io.StringIO()), redirect_stderr(errors):
-            succeeded = run(job)
-    except SystemExit:  # it has saved after a signal
-        crew.ask_to_stop(signal.SIGTERM)
-        return False
-    finally:
-        training.clear()
-    # The notes on the data were shown when it was prepared.
-    if text := re.sub(r"(?m)^data: .*\n", "", errors.getvalue()).strip():
-        with suppress(OSError):
-            print(f"{job.folder.path.name}: {text}", file=sys.stderr, flush=True)
-    return succeeded
-
-
-@cache
-def join(crew: Crew) -> FileLock:
-    """Once in each worker. It holds a numbered lock for life, and takes that number's GPU."""
-    for number in stop_signals():
-        signal.signal(number, crew.ask_to_stop)
-    threading.Thread(target=watch, args=(crew,), daemon=True).start()
-    for place in cycle(range(crew.count)):
-        with suppress(Timeout):
-            (lock := FileLock(crew.folder / f"{place}.lock")).acquire(timeout=0.05)
-            break
-    if crew.cards:
-        os.environ["CUDA_VISIBLE_DEVICES"] = crew.cards[place % len(crew.cards)]
-    torch.set_num_threads(crew.threads)
-    load_plugins()
-    return lock
+    def close(self) -> None:
+        for process in self.processes.values():
+            process.terminate()  # one that is training saves first
+        for process in self.processes.values():
+            process.join()
 
 
-def watch(crew: Crew) -> None:
-    while os.getppid() == crew.parent:
-        if crew.stop.exists() and training.is_set():  # again and again, until its steps have begun
-            os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(0.25)
-    os._exit(1)  # the study was killed, and its repeat must find the run's folder free
+def serve(attempt: Callable[[Job], None], pipe: Connection, threads: int, card: str | None) -> None:
+    """A worker's whole life. Several at once would garble the terminal, so only errors show."""
+    if card:
+        os.environ["CUDA_VISIBLE_DEVICES"] = card
+    torch.set_num_threads(threads)
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    with exit_on_signals():
+        while True:
+            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as errors:
+                attempt(pipe.recv())
+            # The notes on the data were shown when it was prepared.
+            pipe.send(re.sub(r"(?m)^data: .*\n", "", errors.getvalue()).strip())
+
+
+def end_with_parent() -> None:
+    """If the sweep is killed, its repeat must find the runs' folders free."""
+    multiprocessing.parent_process().join()  # type: ignore[union-attr]
+    os._exit(1)

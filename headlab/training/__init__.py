@@ -1,5 +1,6 @@
 """What train.py is made of.
 
-Before a run: launch.py → compose.py → job.py, with settings.py, shape.py and hardware.py.
-During it: module.py, optimizer.py and batches.py; callbacks.py, loggers.py and record.py watch.
+Before a run: settings.py and hardware.py make a job.py, and start.py finds its first weights.
+During it: batches.py feeds module.py, which steps optimizer.py along schedule.py.
+Around it: callbacks.py, loggers.py, record.py and tracking.py time, save and report.
 """

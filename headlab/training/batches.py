@@ -1,62 +1,61 @@
-"""The batches. Training's batch i depends on the seed and i alone, so any rank starts anywhere."""
+"""The batches. A step's batch depends on the seed and the step alone, so a run resumes anywhere.
 
-from collections.abc import Callable, Iterator
+Reading one takes microseconds, so a DataLoader's workers would only cost time.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from math import ceil
 
-from lightning.pytorch import LightningDataModule
-from torch.utils.data import DataLoader, IterableDataset
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
 
-from headlab.data import Corpus
+from headlab.data import Task
 
 from .job import Job
 
 
-class Stream(IterableDataset[Any]):
-    def __init__(self, batches: Callable[[], Iterator[Any]]) -> None:
-        self.batches = batches
+@dataclass
+class Batches:
+    job: Job
+    task: Task
+    trainer: Trainer
 
-    def __iter__(self) -> Iterator[Any]:
-        return self.batches()
 
-
-class Batches(LightningDataModule):
-    def __init__(self, job: Job, corpus: Corpus) -> None:
-        super().__init__()
-        self.job, self.corpus = job, corpus
-        self.size, self.context = job.settings.train.batch_size, job.settings.model.context
-        self.pieces = job.hardware.ranks * job.hardware.accumulation  # micro-batches in a step
-
-    def train_dataloader(self) -> DataLoader[Any]:
-        return self.loader(self.training)
-
-    def val_dataloader(self) -> DataLoader[Any]:
-        return self.loader(self.validation)
-
-    def loader(self, batches: Callable[[], Iterator[Any]]) -> DataLoader[Any]:
-        # Reading a batch takes microseconds, so workers would only cost time.
-        pinned = self.job.hardware.accelerator == "cuda"
-        return DataLoader(Stream(batches), batch_size=None, pin_memory=pinned)
-
-    def training(self) -> Iterator[Any]:
-        """This rank's micro-batches, (inputs, targets). Their sizes may differ by one."""
-        assert self.trainer
-        seed, size = self.job.settings.seed, self.size
+class TrainBatches(Batches):
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor, int]]:
+        """This rank's micro-batches: inputs, targets, and how many targets count in the step."""
+        settings, hardware = self.job.settings, self.job.hardware
+        size, context = settings.train.batch_size, settings.model.context
+        pieces = hardware.ranks * hardware.accumulation
         for step in count(self.trainer.global_step):
-            for piece in range(self.trainer.global_rank, self.pieces, self.trainer.world_size):
-                rows = slice(piece * size // self.pieces, (piece + 1) * size // self.pieces)
-                yield self.corpus.train_batch(seed, step, size, self.context, rows)
+            batch = self.task.train_batch(settings.seed, step, size, context, slice(None))
+            inputs, targets = map(torch.from_numpy, batch)
+            counted = max(1, int((batch[1] >= 0).sum()))
+            if hardware.accelerator == "cuda":  # so that the copy to the card does not wait
+                inputs, targets = inputs.pin_memory(), targets.pin_memory()
+            for piece in range(self.trainer.global_rank, pieces, hardware.ranks):
+                rows = slice(piece * size // pieces, (piece + 1) * size // pieces)
+                yield inputs[rows], targets[rows], counted
 
-    def validation(self) -> Iterator[Any]:
-        """(windows, 0) spread over train.eval_tokens. The last step adds (windows, 1) over all."""
-        assert self.trainer
-        tokens, ranks = self.corpus.val, self.trainer.world_size
-        stride = -(-(len(tokens) - 1) // self.job.settings.train.eval_tokens)
-        is_last = self.trainer.global_step == self.job.last_step
-        for part, every in enumerate([stride, 1] if is_last and stride > 1 else [stride]):
-            windows = len(range(0, len(tokens) - 1, self.context * every))
-            # FSDP needs as many calls on each rank, so the last ones get a window past the end.
-            mine = range(self.trainer.global_rank, windows + -windows % ranks, ranks)
-            for first in range(0, len(mine), rows := self.size // self.pieces):
-                chosen = [index * every for index in mine[first : first + rows]]
-                yield self.corpus.val_batch(self.context, chosen), part
+
+class ValBatches(Batches):
+    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
+        """Part 0 is rows spread over train.eval_tokens. The last step adds all rows as part 1."""
+        train, context = self.job.settings.train, self.job.settings.model.context
+        all_rows, ranks = self.task.val_rows(context), self.job.hardware.ranks
+        strides = [ceil(all_rows * context / train.eval_tokens)]
+        if self.trainer.sanity_checking:  # before the first step, to compare with the last
+            strides = [1]
+        elif self.trainer.global_step == self.job.last_step and strides != [1]:
+            strides.append(1)
+        at_once = train.batch_size // (ranks * self.job.hardware.accumulation)
+        for part, stride in enumerate(strides):
+            # FSDP needs as many calls on each rank, so the last ones get a row past the end.
+            each = ceil(all_rows / (stride * ranks))
+            rows = [(n * ranks + self.trainer.global_rank) * stride for n in range(each)]
+            for first in range(0, each, at_once):
+                batch = self.task.val_batch(context, rows[first : first + at_once])
+                yield *map(torch.from_numpy, batch), part  # type: ignore[misc]

@@ -1,128 +1,158 @@
-"""The settings of a run that resumes or has init=: what it takes over, and what may change."""
+"""A run that goes on: which of its settings may change, and what its last checkpoint gives."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
-from functools import cache
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from headlab import checkpoint
-from headlab.data import Corpus, Tokenizer, prepare
+from headlab import checkpoint, migrate
+from headlab.data import Corpus, DataError, Tokenizer, prepare
 from headlab.errors import UserError
-from headlab.model import ModelConfig
+from headlab.model import GPT, Layout, ModelConfig, ModelError
 from headlab.run_folder import INCIDENTAL, RunFolder, flatten
 
-from .settings import Flat, Settings, from_flat, missing_keys
-from .shape import settings_of
+from .job import Job
+from .settings import Flat, Settings, is_layout_key, with_layout
 
-# What may change when a run resumes. Whether the data has changed is decided by its hash.
-MAY_CHANGE = (*INCIDENTAL, "trainer.precision", "data.")
+# Whether the data has changed is decided by its hash.
+MAY_CHANGE = (*(key for key in INCIDENTAL if key != "layout"), "trainer.precision", "data.")
+# Defaults that follow the text, the Hub or the release. A repeated command keeps its run's.
+DATA_DEFAULTS = ("data.revision", "data.find_splits", "data.allow_overlap")
+INIT_DEFAULTS = ("train.steps", "train.batch_size")
+
+
+def chosen_keys(flat: Flat, typed: set[str], defaults: Flat) -> set[str]:
+    """The keys that the user set. Naming a default counts: `model=tiny` sets all its sizes."""
+    groups: dict[str, Any] = {"model": "model.", "data": ("data.name", "data.path", "data.hub")}
+    named = [
+        key for group in typed & groups.keys() for key in flat if key.startswith(groups[group])
+    ]
+    changed = [key for key in flat if flat[key] != defaults.get(key)]
+    return {*named, *changed, *(key for key in flat if {key, key.removesuffix(".kind")} & typed)}
 
 
 def refuse_changes(what: str, before: Flat, now: Flat, keys: Iterable[str], cure: str) -> None:
     # An option of the attention that is not written down is off.
-    known = [key for key in keys if key in before or key.startswith("attn.")]
+    known = [key for key in sorted(keys) if key in before or key.startswith("attn.")]
     values = {key: (before.get(key), now.get(key)) for key in known}
     if changed := [f"{key}={a}, not {b}" for key, (a, b) in values.items() if a != b and (a or b)]:
         raise UserError(f"{what} has {'; '.join(changed)}. {cure}")
 
 
-def fixed_keys(*flats: Flat) -> list[str]:
-    return sorted({key for flat in flats for key in flat if not key.startswith(MAY_CHANGE)})
+def fixed_keys(flat: Flat) -> set[str]:
+    """With init=, that model decides the layout, however it was spelled."""
+    keys = {key for key in flat if not key.startswith(MAY_CHANGE)}
+    return {key for key in keys if not (flat.get("init") and is_layout_key(key))}
 
 
-def saved_settings(folder: RunFolder) -> Flat:
+def less_respellings(chosen: set[str], flat: Flat, before: Flat) -> set[str]:
+    """`attn=gqa kv_heads=1` changes nothing of a run that has attn=mqa."""
+    given = {key: flat[key] for key in chosen if is_layout_key(key)}
+    with suppress(ModelError):
+        same = Layout.from_settings(before | given) == Layout.from_settings(before)
+        if same and not (before["layout"] and "attn.kind" in given):  # a pattern would hide it
+            return chosen - given.keys()
+    return chosen
+
+
+def standard(stored: Flat) -> Flat:
+    flat = migrate.run_settings(stored)
+    return flat if flat["init"] else with_layout(flat, Layout.from_settings(flat))
+
+
+def stored_settings(folder: RunFolder) -> Flat:
     file = folder.path / "config.yaml"
     if not file.is_file():
         raise UserError(
             f"{folder.path} holds no run to resume: it has no config.yaml. "
             "A sweep resumes by its own command and out=; init= starts from weights alone"
         )
-    saved = folder.read_settings()
-    if missing := missing_keys(saved):
+    stored = folder.read_settings()
+    try:
+        if "study" not in stored:  # the last key of a whole file
+            raise KeyError("study")
+        flat = Settings.from_flat(standard(stored)).flat
+    except (KeyError, TypeError, AttributeError) as error:
         raise UserError(
-            f"{file} is cut off, or is not a headlab run's: it lacks {missing[0]}. "
+            f"{file} is cut off, or is not a headlab run's ({error!r}). "
             "Restore it, or start a new run from the weights with init="
-        )
-    return saved
+        ) from None
+    # The Hub's data set may have moved on since.
+    revision = flat["data.revision"] or folder.read_summary().get("data_revision")
+    return flat | {"data.revision": revision}
 
 
-def resumed_settings(flat: Flat, chosen: set[str]) -> Flat:
-    """The run's own settings, under those that the user set and that may change."""
+def with_stored_run(flat: Flat, chosen: set[str]) -> tuple[Flat, ModelConfig | None]:
+    """For resume=: the run's own settings, under those that the user chose and that may change."""
     path = Path(flat["resume"])
     path = path.parent if path.name == "last.ckpt" else path
     if flat["out"] not in (None, str(path)):
         raise UserError("a resumed run stays in its folder. Leave out=, or start anew with init=")
-    before = saved_settings(RunFolder(path))
-    try:
-        from_flat(flat | before)
-    except (TypeError, AttributeError) as error:
-        raise UserError(f"{path}/config.yaml has an unknown key or a wrong type: {error}") from None
+    before = stored_settings(RunFolder(path))
+    chosen = less_respellings(chosen, flat, before)
     # Among the fixed keys, null only asks for the derived value, which the run has.
     given = {k: flat[k] for k in chosen if flat[k] is not None or k.startswith(MAY_CHANGE)}
-    fixed = [key for key in fixed_keys(given) if key not in ("train.steps", "init")]
+    fixed = {key for key in given if not key.startswith(MAY_CHANGE)} - {"train.steps"}
     cure = "Leave that out to resume, or start a new run from these weights with init="
     refuse_changes(f"the run in {path}", before, given, fixed, cure)
     now = {"out": str(path), "resume": str(path), "train.stop_after": flat["train.stop_after"]}
-    return flat | before | {"layout": None} | given | now
+    last = path / "last.ckpt"
+    return before | given | now, checkpoint.describe(last)[0] if last.exists() else None
 
 
-@cache
-def inspect_model(model: str) -> tuple[ModelConfig, Tokenizer]:
-    loaded, tokenizer = checkpoint.load(model)
-    return loaded.config, tokenizer
+def kept_defaults(folder: RunFolder, chosen: set[str]) -> Flat:
+    """For a command that is repeated on its own run."""
+    before = stored_settings(folder)
+    keys = DATA_DEFAULTS + INIT_DEFAULTS if before["init"] else DATA_DEFAULTS
+    return {key: before[key] for key in keys if key not in chosen}
 
 
-def init_settings(flat: Flat, chosen: set[str]) -> Flat:
-    """The shape and tokenizer of `init`, and a gentler recipe unless the user chose one."""
-    source = Path(flat["init"]).expanduser()
-    init = str(source.absolute()) if source.exists() else flat["init"]
-    config, tokenizer = inspect_model(init)
-    fixed = settings_of(config)
-    given = sorted(key for key in chosen if flat[key] is not None)
-    cure = "Leave that out; `headlab convert` changes a model's KV heads"
-    refuse_changes(f"init={init}", fixed, flat, given, cure)
-    own = {"tokenizer.kind": tokenizer.kind, "tokenizer.vocab_size": tokenizer.vocab_size}
-    cure = "A model keeps its tokenizer: leave that out"
-    refuse_changes(f"init={init}", own, flat, sorted(chosen & own.keys()), cure)
+def require_same_settings(folder: RunFolder, settings: Settings) -> None:
+    before, now = stored_settings(folder), settings.flat
+    keys = fixed_keys(before | now) | {key for key in now if key.startswith("data.")}
+    refuse_changes(f"the run in {folder.path}", before, now, keys, "Give a new out=")
 
-    context = flat["model.context"] if "model.context" in chosen else min(config.context, 1024)
-    if context > config.context and not config.rotary_dim:
+
+def same_corpus(job: Job, tokenizer: Tokenizer, data_hash: str) -> Corpus:
+    """The corpus that the run began with, or an error."""
+    data = job.settings.data
+    # An earlier release's run, which has no find_splits, may have read its text otherwise.
+    for read in [prepare] if data.find_splits else [prepare, migrate.corpus_as_before]:
+        try:
+            corpus: Corpus = read(data, tokenizer)
+            if corpus.data_hash == data_hash:
+                return corpus
+            cause = f"data_hash was {data_hash} and is {corpus.data_hash}"
+        except DataError as error:  # such as a character that the run's tokenizer has never seen
+            cause = str(error).rstrip(".")
+    cure = "Point data.path at the old text"
+    if data.name == "python" and not (data.path or data.hub):
+        cure = "data=python is the running Python's own library: use the Python that began it"
+    raise UserError(
+        f"the data has changed since {job.folder.path} was trained ({cause}). "
+        f"{cure}, or start anew with another out="
+    )
+
+
+def last_checkpoint(job: Job) -> tuple[GPT, Corpus, dict[str, Any]] | None:
+    """The model, its corpus and the training state. None if it was stopped before any save."""
+    last = job.folder.path / "last.ckpt"
+    if not last.exists():
+        steps = job.folder.read_summary().get("steps", 0)
+        if steps > job.settings.train.save_every or job.status in ("finished", "paused"):
+            raise UserError(f"{last} is gone. Restore it, or start anew with init= on best.ckpt")
+        return None
+    contents = checkpoint.read(last)
+    model, tokenizer = checkpoint.unpack(contents, last)
+    if not (saved := contents.get("training")):
+        raise UserError(f"{last} holds weights alone. Start a new run from it with init=")
+    before, now = standard(flatten(saved["settings"])), job.settings.flat
+    keys = fixed_keys(before | now) - {"train.steps"}
+    refuse_changes(str(last), before, now, keys, "Restore config.yaml")
+    step, validated = saved["progress"]["step"], saved["progress"].get("val_is_final")
+    if job.last_step < step or (job.last_step == step and not validated):
         raise UserError(
-            f"init={init} has learned positions: model.context is at most {config.context}"
+            f"{job.folder.path} is already at step {step}: "
+            "train.steps and train.stop_after must be above that"
         )
-    gentle: Flat = {"train.micro_batch_size": "auto", "optimizer.kind": "adamw"}
-    gentle["train.lr"] = float(f"{0.0003 * 128 / config.width:.2g}")
-    gentle["train.warmup_steps"] = min(100, flat["train.steps"] // 4)  # its moments start at 0
-    gentle = {key: value for key, value in gentle.items() if key not in chosen}
-    return flat | fixed | gentle | {"init": init, "model.name": "init", "model.context": context}
-
-
-def corpus_of(settings: Settings) -> Corpus:
-    recipe = inspect_model(settings.init)[1] if settings.init else settings.tokenizer
-    return prepare(settings.data, recipe)
-
-
-def require_same_run(folder: RunFolder, settings: Settings, local: bool) -> None:
-    """For a command that is repeated. A finished run is skipped, so its text is checked here."""
-    before, now, cure = saved_settings(folder), flatten(asdict(settings)), "Give a new out="
-    keys = [*fixed_keys(before, now), *(key for key in now if key.startswith("data."))]
-    refuse_changes(f"the run in {folder.path}", before, now, keys, cure)
-    trained_on, last = folder.read_summary().get("data_hash"), folder.path / "last.ckpt"
-    if not (local and trained_on):
-        return
-    corpus = corpus_of(settings)
-    if corpus.data_hash != trained_on and last.exists():  # a library may learn another tokenizer
-        corpus = prepare(settings.data, inspect_model(str(last))[1])
-    require_same_data(settings, corpus, trained_on, folder.path, "give a new out=")
-
-
-def require_same_data(settings: Settings, corpus: Corpus, was: str, run: Path, other: str) -> None:
-    data = settings.data
-    if corpus.data_hash != was:
-        cure = "Point data.path at the old text"
-        if data.name == "python" and not (data.path or data.hub):
-            cure = "data=python is the running Python's own library: use the Python that began it"
-        raise UserError(
-            f"the data has changed since {run} was trained: data_hash was {was} and is "
-            f"{corpus.data_hash}. {cure}, or {other}"
-        )
+    return model, same_corpus(job, tokenizer, saved["data_hash"]), saved

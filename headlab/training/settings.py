@@ -1,29 +1,17 @@
-"""The schema of conf/: Hydra checks every key against it, and a job carries it frozen."""
+"""A run's settings as typed values. Hydra checks conf/ and the command line against them."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from typing import TYPE_CHECKING, Any
 
 from headlab.data import DataConfig, TokenizerConfig
 from headlab.errors import UserError
-from headlab.tools.study_plan import MARGIN, TARGET_KEYS
+from headlab.run_folder import flatten
+
+if TYPE_CHECKING:  # headlab.model loads torch, which --help does not wait for
+    from headlab.model import Layout, ModelConfig
 
 Flat = dict[str, Any]  # settings with dotted keys, as they are typed
-
-
-def one_of(key: str, value: object, choices: Iterable[object]) -> None:
-    if value not in choices:
-        raise UserError(f"{key}={value} must be one of {', '.join(map(str, choices))}")
-
-
-def within(section: object, prefix: str, names: str, low: float, high: float = 2**62) -> None:
-    """Each of the named fields is null, or from `low` to `high`."""
-    for name in names.split():
-        value = getattr(section, name)
-        if value is not None and not low <= value <= high:
-            limit = f"{high:g}" if isinstance(high, float) else f"{high:,}"
-            bound = f"at most {limit}" if value > high else f"{low} or more"
-            raise UserError(f"{prefix}{name}={value} must be {bound}")
 
 
 @dataclass(frozen=True)
@@ -38,10 +26,6 @@ class Model:
     rope_base: float = 10_000.0
     norm_eps: float = 1e-5
     dropout: float = 0.0
-
-    def __post_init__(self) -> None:
-        within(self, "model.", "layers context mlp_width", 1)
-        within(self, "model.", "width", 1, 2**17)
 
 
 @dataclass(frozen=True)
@@ -61,18 +45,6 @@ class Train:
     save_every: int
     stop_after: int | None
 
-    def __post_init__(self) -> None:
-        within(self, "train.", "steps stop_after log_every eval_every eval_tokens save_every", 1)
-        within(self, "train.", "batch_size", 1, 2**20)
-        within(self, "train.", "warmup_steps", 0)
-        within(self, "train.", "lr clip", 0, 1e30)
-        within(self, "train.", "label_smoothing", 0, 0.999999)
-        if not isinstance(rows := self.micro_batch_size, str):
-            within(self, "train.", "micro_batch_size", 1)
-        elif rows != "auto":
-            raise UserError(f"train.micro_batch_size={rows} must be auto or a count")
-        one_of("train.schedule", self.schedule, ["linear", "cosine", "inverse_sqrt"])
-
 
 @dataclass(frozen=True)
 class Optimizer:
@@ -82,13 +54,6 @@ class Optimizer:
     weight_decay: float
     momentum: float = 0.8  # Muon's
 
-    def __post_init__(self) -> None:
-        one_of("optimizer.kind", self.kind, ["muon", "adamw"])
-        within(self, "optimizer.", "eps weight_decay", 0, 1e6)
-        within(self, "optimizer.", "momentum", 0, 0.999999)
-        if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
-            raise UserError(f"optimizer.betas={self.betas} must be two numbers from 0 to below 1")
-
 
 @dataclass(frozen=True)
 class Trainer:
@@ -97,13 +62,6 @@ class Trainer:
     num_nodes: str  # likewise
     strategy: str
     precision: str
-
-    def __post_init__(self) -> None:
-        one_of("trainer.accelerator", self.accelerator, ["auto", "cpu", "cuda", "gpu", "mps"])
-        one_of("trainer.strategy", self.strategy, ["ddp", "fsdp"])
-        for key, count in [("devices", self.devices), ("num_nodes", self.num_nodes)]:
-            if count != "auto" and not (count.isdecimal() and 0 < int(count) <= 4096):
-                raise UserError(f"trainer.{key}={count} must be auto, or a count from 1 to 4,096")
 
 
 @dataclass(frozen=True)
@@ -115,19 +73,10 @@ class Wandb:
     name: str | None = None
     tags: list[str] = field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        one_of("wandb.mode", self.mode, ["auto", "online", "offline", "disabled"])
-        if not all(0 < len(tag) <= 64 for tag in self.tags):
-            raise UserError(f"wandb.tags={self.tags}: a tag has from 1 to 64 characters")
-        if self.project and (set(self.project) & set("/\\#?%:") or len(self.project) > 128):
-            raise UserError(
-                f"wandb.project={self.project}: use up to 128 characters, none of /\\#?%:"
-            )
-
 
 @dataclass(frozen=True)
 class Settings:
-    attn: dict[str, Any]  # `kind`, MLA's two sizes, and the options that the kind declares
+    attn: dict[str, Any]  # `kind`, and the options that the kind declares
     heads: int
     kv_heads: int | None
     head_dim: int | None
@@ -148,37 +97,91 @@ class Settings:
     on_existing: str = "refuse"
     study: str | None = None
 
-    def __post_init__(self) -> None:
-        one_of("on_existing", self.on_existing, ["refuse", "resume"])
-        one_of("match", self.match, ["none", "params"])
-        if self.match == "params" and self.model.mlp_width:
-            raise UserError(
-                "match=params sizes the MLP: leave out model.mlp_width, or use match=none"
-            )
-        within(self, "", "heads kv_heads", 1, 2**12)
-        within(self, "", "head_dim", 1)
-        within(self, "", "seed", 0, 2**63 - 1)
+    @classmethod
+    def from_flat(cls, flat: Flat) -> "Settings":
+        check(flat)
+        values = {key: value for key, value in flat.items() if "." not in key}
+        for name, section in (SECTIONS | {"attn": dict}).items():
+            keys = [key for key in flat if key.startswith(f"{name}.")]
+            values[name] = section(**{key.partition(".")[2]: flat[key] for key in keys})
+        return cls(**values)
+
+    @property
+    def flat(self) -> Flat:
+        return flatten(asdict(self))
+
+    def model_config(self, vocab_size: int, unused: Mapping[str, int] = {}) -> "ModelConfig":
+        """`unused` is what `check_model` returns. match=params does not count those weights."""
+        from headlab.model import Layout, ModelConfig, match_mha_parameters
+
+        shape = {key: value for key, value in asdict(self.model).items() if key != "name"}
+        config = ModelConfig(vocab_size, heads=1, head_dim=2, **shape)
+        config = config.with_layout(Layout.from_settings(self.flat))
+        if self.match == "params":
+            return match_mha_parameters(config, sum(unused.values()))
+        return config
 
 
 SECTIONS: dict[str, Any] = {f.name: f.type for f in fields(Settings) if is_dataclass(f.type)}
-KEYS = [
-    *(f.name for f in fields(Settings) if f.name not in (*SECTIONS, "attn")),
-    *(f"{name}.{f.name}" for name, section in SECTIONS.items() for f in fields(section)),
-    *("attn.kind", "attn.latent_dim", "attn.rope_dim"),
-]
-# These belong to a whole sweep, and no run carries them.
-SWEEP_DEFAULTS: Flat = {"max_seeds": None, "margin": MARGIN, "workers": "auto"}
-SWEEP_DEFAULTS |= {f"target.{key}": None for key in TARGET_KEYS}
-ADDED_KEYS = ("layout", "on_existing", "wandb.name", "wandb.tags")  # older runs lack these
+PRECISIONS = {"32-true": "32 fp32", "bf16-mixed": "bf16", "16-mixed": "16 fp16"}  # and short names
+CHOICES = {
+    "match": "none params",
+    "on_existing": "refuse resume",
+    "train.schedule": "linear cosine inverse_sqrt",
+    "optimizer.kind": "muon adamw",
+    "trainer.accelerator": "auto cpu cuda gpu mps",
+    "trainer.strategy": "ddp fsdp",
+    "trainer.precision": " ".join(["auto", *PRECISIONS, *PRECISIONS.values()]),
+    "wandb.mode": "auto online offline disabled",
+}
+RANGES = {  # the model checks its own sizes
+    "model.context train.steps train.stop_after train.eval_tokens": (1, 2**62),
+    "train.log_every train.eval_every train.save_every": (1, 2**62),
+    "train.batch_size": (1, 2**20),
+    "train.warmup_steps seed": (0, 2**63 - 1),
+    "train.lr train.clip": (0, 1e30),
+    "optimizer.eps optimizer.weight_decay": (0, 1e6),
+    "train.label_smoothing optimizer.momentum": (0, 0.999999),
+}
 
 
-def missing_keys(flat: Flat) -> list[str]:
-    return [k for k in KEYS if k not in flat and k not in ADDED_KEYS and not k.startswith("data.")]
+def check(flat: Flat) -> None:
+    """What a type cannot say."""
+
+    def require(holds: object, key: str, rule: str) -> None:
+        if not holds:
+            raise UserError(f"{key}={flat[key]} must be {rule}")
+
+    for key, choices in CHOICES.items():
+        require(flat[key] in choices.split(), key, f"one of {choices.replace(' ', ', ')}")
+    for keys, (low, high) in RANGES.items():
+        for key in keys.split():
+            if flat[key] is not None:
+                require(flat[key] >= low, key, f"{low} or more")
+                require(flat[key] <= high, key, f"at most {high:,}")
+    for key in "trainer.devices", "trainer.num_nodes":
+        is_count = flat[key].isdecimal() and 0 < int(flat[key]) <= 4096
+        require(is_count or flat[key] == "auto", key, "auto or a count from 1 to 4,096")
+    rows = flat["train.micro_batch_size"]
+    is_count = isinstance(rows, int) and rows > 0
+    require(is_count or rows in ("auto", None), "train.micro_batch_size", "auto or a count")
+    betas, project = flat["optimizer.betas"], flat["wandb.project"] or ""
+    in_range = len(betas) == 2 and all(0 <= beta < 1 for beta in betas)
+    require(in_range, "optimizer.betas", "two numbers from 0 to below 1")
+    tags_fit = all(0 < len(tag) <= 64 for tag in flat["wandb.tags"])
+    require(tags_fit, "wandb.tags", "tags of 1 to 64 characters")
+    is_name = len(project) <= 128 and not set(project) & set("/\\#?%:")
+    require(is_name, "wandb.project", "up to 128 characters, none of /\\#?%:")
+    sized_twice = flat["match"] == "params" and flat["model.mlp_width"]
+    require(not sized_twice, "model.mlp_width", "left out, since match sizes it. Or use match=none")
 
 
-def from_flat(flat: Mapping[str, Any]) -> Settings:
-    values = {key: value for key, value in flat.items() if "." not in key}
-    for name, section in (SECTIONS | {"attn": dict}).items():
-        keys = [key for key in flat if key.startswith(f"{name}.")]
-        values[name] = section(**{key.partition(".")[2]: flat[key] for key in keys})
-    return Settings(**values)
+def is_layout_key(key: str) -> bool:
+    return key.partition(".")[0] in ("layout", "attn", "heads", "kv_heads", "head_dim")
+
+
+def with_layout(flat: Flat, layout: "Layout") -> Flat:
+    """The layout's keys in their standard form, so that two spellings of it give equal settings."""
+    others = {key: value for key, value in flat.items() if not is_layout_key(key)}
+    unset = dict.fromkeys(["layout", "attn.kind", "attn.latent_dim", "attn.rope_dim"])
+    return others | unset | layout.settings

@@ -1,42 +1,32 @@
-"""The Trainer's remaining arguments, and the two places where headlab reaches into it."""
+"""The Trainer's remaining arguments, and the one place where headlab reaches into it."""
 
-import gc
-import logging
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
-from lightning.fabric.plugins.environments.lightning import LightningEnvironment
-from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
-from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
-
-from headlab.model import GPT, keep_freed_memory
+from lightning.pytorch.plugins import environments
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
 from .hardware import find_cluster
-from .job import Job
-
-NOT_OUR_CASE = "does not have many workers|LeafSpec|but not used|and overriding|Setting `Trainer"
+from .module import LanguageModel
 
 
-def trainer_options(job: Job, model: GPT, callbacks: Sequence[Any]) -> dict[str, Any]:
-    prepare_process(job)
-    cluster, ranks = find_cluster(), job.hardware.ranks
-    strategy: Strategy | str = "auto"
-    environment: ClusterEnvironment = LightningEnvironment()
-    if cluster and ranks > 1:
-        environment = TorchElasticEnvironment()
+def trainer_options(
+    module: LanguageModel, unused: dict[str, int], callbacks: Sequence[Any]
+) -> dict[str, Any]:
+    job, cluster = module.job, find_cluster()
+    strategy: Any = "auto"
+    environment: Any = environments.LightningEnvironment()  # or it would take SLURM's at its word
+    if cluster and job.hardware.ranks > 1:
+        environment = environments.TorchElasticEnvironment()
         if cluster.launcher == "SLURM":
-            environment = SLURMEnvironment(auto_requeue=False)
+            environment = environments.SLURMEnvironment(auto_requeue=False)
         if job.settings.trainer.strategy == "fsdp":
-            strategy = ModelParallelStrategy(ranks, tensor_parallel_size=1)
+            strategy = ModelParallelStrategy(job.hardware.ranks, tensor_parallel_size=1)
         else:
-            pruned = model.config.groups is not None
-            strategy = DDPStrategy(gradient_as_bucket_view=True, find_unused_parameters=pruned)
+            idle = bool(unused or job.config.groups)  # pruning may leave a layer without heads
+            strategy = DDPStrategy(gradient_as_bucket_view=True, find_unused_parameters=idle)
     return {
         "strategy": strategy,
         "plugins": [environment],
@@ -45,27 +35,14 @@ def trainer_options(job: Job, model: GPT, callbacks: Sequence[Any]) -> dict[str,
         # Lightning asks after every batch, and the module says whether a validation is due.
         "val_check_interval": 1,
         "check_val_every_n_epoch": None,
-        "num_sanity_val_steps": 0,
+        # A trained model is validated before the first step too.
+        "num_sanity_val_steps": -1 if job.settings.init and not module.saved else 0,
         "inference_mode": False,  # FSDP's gathered weights are trained on afterwards
         "enable_checkpointing": any(isinstance(given, Checkpoint) for given in callbacks),
         "enable_progress_bar": any(isinstance(given, ProgressBar) for given in callbacks),
         "enable_model_summary": False,
         "use_distributed_sampler": False,
     }
-
-
-def prepare_process(job: Job) -> None:
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", f"(?s).*({NOT_OUR_CASE})")
-    keep_freed_memory()
-    # In a sweep, earlier runs have used up the limit on recompiling, and left their memory behind.
-    if job.settings.compile:
-        torch.compiler.reset()
-    if job.sweep:
-        gc.collect()
-    if job.hardware.accelerator == "cuda":
-        torch.set_float32_matmul_precision("high")  # TF32
 
 
 def resume_at(trainer: Trainer, step: int) -> None:

@@ -13,7 +13,9 @@ from unittest import mock
 import pytest
 import torch
 
-from headlab.launch.compose import Command, hydra_session, plan_jobs
+from headlab.launch.command import hydra_session
+from headlab.launch.grid import plan_sweep
+from headlab.launch.plan import is_sweep, plan_run, shared_config
 from tests.helpers import ROOT
 
 SMALL = [
@@ -31,7 +33,11 @@ def write_text(path, words=3000, seed=0):
 def run_script(name, *arguments):
     """In this process, which saves the seconds that importing Lightning takes."""
     with mock.patch.object(sys, "argv", [name, *map(str, arguments)]), mock.patch.dict(os.environ):
-        runpy.run_path(str(ROOT / name), run_name="__main__")
+        try:
+            runpy.run_path(str(ROOT / name), run_name="__main__")
+        except SystemExit as stop:
+            if stop.code:
+                raise
 
 
 def refusal(action, *arguments):
@@ -45,9 +51,16 @@ def train(*arguments):
     run_script("train.py", *arguments)
 
 
+def plan_jobs(*overrides):
+    """The jobs of a command, and the config that they share."""
+    with hydra_session(list(map(str, overrides))) as command:
+        config = shared_config(command)
+        sweeping = is_sweep(command, config)
+        return plan_sweep(command, config) if sweeping else [plan_run(command, config)], config
+
+
 def planned_jobs(*overrides):
-    with hydra_session(Command(list(overrides), list(overrides))) as command:
-        return plan_jobs(command)[0]
+    return plan_jobs(*overrides)[0]
 
 
 def planned(*overrides):

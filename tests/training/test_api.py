@@ -1,7 +1,12 @@
 import json
+import logging
+import signal
+import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from hydra import compose, initialize_config_dir
 from hydra.experimental.callback import Callback as HydraCallback
 from lightning.pytorch import Callback
@@ -10,7 +15,16 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 
 from headlab import api
-from tests.training.support import assert_same_weights, column, run_script, summary, train
+from headlab.launch.run import run_here
+from headlab.training.hardware import Hardware
+from tests.training.support import (
+    assert_same_weights,
+    column,
+    planned_jobs,
+    run_script,
+    summary,
+    train,
+)
 
 
 class Watcher(Callback):
@@ -90,3 +104,19 @@ def test_hydras_callbacks_are_called(small):
     assert summary(Path("sweep/gqa-h8-kv2-seed0"))["status"] == "finished"
     train(*small, "train.steps=1", "seed=2", f"+hydra.callbacks.mine._target_={target}")
     assert Path("seed2").exists()
+
+
+def test_the_callers_process_is_left_as_it_was(small):
+    def state():
+        level = logging.getLogger("lightning.pytorch").level
+        handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+        return torch.get_rng_state().tolist(), list(warnings.filters), level, handlers
+
+    before = state()
+    with torch.no_grad():
+        api.train([*small, "train.steps=2", "model.dropout=0.1"])
+        assert not torch.is_grad_enabled()
+    assert state() == before
+    on_cuda = replace(planned_jobs(*small)[0], hardware=Hardware("cuda"))
+    assert run_here(lambda job: torch.get_float32_matmul_precision(), on_cuda) == "high"
+    assert torch.get_float32_matmul_precision() == "highest"

@@ -10,9 +10,9 @@ import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from headlab import checkpoint
-from headlab.model import GPT
+from headlab.data import Corpus
+from headlab.model import GPT, GroupedAttention
 from headlab.training.module import LanguageModel
-from headlab.training.shape import head_config
 from tests.training.support import column, planned, refusal, saved, summary, train, write_text
 
 
@@ -76,7 +76,7 @@ def test_the_logged_loss_is_unsmoothed_and_the_norm_unclipped(small, reference, 
 def test_intervals_count_optimizer_steps(small, tmp_path):
     (tmp_path / "short.txt").write_text("abcdefghij" * 43)  # three batches
     schedule = "train.micro_batch_size=2", "train.eval_every=5", "train.steps=12"
-    train(*small, "data.path=short.txt", *schedule, "out=run")
+    train(*small, "data.path=short.txt", "data.allow_overlap=true", *schedule, "out=run")
     assert [step for step, _ in column(tmp_path / "run", "val/loss")] == [5, 10, 12]
     assert saved(tmp_path / "run")["training"]["progress"]["step"] == 12
 
@@ -173,9 +173,7 @@ def test_a_pruned_model_trains_on(small, reference, tmp_path):
     assert summary(tmp_path / "run")["val_loss"] < 4.5
     assert summary(tmp_path / "run")["head_config"].startswith("gqa-h8-kv2-pruned12-")
     assert checkpoint.load("run")[0].config.groups == ((), (3, 1))
-    (settings,) = planned("init=pruned")
-    other = replace(config, groups=((2,), (2,)))
-    assert head_config(settings, other) != head_config(settings, config)
+    assert replace(config, groups=((2,), (2,))).name != summary(tmp_path / "run")["head_config"]
 
 
 @pytest.mark.slow
@@ -217,3 +215,86 @@ def test_the_four_kinds_train_as_they_were_released(small, tmp_path, kind, loss,
     assert sum(w.double().square().sum().item() for w in weights) == pytest.approx(
         squares, rel=1e-4
     )
+
+
+def test_the_summary_has_the_loss_before_training(small, reference, tmp_path):
+    assert summary(reference)["initial_loss"] == pytest.approx(math.log(257), abs=0.1)
+    train(*small, "train.stop_after=2", "out=run")
+    train("resume=run", "train.stop_after=3")
+    assert summary(tmp_path / "run")["initial_loss"] == summary(reference)["initial_loss"]
+
+
+def test_init_on_a_short_text_makes_three_passes_and_loads_once(
+    small, reference, tmp_path, monkeypatch, capsys
+):
+    loads, unpack = [], checkpoint.unpack
+    monkeypatch.setattr(checkpoint, "unpack", lambda *a: loads.append(a[1].parent) or unpack(*a))
+    text = write_text(tmp_path / "short.txt", words=400, seed=5)
+    train(f"init={reference}", f"data.path={text}", "wandb.mode=disabled", "out=run")
+    result = summary(tmp_path / "run")
+    assert loads.count(reference) == 1
+    assert 3 <= result["passes"] < 3.2 and result["steps"] >= 30
+    assert f"from {result['initial_loss']:.4f} before training" in capsys.readouterr().out
+    train(f"init={reference}", small[-1], "wandb.mode=disabled", "train.steps=1", "out=same")
+    before = summary(tmp_path / "same")["initial_loss"]
+    assert before == pytest.approx(summary(reference)["val_loss"], abs=1e-6)
+    (long,) = planned(f"init={reference}", f"data.path={write_text(text, words=20_000)}")
+    assert (long.train.steps, long.train.batch_size) == (600, 16)
+
+
+def test_only_the_targets_that_count_make_the_loss(small, tmp_path, monkeypatch):
+    batches, train_batch = [], Corpus.train_batch
+
+    def masked(*arguments):
+        inputs, targets = train_batch(*arguments)
+        targets[:5, :13] = -1  # unevenly, over the micro-batches
+        batches.append((torch.tensor(inputs), torch.tensor(targets)))
+        return inputs, targets
+
+    monkeypatch.setattr(Corpus, "train_batch", masked)
+    train(*small, "train.steps=1", "train.lr=0", "train.micro_batch_size=4", "out=run")
+    (inputs, targets), model = batches[0], checkpoint.load("run")[0]
+    loss = F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten(), ignore_index=-1)
+    loss.backward()
+    norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()])
+    assert column(tmp_path / "run", "train/loss") == [(1, pytest.approx(loss.item()))]
+    assert column(tmp_path / "run", "train/grad_norm") == [(1, pytest.approx(norm.item(), 1e-4))]
+
+
+@pytest.mark.parametrize("flags", [[], ["-m"]])
+def test_a_model_that_sees_the_future_is_refused_before_it_trains(
+    small, tmp_path, monkeypatch, flags
+):
+    mix = GroupedAttention.mix
+    monkeypatch.setattr(GroupedAttention, "mix", lambda self, x, *a: mix(self, x.flip(1), *a))
+    assert "sees the future" in refusal(train, *flags, *small, "out=run")
+    assert not list(tmp_path.iterdir())
+
+
+def test_unused_weights_are_named_and_not_matched(small, tmp_path, monkeypatch, capsys):
+    words = *small, "train.steps=1", "match=params"
+    train(*words, "out=plain")
+    build = GroupedAttention.__init__
+
+    def with_spare(self, config, layer):
+        build(self, config, layer)
+        if config.kv_heads == 2:
+            self.spare = torch.nn.Linear(32, 32)
+
+    monkeypatch.setattr(GroupedAttention, "__init__", with_spare)
+    train(*words, "out=spare")
+    assert "blocks.1.attn.spare.weight" in capsys.readouterr().out
+    plain, spare = (summary(tmp_path / name) for name in ("plain", "spare"))
+    assert (spare["params"], spare["val_loss"]) == (plain["params"], plain["val_loss"])
+
+
+def test_an_overflow_of_fp16_in_validation_is_named(small, monkeypatch):
+    def overflow(module):
+        module.job = replace(
+            module.job, hardware=replace(module.job.hardware, precision="16-mixed")
+        )
+        module.model.norm.weight.data.fill_(math.inf)
+
+    monkeypatch.setattr(LanguageModel, "on_validation_epoch_start", overflow)
+    message = refusal(train, *small, "train.steps=1")
+    assert "validation loss" in message and "overflows fp16" in message and "bf16" in message

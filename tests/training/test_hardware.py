@@ -8,7 +8,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from headlab.training import callbacks
 from headlab.training.record import opening
-from headlab.training.start import Start
 from tests.helpers import fake_cards
 from tests.training.support import column, planned_jobs, refusal, summary, train
 
@@ -34,8 +33,8 @@ def test_auto_takes_the_gpus_that_the_batch_keeps_busy(monkeypatch, overrides, d
     fake_cards(monkeypatch, 8)
     (job,) = planned_jobs(*overrides.split())
     assert job.hardware.devices == devices
-    facts = dict.fromkeys(["head_config", "params", "device", "documents", "bytes", "passes"], 1)
-    text = opening(job, Start(job, False), facts | {"train_tokens": 1, "val_tokens": 1})
+    facts = "head_config seed params device documents bytes passes train_tokens val_tokens"
+    text = opening(job, dict.fromkeys(facts.split(), 1) | {"unused_weights": []}, 0)
     assert (f"Using {devices} of 8 GPUs" in text) == (devices < 8)
 
 
@@ -81,7 +80,8 @@ def test_a_compiled_run_is_one_graph_with_the_loss_in_it(small, monkeypatch, set
 
 
 def test_throughput_leaves_out_the_warm_up(small, tmp_path, monkeypatch):
-    ticks = iter([0, 100, 150, *range(151, 999)])  # two slow steps, then one a second
+    # Two slow steps, then one a second. What lies between two steps takes a second too.
+    ticks = iter([0, 100, 101, 151, *range(152, 999)])
     clock = type("Clock", (), {"perf_counter": staticmethod(lambda: 1 + next(ticks))})
     monkeypatch.setattr(callbacks, "time", clock)
     train(*small, "out=run")

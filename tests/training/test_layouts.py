@@ -5,14 +5,13 @@ import json
 import pytest
 import yaml
 
-from headlab.training.shape import head_config
 from tests.helpers import OWN_KINDS, ROOT, python
-from tests.training.support import assert_same_weights, planned, refusal, summary, train
+from tests.training.support import assert_same_weights, planned_jobs, refusal, summary, train
 
 PLUGINS = {"HEADLAB_PLUGINS": f"{ROOT}/tests/kinds.py,{ROOT}/examples/custom_attention.py"}
 
 
-LAYOUTS = ["gqa-window5-full_every2", "mha-window3-share2-qk_norm-gate", "delta-full_every2"]
+LAYOUTS = ["gqa-window5-full_every2", "mha-window3-share2-qk_norm-gate", "delta+mla"]
 
 
 @pytest.mark.parametrize("layout", [*OWN_KINDS, *LAYOUTS])
@@ -37,13 +36,13 @@ def test_options_reach_the_name_the_folder_and_init(small, tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "cure"),
     [
-        ("attn=alternate attn.widow=3", "Its own are window"),
-        ("attn=alternate attn.window=wide", "attn.window: Value 'wide'"),
+        ("attn=alternate attn.widow=3", "no setting attn.widow. It takes"),
+        ("attn=alternate attn.window=wide", "window must be a whole number, not 'wide'"),
         ("attn=example attn.window=0", "1 or more"),
         ("attn=gqa attn.decay=0.5", "no setting attn.decay"),
-        ("attn=mla attn.window=4", "no setting attn.window"),
+        ("attn=mla attn.negative=true", "negative"),
         ("attn.full_every=2", "needs a window"),
-        ("attn=delta attn.full_every=9", "no full layer"),
+        ("attn=delta attn.full_every=9", "would leave out its last"),
         ("attn=mine", "HEADLAB_PLUGINS"),
         ("layout=mine-h4", "HEADLAB_PLUGINS"),
         ("layout=gqa-kv2-wide", "unknown part, 'wide'"),
@@ -52,7 +51,7 @@ def test_options_reach_the_name_the_folder_and_init(small, tmp_path):
     ],
 )
 def test_mistakes_in_options_are_named(overrides, cure):
-    assert cure in refusal(train, *overrides.split())
+    assert cure in refusal(train, "train.steps=1", *overrides.split())
 
 
 @pytest.mark.parametrize(
@@ -64,18 +63,19 @@ def test_mistakes_in_options_are_named(overrides, cure):
         "attn=mqa attn.window=64 attn.full_every=2 attn.gate=true",
         "attn=delta attn.full_every=4 attn.qk_norm=true attn.key_dim=8",
         "attn=alternate attn.window=9 kv_heads=4",
+        "layout=3xdelta+mla",
     ],
 )
 def test_a_name_can_be_typed_back(overrides):
-    (job,) = planned(*overrides.split())
-    (again,) = planned(f"layout={head_config(job)}")
-    assert (again.attn, head_config(again)) == (job.attn, head_config(job))
+    (job,) = planned_jobs(*overrides.split(), "out=run")
+    (again,) = planned_jobs(f"layout={job.config.name}", "out=run")
+    assert (again.settings, again.config) == (job.settings, job.config)
 
 
 def test_layouts_replace_a_studys_shapes_and_keep_its_seeds():
-    jobs = planned("study=heads", "layout=gqa-kv4,mla,recurrent")
+    jobs = planned_jobs("study=heads", "layout=gqa-kv4,mla,recurrent")
     names = ["gqa-h8-kv4", "mla-h8", "recurrent-h8-kv2"]
-    assert [(job.seed, head_config(job)) for job in jobs] == [
+    assert [(job.settings.seed, job.config.name) for job in jobs] == [
         (seed, name) for seed in range(8) for name in names
     ]
 
@@ -110,3 +110,15 @@ def test_two_ranks_train_every_layout_as_one_does(small, tmp_path, monkeypatch, 
         for name in ("one", "two")
     )
     assert len(one) == 4 and two == pytest.approx(one, abs=2e-3)
+
+
+def test_patterns_can_be_swept_and_repeated(small, tmp_path):
+    command = "-m", *small, "model.layers=4", "layout=3xdelta+mla,mqa+mla", "train.steps=2", "out=s"
+    train(*command, "train.stop_after=1")
+    assert "layout=3xdelta-h8+mla" in refusal(train, "resume=s/3xdelta-h8+mla-seed0", "layout=mla")
+    train(*command)
+    results = [summary(run) for run in sorted(tmp_path.glob("s/*seed0"))]
+    assert [(r["attn"], r["status"]) for r in results] == [
+        ("delta+mla", "finished"),
+        ("mqa+mla", "finished"),
+    ]

@@ -16,6 +16,7 @@ from tests.training.support import (
     background,
     column,
     free_port,
+    run_script,
     saved,
     summary,
     train,
@@ -41,9 +42,16 @@ def only_run(parent):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp", marks=slow)])
-def test_two_ranks_match_one(small, reference, tmp_path, strategy):
-    train(*small, "trainer.devices=2", f"trainer.strategy={strategy}", "wandb.mode=offline")
+def test_two_ranks_run_the_users_train_py_and_match_one(small, reference, tmp_path, strategy):
+    script = (ROOT / "train.py").read_text()
+    edit = "    open(f'rank{trainer.global_rank}', 'w').write(str('transformers' in sys.modules))\n"
+    script = script.replace("    return record.summary", f"    import sys\n{edit}")
+    (tmp_path / "edited.py").write_text(script)
+    ranks = "trainer.devices=2", f"trainer.strategy={strategy}"
+    run_script(str(tmp_path / "edited.py"), *small, *ranks, "wandb.mode=offline")
     assert_matches(only_run(tmp_path), reference)
+    # The ranks are fresh processes, so they also show what a run imports.
+    assert [(tmp_path / f"rank{rank}").read_text() for rank in range(2)] == ["False"] * 2
 
 
 @slow
@@ -130,6 +138,7 @@ def test_a_signal_to_the_second_rank_ends_the_job(small, tmp_path, number):
     ) as job:
         wait_for(tmp_path / "run/best.ckpt", job)
         ranks = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
+        ranks = [pid for pid in ranks if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes()]
         os.kill(int(ranks[1]), number)
         output = job.communicate(timeout=60)[0]
     assert job.returncode != 0

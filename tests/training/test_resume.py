@@ -7,20 +7,20 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import yaml
 
 from benchmarks.kill import process_tree
-from headlab import api, checkpoint
+from headlab import checkpoint
 from headlab.errors import UserError
 from headlab.run_folder import RunFolder
+from headlab.training import resume
 from headlab.training.module import LanguageModel
-from headlab.training.resume import require_same_data
-from headlab.training.settings import from_flat
-from headlab.training.start import Start
 from tests.helpers import ROOT
 from tests.training.support import (
     assert_same_weights,
     background,
     column,
+    planned_jobs,
     refusal,
     saved,
     summary,
@@ -241,19 +241,17 @@ def test_a_requeued_job_that_began_with_init_resumes_too(small, reference, tmp_p
     assert summary(tmp_path / "run")["status"] == "finished"
 
 
-def test_a_save_by_another_process_during_the_start_is_not_overwritten(
-    small, tmp_path, monkeypatch
-):
+def test_no_other_process_can_save_while_a_run_starts(small, tmp_path, monkeypatch):
     train(*small, "train.stop_after=2", "out=run")
-    check = Start.check
+    read, refusals = checkpoint.unpack, []
 
-    def overtaken(start, corpus):
-        monkeypatch.setattr(Start, "check", check)
-        api.train(["resume=run"])
+    def overtaken(*arguments):
+        refusals.append(refusal(train, "resume=run"))
+        return read(*arguments)
 
-    monkeypatch.setattr(Start, "check", overtaken)
-    assert "has just saved" in refusal(train, "resume=run", "train.stop_after=3")
-    assert summary(tmp_path / "run")["status"] == "finished"
+    monkeypatch.setattr(checkpoint, "unpack", overtaken)
+    train("resume=run", "train.stop_after=3")
+    assert "another process" in refusals[0] and summary(tmp_path / "run")["steps"] == 3
 
 
 def test_submitits_handler_runs_once_the_run_is_saved(small, tmp_path, monkeypatch):
@@ -279,10 +277,10 @@ def test_a_sweep_is_not_repeated_on_changed_text(small, tmp_path):
     assert len(list(tmp_path.glob("sweep/gqa*"))) == 1
 
 
-def test_the_built_in_corpus_of_another_python_names_the_cause(reference, tmp_path):
-    settings = from_flat(RunFolder(reference).read_settings() | {"data.path": None})
+def test_the_built_in_corpus_of_another_python_names_the_cause(monkeypatch):
+    monkeypatch.setattr(resume, "prepare", lambda *_: SimpleNamespace(data_hash="new"))
     with pytest.raises(UserError, match="use the Python that began it"):
-        require_same_data(settings, SimpleNamespace(data_hash="new"), "old", tmp_path, "use init=")
+        resume.same_corpus(planned_jobs()[0], None, "old")
 
 
 @pytest.mark.parametrize("share", [0.1, 0.6, 0.97])
@@ -295,3 +293,32 @@ def test_a_cut_off_config_is_refused(reference, tmp_path, share):
 def test_a_summary_of_null_is_named(reference, tmp_path):
     (shutil.copytree(reference, tmp_path / "run") / "summary.json").write_text("null")
     assert "summary.json is damaged" in refusal(train, "resume=run")
+
+
+@pytest.mark.parametrize("again", [("resume=out/gqa-h8-kv2-seed0",), ("-m", "tokenizer=char")])
+def test_a_new_character_in_the_text_is_named_as_a_change(small, tmp_path, again):
+    words = *small, "data.path=text.txt", "tokenizer=char", "train.steps=2", "out=out"
+    text = write_text(tmp_path / "text.txt")
+    train("-m", *words, "train.stop_after=1")
+    text.write_text(text.read_text() + "Z")
+    command = [*again, *words] if "-m" in again else again
+    assert refusal(train, *command).startswith("error: the data has changed")
+
+
+def test_an_earlier_releases_sweep_goes_on_in_its_own_folders(small, tmp_path):
+    """It had other names for some layouts, other defaults, and fewer keys."""
+    command = "study=kv", *small, "layout=gqa-kv1", "train.steps=2", "out=s"
+    train(*command, "seed=0", "model=tiny", "train.stop_after=1")
+    old = (tmp_path / "s/mqa-h8-kv1-seed0").rename("s/gqa-h8-kv1-seed0").absolute()
+    config = yaml.safe_load((old / "config.yaml").read_text())
+    config["attn"]["kind"] = "gqa"
+    del config["layout"], config["on_existing"], config["wandb"]["tags"]
+    del config["data"]["find_splits"], config["data"]["allow_overlap"], config["data"]["revision"]
+    (old / "config.yaml").write_text(yaml.safe_dump(config))
+    for _ in range(2):  # resuming writes config.yaml anew
+        first, second = planned_jobs(*command, "seed=0,1")
+        assert (first.folder.path, second.folder.path.name) == (old, "mqa-h8-kv1-seed1")
+        for job in first, second:
+            assert (job.settings.model.name, job.settings.data.find_splits) == ("tiny", False)
+        train(f"resume={old}", "attn=gqa", "kv_heads=1")
+    assert summary(old)["status"] == "finished"

@@ -12,40 +12,40 @@ from omegaconf import OmegaConf
 from headlab.launch.overrides import quote
 from headlab.model import cache_elements_per_token, count_parameters
 from headlab.training.hardware import find_cluster
-from headlab.training.shape import head_config, model_config
 from tests.helpers import ROOT
-from tests.training.support import planned, refusal, summary, train, write_text
+from tests.training.support import planned, planned_jobs, refusal, summary, train, write_text
 
 CHOICES = sorted(f"{file.parent.name}={file.stem}" for file in ROOT.glob("conf/*/*.yaml"))
 
 
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_choice_composes(choice):
-    assert all(count_parameters(model_config(job, 1024)) > 0 for job in planned(choice, "seed=0"))
+    assert all(count_parameters(job.model_config(1024)) > 0 for job in planned(choice, "seed=0"))
 
 
 def test_the_gpt2_preset_has_gpt2s_size():
     (job,) = planned("model=gpt2", "attn=mha", "heads=12", "tokenizer=gpt2")
-    assert count_parameters(model_config(job, 50257)) == 124_439_808
+    assert count_parameters(job.model_config(50257)) == 124_439_808
 
 
 @pytest.mark.parametrize(
     ("overrides", "name"),
     [
         ("", "gqa-h8-kv2"),
-        ("attn=mqa heads=1", "mqa-h1-kv1"),
+        ("attn=mqa heads=1", "mha-h1-kv1"),
+        ("attn=gqa kv_heads=1", "mqa-h8-kv1"),
         ("attn=mha heads=7 head_dim=16", "mha-h7-kv7-d16"),
         ("attn=mla", "mla-h8"),
         ("attn=mla attn.latent_dim=24", "mla-h8-c24-r8"),
     ],
 )
 def test_head_configurations_are_named(overrides, name):
-    assert [head_config(job) for job in planned(*overrides.split())] == [name]
+    assert [job.config.name for job in planned_jobs(*overrides.split())] == [name]
 
 
 def test_the_kv_study_has_equal_parameters_and_mla_has_gqas_cache():
     jobs = planned("study=kv", "seed=4", "model=small")
-    configs = {job.attn["kind"]: model_config(job, 1024) for job in jobs}
+    configs = {job.attn["kind"]: job.model_config(1024) for job in jobs}
     assert [(job.seed, job.model.width) for job in jobs] == [(4, 512)] * 4
     assert cache_elements_per_token(configs["mla"]) == cache_elements_per_token(configs["gqa"])
     counts = [count_parameters(config) for config in configs.values()]
@@ -59,7 +59,7 @@ def test_the_kv_study_has_equal_parameters_and_mla_has_gqas_cache():
         ("kv_heads=3", "[1, 2, 4, 8]"),
         ("attn=mqa kv_heads=2", "attn=gqa"),
         ("attn=mla kv_heads=2", "Leave kv_heads out"),
-        ("attn.latent_dim=8", "attn=mla"),
+        ("attn.latent_dim=8", "an option of mla"),
         ("head=4", "Did you mean heads"),
         ("lr=0.1", "train.lr"),
         ("+train.stpes=3", "train.steps"),
@@ -98,7 +98,7 @@ def test_the_kv_study_has_equal_parameters_and_mla_has_gqas_cache():
     ],
 )
 def test_impossible_settings_are_refused_and_leave_nothing(overrides, cure):
-    assert cure in refusal(train, *overrides.split())
+    assert cure in refusal(train, "train.steps=1", *overrides.split())
     assert not list(Path().iterdir())
 
 
@@ -173,3 +173,45 @@ def test_hydras_run_dir_is_followed(small, tmp_path):
 def test_a_link_loop_is_named(tmp_path):
     (tmp_path / "loop").symlink_to("loop")
     assert "loop cannot be read (Too many levels" in refusal(train, "data.path=loop")
+
+
+def test_a_sweep_agents_arguments_are_taken():
+    words = "--attn=mqa", "--train.lr=None", "--compile=False", "--optimizer.betas=[0.8, 0.9]"
+    (job,) = planned(*words, "--model={'layers': 3, 'block': 'gpt2'}", "--wandb.name=None")
+    assert (job.attn["kind"], job.train.lr, job.optimizer.betas) == ("mqa", 0.01, [0.8, 0.9])
+    assert (job.model.layers, job.model.block, job.wandb.name) == (3, "gpt2", None)
+
+
+@pytest.mark.parametrize("start", ["", "defaults: [config, _self_]\n"])
+def test_a_config_file_is_read_as_omegaconf_reads_it(tmp_path, start):
+    text = "seed: 3\nwandb:\n  name: žluť-${seed}\n  tags: [año, 'a, b']\n"
+    (tmp_path / "mine.yml").write_text(start + text, "utf-16")
+    for name in "mine", "mine.yml":
+        (job,) = planned("-cd", ".", "-cn", name, "seed=5")
+        assert (job.wandb.name, job.wandb.tags) == ("žluť-5", ["año", "a, b"])
+    (tmp_path / "twice.yaml").write_text(f"{start}model: {{layers: 1}}\nmodel: {{width: 8}}\n")
+    assert "duplicate key model" in refusal(train, "-cd", ".", "-cn", "twice")
+
+
+def test_two_spellings_of_a_layout_are_one_run():
+    (job,) = planned_jobs("-m", "attn=gqa,mqa", "kv_heads=1")
+    assert (job.settings.attn["kind"], job.folder.path.name) == ("mqa", "mqa-h8-kv1-seed0")
+
+
+def test_an_escape_in_a_path_never_reaches_the_terminal(small, capsys):
+    train(*small, "train.steps=1", "out=a\x1b[2Jb")
+    printed = capsys.readouterr().out + refusal(train, *small, "out=a\x1b[2Jb")
+    assert "Next:" in printed and "\x1b" not in printed
+
+
+def test_a_slurm_job_is_requeued_until_it_finishes(small, monkeypatch):
+    executors = []
+
+    def executor(**options):
+        executors.append(options)
+        raise OSError("no cluster")
+
+    monkeypatch.setattr("submitit.AutoExecutor", executor)
+    for typed in [], ["hydra.launcher.max_num_timeout=0"]:
+        assert "no cluster" in refusal(train, "-m", *small, "hydra/launcher=submitit_slurm", *typed)
+    assert [options["slurm_max_num_timeout"] for options in executors] == [1000, 0]

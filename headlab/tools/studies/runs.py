@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 from headlab import checkpoint, migrate
 from headlab.errors import UserError
 from headlab.plugins import load_plugins
-from headlab.run_folder import RunFolder, find_run_folders
+from headlab.run_folder import RunFolder
 from headlab.training.schedule import learning_rate
 from headlab.wording import short_path
 
@@ -133,3 +134,16 @@ def problem_of(summary: dict[str, Any]) -> str:
     if began and ended > began:
         return f"diverged: its loss rose from {began:.4g} to {ended:.4g}"
     return ""
+
+
+def find_run_folders(top: Path) -> list[RunFolder]:
+    found, seen = [], set()
+    for name, children, files in os.walk(top, followlinks=True):
+        folder = Path(name)
+        is_run = "config.yaml" in files and {"summary.json", "metrics.csv"} & set(files)
+        if is_run:
+            found.append(RunFolder(folder))
+        done = is_run or folder.resolve() in seen  # a link may lead back up
+        seen.add(folder.resolve())
+        children[:] = sorted(c for c in children if not (done or c == "wandb" or c[0] == "."))
+    return found

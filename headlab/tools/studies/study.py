@@ -13,6 +13,7 @@ from headlab.errors import UserError
 from headlab.files import write_text
 from headlab.launch.sweep import Sweep
 from headlab.model import ModelConfig, count_parameters
+from headlab.training.finetune import corpus_of
 from headlab.training.job import VOCAB_SIZES, Job
 from headlab.wording import short_path, show
 
@@ -106,7 +107,10 @@ def scale_ladder(runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def require_text(largest: Job) -> None:
     """A ladder that read its text twice would overfit at the top, and bend."""
-    if largest.local and (passes := tokens_of(largest) / len(largest.corpus().train)) > 1:
+    if (
+        largest.local
+        and (passes := tokens_of(largest) / len(corpus_of(largest.settings).train)) > 1
+    ):
         raise UserError(
             f"the ladder's largest model would read its text {passes:.3g} times. "
             "Give more text, or smaller sizes, or divide train.steps by that much"

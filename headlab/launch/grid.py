@@ -1,0 +1,114 @@
+"""The jobs of a sweep: one for each combination of its lists, each in a folder of its own."""
+
+import math
+import re
+from itertools import islice, product
+from pathlib import Path
+
+from hydra import compose
+from hydra.core.override_parser.types import Override
+from omegaconf import DictConfig
+
+from headlab import migrate
+from headlab.errors import UserError
+from headlab.model import ModelConfig
+from headlab.run_folder import RunFolder
+from headlab.training.hardware import Hardware, find_cluster, find_hardware
+from headlab.training.job import Job
+from headlab.training.settings import Flat, is_layout_key
+
+from .command import Command
+from .overrides import SWEEP_DEFAULTS
+from .plan import new_folder, output_folder, parse, plan_model, plan_recipe, to_flat
+
+MOST_RUNS = 1000
+# Keys of the layout whose value a run's folder spells out, as it does for all other lists
+SPELLED = ("head_dim", "attn.kind", "attn.latent_dim", "attn.rope_dim")
+
+
+def plan_sweep(command: Command, config: DictConfig) -> list[Job]:
+    if find_cluster():
+        raise UserError("a sweep starts its own ranks: run it without torchrun or srun")
+    if config.resume:
+        raise UserError("resume= takes one run. To resume a sweep, repeat it with its out=")
+    out = output_folder(config, "sweep")
+    name = f"study-{config.study}" if config.study else "sweep"
+    folder = Path(out).expanduser().absolute() if out else new_folder(name)
+    RunFolder(folder).refuse_overwrite()
+
+    axes = find_axes(migrate.sweep_defaults(folder), command.overrides, config)
+    swept = [axis.key_or_group for axis in axes if axis.is_sweep_override()]
+    tasks = expand(axes)
+    flats = [to_flat(compose(command.config_name, task)) for task in tasks]
+    if config.study == "ladder":
+        from headlab.tools.studies.study import scale_ladder
+
+        flats = scale_ladder(flats)
+    # A cluster's nodes may have devices and files that this machine lacks.
+    local = "submitit" not in config.hydra.launcher._target_
+    jobs: dict[RunFolder, Job] = {}
+    for flat, task in zip(flats, tasks, strict=True):
+        typed = {key.lstrip("+"): value for key, _, value in (w.partition("=") for w in task)}
+        values = {key: typed[key] for key in swept}
+        flat, model, chosen = plan_model(flat, task, local)
+        flat["out"] = str(run_folder(folder, flat, model, values))
+        flat["wandb.group"] = flat["wandb.group"] or folder.name
+        settings = plan_recipe(flat, chosen, command, may_repeat=True)
+        hardware = find_hardware(settings, model) if local else Hardware()
+        job = Job(settings, model, command.typed, task, hardware, local, folder, values)
+        if jobs.setdefault(job.folder, job).settings != settings:  # two names may spell one layout
+            raise UserError(
+                f"two runs would share {job.folder.path}. Give their inputs other names"
+            )
+    return list(jobs.values())
+
+
+def find_axes(defaults: list[str], overrides: list[str], config: DictConfig) -> list[Override]:
+    """Each key's value or list. What is typed replaces a study's own lists and its max_seeds."""
+    parsed, preset = parse(overrides), dict(config.hydra.sweeper.get("params") or {})
+    keys = {override.key_or_group for override in parsed}
+    for override in parsed:
+        if override.key_or_group in SWEEP_DEFAULTS and override.is_sweep_override():
+            raise UserError(f"{override.key_or_group} is for a whole sweep: give it one value")
+    if "seed" in keys or ("seed" in preset and "max_seeds" not in keys):
+        config.max_seeds = None
+    if (seeds := config.max_seeds) is not None:
+        if not (type(seeds) is int and 1 <= seeds <= MOST_RUNS):
+            raise UserError(f"max_seeds={seeds} must be a count from 1 to {MOST_RUNS:,}")
+        preset["seed"] = f"range({seeds})"
+    if "layout" in keys:
+        preset = {key: value for key, value in preset.items() if not is_layout_key(key)}
+    if keys & {"attn", "attn.kind"}:
+        preset.pop("layout", None)
+    parsed = parse(defaults + [f"{key}={value}" for key, value in preset.items()]) + parsed
+    last = {override.key_or_group: override for override in parsed}
+    # A study goes seed by seed, so that one that is cut short has whole pairs.
+    return sorted(last.values(), key=lambda o: bool(config.study) and o.key_or_group != "seed")
+
+
+def expand(axes: list[Override]) -> list[list[str]]:
+    """Each run's own overrides."""
+    lists = []
+    for axis in axes:
+        if not axis.is_sweep_override():
+            values = [axis.get_value_element_as_str()]
+        elif axis.is_discrete_sweep():
+            values = list(islice(axis.sweep_string_iterator(), MOST_RUNS + 1))
+        else:
+            raise UserError(f"{axis.input_line} is not a list of values. Write one: a,b,c")
+        lists.append([f"{axis.get_key_element()}={value}" for value in values])
+    if not 0 < math.prod(map(len, lists)) <= MOST_RUNS:
+        raise UserError(f"a sweep takes from 1 to {MOST_RUNS:,} runs. Split a larger one")
+    return [list(task) for task in product(*lists)]
+
+
+def run_folder(sweep: Path, flat: Flat, model: ModelConfig, values: dict[str, str]) -> Path:
+    """Such as gqa-h8-kv2-lr-0.01-seed0."""
+    suffix = ""
+    for key, value in values.items():
+        if key in SPELLED or not (is_layout_key(key) or key == "seed"):
+            name = Path(value.strip("'")).name
+            suffix += f"-{key.rpartition('.')[2]}-{name}"
+    suffix = re.sub(r"[^\w.-]+", "_", f"{suffix}-seed{flat['seed']}")
+    folder = sweep / (re.sub(r"[^\w.+-]+", "_", model.name) + suffix)
+    return folder if folder.exists() else migrate.renamed_run(sweep, suffix, flat) or folder

@@ -1,0 +1,150 @@
+"""From a command to a Job. Hydra composes the settings, and all is checked before any long work."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from hydra import compose
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from headlab.errors import UserError
+from headlab.model import Layout, ModelConfig
+from headlab.run_folder import RunFolder, flatten
+from headlab.training.hardware import find_hardware, is_first_rank
+from headlab.training.job import VOCAB_SIZES, Job
+from headlab.training.settings import Flat, Settings, with_layout
+from headlab.training.tracking import require_login
+
+from .command import Command
+from .overrides import SWEEP_DEFAULTS, require_known
+
+BASE_LR = {"muon": 0.01, "adamw": 0.003}  # at width 128
+
+
+def parse(overrides: list[str]) -> list[Override]:
+    return OverridesParser.create().parse_overrides(overrides)
+
+
+def shared_config(command: Command) -> DictConfig:
+    """With Hydra's own part, and without the lists of a sweep."""
+    parsed = parse(command.overrides)
+    for override in parsed:
+        require_known(override.key_or_group)
+    fixed = [str(o.input_line) for o in parsed if not (command.sweeping and o.is_sweep_override())]
+    config = compose(command.config_name, fixed, return_hydra_config=True)
+    if OmegaConf.get_type(config) is not Settings:
+        raise UserError("this config is not complete. Begin its defaults list with `- config`")
+    return config
+
+
+def is_sweep(command: Command, config: DictConfig) -> bool:
+    return command.sweeping or config.hydra.mode == RunMode.MULTIRUN
+
+
+def needs_hydra(config: DictConfig) -> bool:
+    """Whether it uses a launcher, a callback or another feature of Hydra's own runner."""
+    own = config.hydra
+    extras = own.callbacks or own.job.env_set or own.verbose or own.output_subdir
+    return bool(extras) or "BasicLauncher" not in own.launcher._target_
+
+
+def plan_run(command: Command, config: DictConfig, in_process: bool = False) -> Job:
+    if config.max_seeds is not None:
+        raise UserError("max_seeds is for a study. Add study=kv, or -m and lists to sweep")
+    flat = to_flat(config) | {"out": output_folder(config, "run")}
+    if flat["on_existing"] == "resume" and not (flat["out"] or flat["resume"]):
+        raise UserError("on_existing=resume needs out=, so that a repeat finds the same folder")
+    flat, model, chosen = plan_model(flat, command.overrides)
+    flat["out"] = flat["out"] or str(new_folder(model.name))
+    settings = plan_recipe(flat, chosen, command, may_repeat=flat["on_existing"] == "resume")
+    hardware = find_hardware(settings, model, in_process)
+    job = Job(settings, model, command.typed, command.overrides, hardware)
+    if is_first_rank() and not job.may_resume:
+        job.folder.refuse_overwrite()
+    return job
+
+
+def plan_model(
+    flat: Flat, overrides: list[str], local: bool = True
+) -> tuple[Flat, ModelConfig, set[str]]:
+    """The settings with the model's filled in, its shape, and the keys that the user chose."""
+    chosen, model = {word.partition("=")[0].lstrip("+") for word in overrides}, None
+    flat = flat | absolute_paths(flat, local)
+    if flat["resume"] or flat["init"]:
+        from headlab.training import finetune, resume
+
+        chosen = resume.chosen_keys(flat, chosen, to_flat(compose("config")))
+        if flat["resume"]:
+            flat, model = resume.with_stored_run(flat, chosen)
+            chosen = set(flat)
+        if flat["init"] and not model:
+            flat, model = finetune.with_model(flat, {"model.context"} if flat["resume"] else chosen)
+    if not model:
+        flat = with_layout(flat, Layout.from_settings(flat))
+        vocab_size = VOCAB_SIZES.get(flat["tokenizer.kind"], flat["tokenizer.vocab_size"])
+        model = Settings.from_flat(flat).model_config(vocab_size)
+    return flat, model, chosen
+
+
+def plan_recipe(flat: Flat, chosen: set[str], command: Command, may_repeat: bool) -> Settings:
+    """Fill in the steps and rates that were left open."""
+    folder = RunFolder(Path(flat["out"]))
+    if is_repeat := may_repeat and not flat["resume"] and folder.holds_run():
+        from headlab.training.resume import kept_defaults, require_same_settings
+
+        kept = kept_defaults(folder, chosen)
+        flat, chosen = flat | kept, chosen | kept.keys()
+    if flat["init"]:
+        from headlab.training.finetune import with_recipe
+
+        flat = with_recipe(flat, chosen)
+    lr = BASE_LR[flat["optimizer.kind"]] * (128 / flat["model.width"]) ** 0.5
+    usual = {"train.lr": float(f"{lr:.2g}"), "train.warmup_steps": flat["train.steps"] // 20}
+    settings = Settings.from_flat(flat | {k: v for k, v in usual.items() if flat[k] is None})
+    if is_repeat:
+        require_same_settings(folder, settings)
+    typed_momentum = any(word.startswith("optimizer.momentum=") for word in command.typed)
+    if typed_momentum and settings.optimizer.kind != "muon":
+        raise UserError("optimizer.momentum is Muon's. Add optimizer=muon, or set optimizer.betas")
+    if settings.wandb.mode == "online":
+        require_login()
+    return settings
+
+
+def to_flat(config: DictConfig) -> Flat:
+    settings = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    nested: Any = OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)
+    return {key: value for key, value in flatten(nested).items() if key not in SWEEP_DEFAULTS}
+
+
+def absolute_paths(flat: Flat, local: bool) -> Flat:
+    keys = [key for key in ("out", "resume", "data.path", "data.val_path") if flat[key]]
+    paths = {key: Path(flat[key]).expanduser().absolute() for key in keys}
+    for key, path in paths.items():
+        if local and key.startswith("data.") and not set(flat[key]) & set("*?["):
+            try:
+                path.stat()
+            except OSError as error:
+                raise UserError(
+                    f"{key}={path} cannot be read ({error.strerror}). "
+                    "Give a file, a folder or a glob"
+                ) from None
+    return {key: str(path) for key, path in paths.items()}
+
+
+def output_folder(config: DictConfig, mode: str) -> Any:
+    """`out`, which Hydra's own key for the folder may give instead."""
+    hydras = config.hydra[mode].dir
+    if hydras in (".", None, config.out):
+        return config.out
+    if config.out:
+        raise UserError(f"out and hydra.{mode}.dir both name the folder. Keep out=")
+    return str(hydras)
+
+
+def new_folder(name: str) -> Path:
+    # To the millisecond, so that runs started together get folders of their own.
+    return Path("runs", f"{datetime.now().strftime('%Y%m%d-%H%M%S.%f')[:-3]}-{name}").absolute()
