@@ -26,7 +26,7 @@ BASELINE_BYTES = 20_000_000  # tiktoken's lists of ids take too much memory to t
 
 
 def documents(size: int) -> Iterator[bytes]:
-    """Made-up prose with Zipf's word frequencies, and no line break. No two pieces are equal."""
+    """Made-up prose with Zipf's word frequencies, and no line break. No passage repeats."""
     rng = np.random.default_rng(0)
     syllables = [c + v for c in ["", *"bcdfghlmnprstvw", "th", "st"] for v in "aeioué"]
     words = ["".join(rng.choice(syllables, rng.integers(1, 5))) for _ in range(30_000)]
@@ -35,10 +35,9 @@ def documents(size: int) -> Iterator[bytes]:
         for word in sorted(words, key=len)
     ]
     weights = 1 / np.arange(10, len(words) + 10)
-    picks = rng.choice(len(words), 1_000_000, p=weights / weights.sum())
-    pool = "".join([words[i] for i in picks]).encode()
-    for index, start in enumerate(rng.integers(0, len(pool) - FILE_BYTES, size // FILE_BYTES)):
-        piece = f"{index} ".encode() + pool[start : start + FILE_BYTES]
+    pool = rng.choice(np.array(words, object), 1_000_000, p=weights / weights.sum())
+    for _ in range(size // FILE_BYTES):  # a word and its space take 2 bytes or more
+        piece = "".join(pool[rng.integers(len(pool), size=FILE_BYTES // 2)].tolist()).encode()
         yield piece[:FILE_BYTES].decode(errors="ignore").encode()
 
 
