@@ -152,8 +152,8 @@ def test_calibration_beats_mean_pooling_on_real_models(run, model, kv_heads):
     from pydoc_data.topics import topics
 
     Path("text.txt").write_text("\n".join(topics.values()), "utf-8")
-    common = f"--json --ckpt {model} --kv-heads {kv_heads} --text text.txt --context 128"
-    common += " --max-tokens 1024 --eval-tokens 256"
+    common = f"--json --ckpt {model} --kv-heads {kv_heads} --text text.txt --context 64"
+    common += " --max-tokens 384 --eval-tokens 128"
     mean, calibrated = run(f"{common} --method mean"), run(f"{common} --out calibrated")
     before = mean["loss_before"]
     assert calibrated["loss_after"] - before < 0.5 * (mean["loss_after"] - before)

@@ -92,7 +92,8 @@ def test_markup_in_a_prompt_or_a_name_stays_text(browser, show):
     hostile = "</script><script>ran=1</script><img/src='x'/onerror=ran=1><!--<script>&amp;$data\"\\"
 
     class OneToken(type(BYTES)):  # markup can only act where a token holds all of it
-        _table = [hostile.encode()] * 257
+        def decode_bytes(self, ids):
+            return hostile.encode()
 
     show(random_model(), "ab", name=hostile, tokenizer=OneToken())
     browser.click(TOKENS, 0)
