@@ -17,11 +17,11 @@ defaults:
 heads: 8
 kv_heads: null  # GQA: the divisor of heads nearest a quarter of it
 head_dim: null  # model.width / heads
-layout: null  # a name such as gqa-kv2-window64, which sets what it spells
+layout: null  # a name such as gqa-kv2-window64 or 3xdelta+mla, which sets what it spells
 match: none  # params: size the MLP so that the total equals MHA's
 
 train:  # counted in optimizer steps
-  steps: 600
+  steps: 600  # with init=, no more than three passes over the text
   batch_size: 16  # sequences per step, over all devices
   micro_batch_size: null  # the most that a device takes at once, or auto; gradients accumulate
   lr: null  # 0.01 for Muon or 0.003 for AdamW, × √(128 / model.width)
@@ -44,7 +44,7 @@ on_existing: refuse  # or resume, when `out` holds a run
 init: null  # a model to start from
 
 # For a study or a sweep as a whole.
-max_seeds: null  # add seeds up to this many, at planned looks; a seed= list replaces it
+max_seeds: null  # add seeds up to this many, while gaps are open; a seed= list replaces it
 margin: 0.02  # a gap in nats per token that is too small to matter
 workers: auto  # runs at a time; auto is one per GPU or core in a study, and 1 in a sweep
 target:  # the model that it stands in for; `plan --cache-budget` fills these in

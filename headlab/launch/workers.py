@@ -5,12 +5,12 @@ others, whose runs would not be saved.
 """
 
 import io
-import multiprocessing
 import os
 import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stderr, redirect_stdout, suppress
+from multiprocessing import get_context, parent_process
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -100,7 +100,7 @@ class Workers:
                 yield job
 
     def start(self, job: Job) -> None:
-        context = multiprocessing.get_context("spawn")
+        context = get_context("spawn")
         ours, theirs = context.Pipe()
         share = max(1, cores() // job.workers), card_for(job, len(self.processes))
         process = context.Process(target=serve, args=(self.attempt, theirs, *share))
@@ -131,5 +131,5 @@ def serve(attempt: Callable[[Job], None], pipe: Connection, threads: int, card: 
 
 def end_with_parent() -> None:
     """If the sweep is killed, its repeat must find the runs' folders free."""
-    multiprocessing.parent_process().join()  # type: ignore[union-attr]
+    parent_process().join()  # type: ignore[union-attr]
     os._exit(1)

@@ -1,5 +1,9 @@
+import multiprocessing
+from functools import partial
+
 import pytest
 
+from tests.helpers import ROOT
 from tests.training.support import SMALL, train, write_text
 
 
@@ -20,3 +24,17 @@ def reference(small, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def forked(monkeypatch):
+    """Ranks and workers are forked from one process, and do not each take seconds to import."""
+    from headlab.launch import ranks, workers
+
+    server = multiprocessing.get_context("forkserver")
+    server.set_forkserver_preload(["train", "tests.helpers", "headlab.launch.sweep", "wandb"])
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setattr(
+        ranks, "LaunchConfig", partial(ranks.LaunchConfig, start_method="forkserver")
+    )
+    monkeypatch.setattr(workers, "get_context", lambda method: server)

@@ -85,7 +85,7 @@ def test_a_sweep_of_own_kinds_is_compared_and_sampled(small, tmp_path):
     train("-m", *small, "layout=mha,recurrent,alternate-window4", "train.steps=3", "out=sweep")
     compare = "-m", "headlab", "compare", "sweep", "--json"
     groups = json.loads(python(*compare, cwd=tmp_path, env=PLUGINS).stdout)["groups"]
-    assert {group["name"]: group["kv_bytes_per_token"] for group in groups} == {
+    assert {group["name"]: group["kv_cache_bytes"] / 16 for group in groups} == {
         "mha": 256,
         "alternate-kv2-window4": 2 * 16 * (4 + 16) / 16,
         "recurrent-kv2-decay0.9": 2 * 2 * 8 * 4 * 4 / 16,
@@ -99,8 +99,7 @@ def test_a_sweep_of_own_kinds_is_compared_and_sampled(small, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_two_ranks_train_every_layout_as_one_does(small, tmp_path, monkeypatch, strategy):
-    monkeypatch.setenv("HEADLAB_PLUGINS", PLUGINS["HEADLAB_PLUGINS"])
+def test_two_ranks_train_every_layout_as_one_does(small, forked, tmp_path, strategy):
     sweep = "-m", *small, f"layout=recurrent,{','.join(LAYOUTS)}", "match=params"
     train(*sweep, "out=one")
     ranks = "trainer.devices=2", f"trainer.strategy={strategy}"

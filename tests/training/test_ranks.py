@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from headlab import checkpoint
-from tests.helpers import ROOT, python, wandb_records
+from tests.helpers import ROOT, wandb_records
 from tests.training.support import (
     assert_same_weights,
     background,
@@ -41,22 +41,26 @@ def only_run(parent):
     return folder
 
 
-@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp", marks=slow)])
-def test_two_ranks_run_the_users_train_py_and_match_one(small, reference, tmp_path, strategy):
+def test_two_ranks_run_the_users_train_py_and_match_one(small, reference, tmp_path):
     script = (ROOT / "train.py").read_text()
     edit = "    open(f'rank{trainer.global_rank}', 'w').write(str('transformers' in sys.modules))\n"
     script = script.replace("    return record.summary", f"    import sys\n{edit}")
     (tmp_path / "edited.py").write_text(script)
-    ranks = "trainer.devices=2", f"trainer.strategy={strategy}"
-    run_script(str(tmp_path / "edited.py"), *small, *ranks, "wandb.mode=offline")
+    run_script(str(tmp_path / "edited.py"), *small, "trainer.devices=2", "wandb.mode=offline")
     assert_matches(only_run(tmp_path), reference)
     # The ranks are fresh processes, so they also show what a run imports.
     assert [(tmp_path / f"rank{rank}").read_text() for rank in range(2)] == ["False"] * 2
 
 
 @slow
+def test_two_sharded_ranks_match_one(small, forked, reference, tmp_path):
+    train(*small, "trainer.devices=2", "trainer.strategy=fsdp", "wandb.mode=offline")
+    assert_matches(only_run(tmp_path), reference)
+
+
+@slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_a_sweep_on_two_ranks_matches_one(small, tmp_path, strategy):
+def test_a_sweep_on_two_ranks_matches_one(small, forked, tmp_path, strategy):
     sweep = [
         "-m",
         *small,
@@ -78,7 +82,7 @@ def test_a_sweep_on_two_ranks_matches_one(small, tmp_path, strategy):
 
 
 @slow
-def test_a_run_goes_on_with_other_devices(small, reference, tmp_path):
+def test_a_run_goes_on_with_other_devices(small, forked, reference, tmp_path):
     train(*small, "train.stop_after=5", "out=run")
     train("resume=run", "trainer.devices=2", "trainer.strategy=fsdp", "train.stop_after=10")
     train("resume=run", "trainer.strategy=ddp", "train.stop_after=15")
@@ -87,7 +91,7 @@ def test_a_run_goes_on_with_other_devices(small, reference, tmp_path):
 
 
 @slow
-def test_two_ranks_resume_bit_for_bit(small, tmp_path):
+def test_two_ranks_resume_bit_for_bit(small, forked, tmp_path):
     settings = [*small, "trainer.devices=2", "model.dropout=0.2", "train.micro_batch_size=2"]
     train(*settings, "out=whole")
     train(*settings, "out=broken", "train.stop_after=7")
@@ -154,18 +158,18 @@ def test_a_signal_to_the_second_rank_ends_the_job(small, tmp_path, number):
 
 
 @slow
-def test_a_sweep_runs_through_submitit(small, reference, tmp_path):
-    settings = [*small, "attn=gqa,mqa", "hydra/launcher=submitit_local", "out=sweep"]
-    python(ROOT / "train.py", "-m", *settings, cwd=tmp_path, env={"PYTHONPATH": ""})
+def test_a_sweep_runs_through_submitit(small, reference, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", "")
+    train("-m", *small, "attn=gqa,mqa", "hydra/launcher=submitit_local", "out=sweep")
     assert_same_weights(tmp_path / "sweep/gqa-h8-kv2-seed0", reference)
     assert summary(tmp_path / "sweep/mqa-h8-kv1-seed0")["status"] == "finished"
 
 
 @slow
-def test_a_quantised_latent_trains_on_two_ranks_as_on_one(small, reference, tmp_path):
+def test_a_quantised_latent_trains_on_two_ranks_as_on_one(small, forked, reference, tmp_path):
     text = next(word for word in small if word.startswith("data.path="))
     flags = "--ratio", 4, "--text", text.partition("=")[2], "--max-tokens", 256, "--out", "small"
-    python("-m", "headlab", "convert", "--ckpt", reference, *flags, cwd=tmp_path)
+    run_script("headlab/__main__.py", "convert", "--ckpt", reference, *flags)
     settings = "init=small", text, "train.steps=3", "train.batch_size=4", "wandb.mode=disabled"
     train(*settings, "out=one")
     train(*settings, "out=two", "trainer.devices=2")
@@ -175,48 +179,43 @@ def test_a_quantised_latent_trains_on_two_ranks_as_on_one(small, reference, tmp_
 
 
 @slow
-def test_a_study_ends_with_its_comparison_in_one_group(small, tmp_path):
-    result = python(
-        ROOT / "train.py",
-        "study=kv",
-        *small,
-        "seed=0,1",
-        "wandb.mode=offline",
-        "out=s",
-        cwd=tmp_path,
-    )
+def test_a_study_ends_with_its_comparison_in_one_group(small, tmp_path, capsys):
+    train("study=kv", *small, "seed=0,1", "train.steps=2", "wandb.mode=offline", "out=s")
     runs = list(tmp_path.glob("s/*/wandb/offline-run-*"))
     groups = {
         r["run"]["run_group"] for run in runs for r in wandb_records(run) if r["type"] == "run"
     }
     assert (len(runs), groups) == (8 + 1, {"s"})
-    assert "baseline" in result.stdout
+    assert "baseline" in capsys.readouterr().out
     assert list(tmp_path.glob("s/report/*.html"))
 
 
 @slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_two_compiled_ranks_match_one_eager(small, reference, tmp_path, strategy):
+def test_two_compiled_ranks_match_one_eager(small, forked, reference, tmp_path, strategy):
     settings = "trainer.devices=2", f"trainer.strategy={strategy}", "wandb.mode=offline"
     train(*small, *settings, "compile=true")
     assert_matches(only_run(tmp_path), reference)
 
 
 @slow
-def test_fsdp_gathers_in_bf16_and_keeps_fp32_weights(small, reference, tmp_path, monkeypatch):
-    plugin = tmp_path / "probe.py"
-    plugin.write_text(
-        "import torch\n"
-        "from headlab.model import GroupedAttention\n"
-        "class Probe(GroupedAttention, kind='probe'):\n"
-        "    def mix(self, x, span, state):\n"
-        "        assert not self.training or self.qkv.weight.dtype == torch.bfloat16\n"
-        "        assert span.rotation[0].dtype == torch.float32\n"
-        "        return super().mix(x, span, state)\n"
-    )
+def test_fsdp_gathers_in_bf16_and_keeps_fp32_weights(small, forked, reference, tmp_path):
+    probe = """
+import torch
+from headlab.model import GroupedAttention
+def mix(self, x, span, state, mix=GroupedAttention.mix):
+    if self.training and torch.distributed.is_initialized():
+        assert self.qkv.weight.dtype == torch.bfloat16
+        assert span.rotation[0].dtype == torch.float32
+        open("probed", "w").close()
+    return mix(self, x, span, state)
+if __name__ != "__main__":
+    GroupedAttention.mix = mix
+"""
+    (tmp_path / "probe.py").write_text(probe + (ROOT / "train.py").read_text())
     sharded = "trainer.devices=2", "trainer.strategy=fsdp", "trainer.precision=bf16"
-    env = {"HEADLAB_PLUGINS": str(plugin)}
-    python(ROOT / "train.py", *small, *sharded, "attn=probe", "out=run", cwd=tmp_path, env=env)
+    run_script(str(tmp_path / "probe.py"), *small, *sharded, "out=run")
+    assert (tmp_path / "probed").exists()
     result = summary(tmp_path / "run")
     assert result["val_loss"] == pytest.approx(summary(reference)["val_loss"], abs=0.05)
     assert {w.dtype for w in saved(tmp_path / "run")["weights"].values()} == {torch.float32}

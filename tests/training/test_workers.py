@@ -19,6 +19,7 @@ from tests.training.support import (
     background,
     planned_jobs,
     refusal,
+    run_script,
     summary,
     train,
     wait_for,
@@ -75,12 +76,14 @@ def test_a_sweep_that_is_started_twice_is_refused(small, monkeypatch):
     assert "another process" in refusals[0]
 
 
-def test_a_killed_worker_gives_one_line_and_the_command_to_go_on(small, tmp_path, monkeypatch):
+def test_a_killed_worker_gives_one_line_and_the_command_to_go_on(
+    small, forked, tmp_path, monkeypatch
+):
     wait, cards = workers.wait, iter(["4", "6"])
     monkeypatch.setattr(workers, "card_for", lambda job, worker: next(cards))
-    (tmp_path / "probe.py").write_text(
-        "import os\nopen(f\"card{os.environ.get('CUDA_VISIBLE_DEVICES')}\", 'w').close()"
-    )
+    script = (ROOT / "train.py").read_text()
+    probe = "    import os\n    open(f\"card{os.environ['CUDA_VISIBLE_DEVICES']}\", 'w').close()\n"
+    (tmp_path / "probe.py").write_text(script.replace("    start = ", probe + "    start = "))
 
     def kill_one(pipes):
         while len(list(tmp_path.glob("sweep/*/best.ckpt"))) < 2:
@@ -90,8 +93,7 @@ def test_a_killed_worker_gives_one_line_and_the_command_to_go_on(small, tmp_path
 
     command = "-m", *small, "seed=0,1", "train.steps=99999", "train.eval_every=2", "workers=2"
     monkeypatch.setattr(workers, "wait", kill_one)
-    monkeypatch.setenv("HEADLAB_PLUGINS", "probe.py")
-    message = refusal(train, *command, "out=sweep")
+    message = refusal(run_script, str(tmp_path / "probe.py"), *command, "out=sweep")
     assert "was killed" in message and "\n" not in message
     assert message.endswith(f"train.py {' '.join(command)} out=sweep")
     statuses = sorted(summary(run)["status"] for run in tmp_path.glob("sweep/gqa*"))
@@ -100,10 +102,10 @@ def test_a_killed_worker_gives_one_line_and_the_command_to_go_on(small, tmp_path
 
 
 @slow
-def test_a_study_that_is_killed_and_repeated_reaches_the_same_verdicts(small, tmp_path):
+def test_a_study_that_is_killed_and_repeated_reaches_the_same_verdicts(small, forked, tmp_path):
     words = ROOT / "train.py", "study=kv", *small, "layout=mha,mqa,mla", "max_seeds=5", "workers=2"
     words += "train.steps=40", "train.save_every=5"
-    python(*words, "out=whole", cwd=tmp_path)
+    train(*words[1:], "out=whole")
     rng, folder = random.Random(0), tmp_path / "cut"
     for seed, number in (0, signal.SIGKILL), (1, signal.SIGTERM), (3, signal.SIGKILL):
         with background(*words, "out=cut", cwd=tmp_path) as process:
@@ -114,7 +116,7 @@ def test_a_study_that_is_killed_and_repeated_reaches_the_same_verdicts(small, tm
         if number == signal.SIGTERM:
             assert process.returncode == 128 + number and "To resume" in printed
             assert "running" not in {summary(run)["status"] for run in folder.glob("*seed1")}
-    python(*words, "out=cut", cwd=tmp_path)
+    train(*words[1:], "out=cut")
     assert outcome(folder) == outcome(tmp_path / "whole")
     found = json.loads(python("-m", "headlab", "compare", folder, "--json").stdout)
     assert all(group["train_tokens_per_second"] for group in found["groups"])
