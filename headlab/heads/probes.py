@@ -70,7 +70,7 @@ def softmax_weights(attention: Any, products: Tensor) -> Tensor:
     sees = torch.ones_like(products[0, 0], dtype=torch.bool).tril()
     if attention.window:
         sees = sees.triu(1 - attention.window)
-    scores = (products * attention.scale).where(sees, -torch.inf)
+    scores: Tensor = (products * attention.scale).where(sees, -torch.inf)
     if attention.sinks is None:
         return scores.softmax(-1)
     sinks = attention.sinks[:, None, None].expand_as(scores[..., :1])
