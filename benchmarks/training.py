@@ -24,7 +24,8 @@ LAYOUTS = ["gqa", "mha", "mqa", "mla", "gqa-window32", "gqa-conv4", "gqa-sink", 
 LAYOUTS += ["1xdelta"]
 WARM_UP = 3  # steps
 COMMON = ["match=params", "trainer.accelerator=cpu", "wandb.mode=disabled"]
-COMMON += ["data.val_fraction=0.001", "train.eval_every=9999", "train.save_every=9999"]
+COMMON += ["train.eval_every=9999", "train.save_every=9999"]
+COMMON += ["data.val_fraction=0.001", "data.allow_overlap=true"]  # no loss is read
 
 
 class Clock(Callback):

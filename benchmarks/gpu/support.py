@@ -21,7 +21,7 @@ from headlab.model import GPT, ModelConfig
 ROOT = Path(__file__).parents[2]
 TARGET = "a target for one H100, not a measurement"
 TINY_RUN = ["model.layers=1", "model.width=48", "model.context=32", "tokenizer=bytes"]
-TINY_RUN += ["data.val_fraction=0.0005"]
+TINY_RUN += ["data.val_fraction=0.0005", "data.allow_overlap=true"]  # so little may be boilerplate
 
 
 class Figure(NamedTuple):
