@@ -115,8 +115,9 @@ def corpus_as_before(data: Any, tokenizer: Tokenizer) -> Any:
         def read(notes: Any) -> Any:
             files = list(map(with_old_guess, source.files))
             for document in read_files(files, data, notes) if files else source.read(notes):
-                is_chat = isinstance(document, Conversation)
-                yield flattened(document, ", line " in document.where) if is_chat else document
+                if isinstance(document, Conversation):  # only JSON and CSV files count by line
+                    document = flattened(document, ", line " in document.where)
+                yield document
 
         val = source.val and as_before(source.val)
         return source._replace(key=f"{source.key} as before", read=read, val=val)
