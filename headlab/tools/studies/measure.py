@@ -66,7 +66,8 @@ def validation_tokens(run: Run, tokenizer: Tokenizer, context: int) -> Tokens:
     if context < SHORTEST_CONTEXT:
         raise UserError(f"it needs a context of {SHORTEST_CONTEXT} or more.")
     # By the run's own recipe, so that the tokens come from the cache.
-    data, recipe = DataConfig(**run.section("data.")), TokenizerConfig(**run.section("tokenizer."))
+    data = DataConfig(**run.section("data.") | {"revision": run.summary.get("data_revision")})
+    recipe = TokenizerConfig(**run.section("tokenizer."))
     corpus = prepare(data, tokenizer if run.config.get("init") else recipe)
     if corpus.tokenizer.to_dict() != tokenizer.to_dict():
         corpus = prepare(data, tokenizer)

@@ -103,7 +103,7 @@ def find_runs(folders: Sequence[Path]) -> list[Run]:
 
 def read_run(folder: RunFolder) -> Run:
     try:
-        config, summary = folder.read_settings(), folder.read_summary()
+        config, summary = migrate.run_settings(folder.read_settings()), folder.read_summary()
         if not summary:
             raise UserError("summary.json cannot be read")
         for key in NUMBERS:
