@@ -10,8 +10,9 @@ from headlab.commands.compare import main
 from headlab.data import DataConfig, TokenizerConfig, prepare
 from headlab.errors import UserError
 from headlab.tools.studies import charts, throughput
-from tests.helpers import ROOT, python, random_model, wandb_records
+from tests.helpers import random_model, wandb_records
 from tests.studies.folders import write_group, write_run
+from tests.training.support import train
 
 PICTURES = {"differences", "loss_vs_cache", "loss_curves", "recall", "decode_speed"}
 
@@ -157,17 +158,22 @@ def test_folders_without_results_are_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_printed_commands_add_the_seeds_to_real_runs(tmp_path):
+def test_the_printed_commands_add_the_seeds_to_real_runs(
+    tmp_path, run, capsys, no_charts, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(throughput, "CONTEXTS", (16,))
     (tmp_path / "text.txt").write_text(" ".join(str(n * n) for n in range(2000)))
     tiny = "data.path=text.txt tokenizer=bytes train.steps=3 wandb.mode=disabled"
     tiny += " model.layers=1 model.width=32 model.context=16"
-    python(ROOT / "train.py", "-m", "attn=mha,mla", *tiny.split(), "out=my sweep", cwd=tmp_path)
-    python(ROOT / "train.py", "attn=mqa", *tiny.split(), "out=single", cwd=tmp_path)
-    first = python("-m", "headlab", "compare", "my sweep", "single", "--json", cwd=tmp_path)
-    *train, again = (shlex.split(line)[1:] for line in json.loads(first.stdout)["commands"])
-    for arguments in train:
-        python(*arguments, cwd=tmp_path)
-    found = json.loads(python(*again, "--json", cwd=tmp_path).stdout)
+    train("-m", "attn=mha,mla", *tiny.split(), "out=my sweep")
+    train("attn=mqa", *tiny.split(), "out=single")
+    capsys.readouterr()
+    *trainings, again = map(shlex.split, run("my sweep", "single", "--no-measure")["commands"])
+    for words in trainings:
+        train(*words[2:])
+    capsys.readouterr()
+    found = run(*again[4:])
     assert [(g["name"], g["seeds"]) for g in found["groups"]] == [
         ("mha", 3),
         ("mqa", 3),

@@ -1,6 +1,7 @@
 """What training did not record: recall and speeds, measured from the checkpoints."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import fmean
 
 import torch
@@ -66,7 +67,7 @@ def validation_tokens(run: Run, tokenizer: Tokenizer, context: int) -> Tokens:
     if context < SHORTEST_CONTEXT:
         raise UserError(f"it needs a context of {SHORTEST_CONTEXT} or more.")
     # By the run's own recipe, so that the tokens come from the cache.
-    data = DataConfig(**run.section("data.") | {"revision": run.summary.get("data_revision")})
+    data = replace(DataConfig(**run.section("data.")), revision=run.summary.get("data_revision"))
     recipe = TokenizerConfig(**run.section("tokenizer."))
     corpus = prepare(data, tokenizer if run.config.get("init") else recipe)
     if corpus.tokenizer.to_dict() != tokenizer.to_dict():

@@ -1,7 +1,7 @@
 """A study: train some seeds, analyse them, and add seeds where the gaps are still open."""
 
 import json
-import math
+import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -38,7 +38,7 @@ def run_study(sweep: Sweep) -> None:
     show(f"Study in {short_path(sweep.folder)}: up to {len(jobs)} runs, {sweep.workers} at a time")
 
     tried: set[Path] = set()
-    for seeds in plan.analyses or [math.inf]:
+    for seeds in plan.analyses or [sys.maxsize]:  # a seed= list is analysed once, whole
         # More than once only if the analysis reopens a group that had stopped at fewer seeds.
         while now := [j for j in jobs if j.settings.seed < seeds and j.folder.path not in tried]:
             tried.update(job.folder.path for job in now)
