@@ -95,13 +95,13 @@ def decode_speeds(*kinds):
 def test_all_models_are_timed_on_one_decoder(monkeypatch):
     monkeypatch.setattr(throughput, "CONTEXTS", (16,))
     monkeypatch.setattr(throughput, "ROUNDS", 1)
-    ran, forward = set(), GPT.forward
+    ran, eager_step = set(), speed.eager_step
 
-    def noting(model, ids, *arguments, **options):
-        ran.update([model.config.layout.kind] if len(ids) == throughput.BATCH else [])
-        return forward(model, ids, *arguments, **options)
+    def noting(model, cache):
+        ran.add(model.config.layout.kind)
+        return eager_step(model, cache)
 
-    monkeypatch.setattr(GPT, "forward", noting)
+    monkeypatch.setattr(speed, "eager_step", noting)
     assert decode_speeds("mha", "mla").decoder == "the C step"
     assert ran == set()
     assert decode_speeds("mha", "recurrent", "alternate").decoder == "PyTorch"
