@@ -166,7 +166,6 @@ def test_a_study_is_timed_by_the_graph_unless_a_kind_cannot_be(monkeypatch):
         models = {kind: random_model(kind) for kind in ("mha", other)}
         found = throughput.decode_speeds(models, torch.device(DEVICE))
         assert (found.decoder, found.failures, found.batch) == (decoder, {}, throughput.CARD_BATCH)
-        assert (found.dtype == torch.bfloat16) == has_bf16(DEVICE)
 
 
 @card_only

@@ -15,8 +15,8 @@ import torch
 
 from headlab.devices import DTYPES, has_bf16, memory_bytes, peak_flops
 from headlab.model import GPT, Generation, Layout, ModelConfig, Sampling
+from headlab.model.fast.step import static_logits
 from headlab.tools import speed
-from model.fast.step import static_logits
 
 from .support import ROOT, TINY_RUN, Figure, Figures, Setup, missing, run_script
 
