@@ -136,14 +136,14 @@ class BandedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         (B, H, T, d), G = q.shape, k.size(1)
-        future = q.new_full((T, T), -torch.inf).triu(1)[:, None].expand(T, H // G, T)
-        q, k, v = by_group(q, G), k.flatten(0, 1), v.flatten(0, 1)
-        y, weights = q.new_empty(B, T, G, H // G * d), []
+        future = q.new_full((BAND, BAND), -torch.inf).triu(1).repeat_interleave(H // G, 0)
+        q, k, v = by_group(q, G), (k * scale).flatten(0, 1), v.flatten(0, 1)
+        y, weights = q.new_empty(B, T, G, H // G, d), []
         for band, seen in bands(T):
-            mask = future[band, :, seen].flatten(0, 1)
-            p = torch.baddbmm(mask, q[:, band].flatten(1, 2), k[:, seen].mT, alpha=scale)
+            p = q[:, band].flatten(1, 2) @ k[:, seen].mT
+            p[..., band].add_(future[: p.size(1), : p.size(2) - band.start])
             torch.softmax(p, -1, out=p)
-            y[:, band] = (p @ v[:, seen]).view(B, G, -1, y.size(3)).transpose(1, 2)
+            y[:, band] = by_token(narrow_product(p, v[:, seen]), y)
             weights.append(p)
         ctx.save_for_backward(q, k, v, *weights)
         ctx.scale, ctx.kv_heads = scale, G
@@ -154,16 +154,26 @@ class BandedAttention(torch.autograd.Function):
         q, k, v, *weights = ctx.saved_tensors
         (B, H, T, d), G = grad.shape, ctx.kv_heads
         grad = by_group(grad, G)
-        dq, dk, dv = q.new_empty(B, T, G, H // G * d), k.new_zeros(k.shape), v.new_zeros(v.shape)
+        dq, dk, dv = q.new_empty(B, T, G, H // G, d), *q.new_zeros(2, B * G, d, T).mT
         for (band, seen), p in zip(bands(T), weights, strict=True):
             dy = grad[:, band].flatten(1, 2)
-            dv[:, seen].add_(p.mT @ dy)
+            dv[:, seen].add_(narrow_product(p.mT, dy))
             ds = (dy @ v[:, seen].mT).float()  # should autocast be on only now
             torch.ops.aten._softmax_backward_data.out(ds, p, -1, p.dtype, grad_input=ds)
-            dk[:, seen].add_(ds.mT @ q[:, band].flatten(1, 2), alpha=ctx.scale)
-            rows = (ds @ k[:, seen]).view(B, G, -1, dq.size(3)).transpose(1, 2)
-            torch.mul(rows, ctx.scale, out=dq[:, band])
+            dk[:, seen].add_(narrow_product(ds.mT, q[:, band].flatten(1, 2)), alpha=ctx.scale)
+            dq[:, band] = by_token(narrow_product(ds, k[:, seen]), dq)
         return dq.view(B, T, H, d).transpose(1, 2), dk.view(B, G, T, d), dv.view(B, G, T, d), None
+
+
+def narrow_product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b. With under 16 columns in b, MKL is four times as fast on the transposed problem."""
+    return (b.mT @ a.mT).mT
+
+
+def by_token(x: Tensor, like: Tensor) -> Tensor:
+    """(B × G, tokens × H / G, d) to (B, tokens, G, H / G, d)."""
+    B, _, G, heads, d = like.shape
+    return x.view(B, G, -1, heads, d).transpose(1, 2)
 
 
 def bands(length: int) -> list[tuple[slice, slice]]:
