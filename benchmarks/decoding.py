@@ -46,9 +46,10 @@ def converted(config: ModelConfig, bits: list[int], values: torch.dtype) -> GPT:
         fitted = [attention.qkv.weight, attention.out.weight] * (attention.kind == "lowrank")
         fitted += [attention.expand.weight] if fitted else []
         for codec in (module for module in attention.modules() if isinstance(module, Codec)):
-            if not config.rotary_dim:
+            if fitted and not config.rotary_dim:
                 codec.basis[:] = codec.inverse[:] = torch.eye(codec.features)
-            fitted += [codec.basis, codec.inverse]
+                codec.centre.zero_()
+            fitted += [codec.basis, codec.inverse] if fitted else []
         for weight in fitted:
             weight.copy_(weight.half())
     return model

@@ -13,11 +13,12 @@ INLINE Size chunks_of(const Layer *l, Size p) { return pieces(filled(l, p), l->c
 // For a packed cache, from x to y (N, H, features): queries go into the keys' basis, or with
 // `restore` the sums of values come out of theirs.
 static void change_basis(const Layer *l, const Step *s, float *y, float *x, int restore) {
-    Size H = l->heads, n = l->features, most = pieces(H - l->groups + 1, HEADS);  // for a group
+    Size H = l->heads, n = l->features, most = pieces(H - l->groups + 1, HEADS);  // in a group
     const Part *part = restore ? &l->values : &l->keys;
     SHARE(task, l->groups * s->rows * most) {
         Size b = task / most % s->rows, g = task / most / s->rows;
-        Size h = l->first_head[g] + task % most * HEADS, rows = MIN(HEADS, l->first_head[g + 1] - h);
+        Size h = l->first_head[g] + task % most * HEADS;
+        Size rows = MIN(HEADS, l->first_head[g + 1] - h);
         if (rows <= 0) continue;
         Rows to = {y + (b * H + h) * n, n}, source = {x + (b * H + h) * n, n};
         (restore ? blend : dots)(to, source, rows, below(part->inverse, g * n), n, n);
@@ -46,7 +47,9 @@ static float exponentiate(float *scores, Size count, float factor, float *peak) 
 static void attend_chunks(const Layer *l, const Step *s, float *queries) {
     Size G = l->groups, chunks = chunks_of(l, s->last), n = l->features, v = l->value_features;
     Size stride = (pieces(n, 16) | 1) * 16;  // an odd number of lines, so that rows share no set
-    _Alignas(LINE) float unpacked[2][l->keys.bits ? l->chunk * stride : 1], room[2][ROWS * l->chunk];
+    // A product decodes packed rows once for every few heads. For more, that is done beforehand.
+    int unpacks = is_packed(l->keys.rows) && (n % BLOCK || l->heads > 4 * G);
+    _Alignas(LINE) float unpacked[2][unpacks ? l->chunk * stride : 1], room[2][ROWS * l->chunk];
     Rows scores = {room[0], l->chunk}, means = {room[1], l->chunk};
     SHARE(task, s->rows * G * chunks) {
         Size chunk = task % chunks, g = task / chunks % G, b = task / chunks / G;
@@ -54,22 +57,18 @@ static void attend_chunks(const Layer *l, const Step *s, float *queries) {
         if (count <= 0) continue;
         Matrix keys = below(cached(l, s, &l->keys, b, g), first);
         Matrix values = below(cached(l, s, &l->values, b, g), first);
-        if (l->keys.bits) {
-            keys = unpack(&l->keys, (Rows){unpacked[0], stride}, keys, count, n);
-            values = l->kind == GROUPED ? unpack(&l->values, (Rows){unpacked[1], stride}, values, count, n) : keys;
-#ifndef NO_OVERLAP
-            Size size = l->chunk * keys.stride;
-            uint8_t *next = l->up.weight.start + 2 * task * size;
-            if ((2 * task + 2) * size < l->up.outputs * l->up.weight.stride)
-                keys.ahead = next - keys.start, values.ahead = next + size - values.start;
-#endif
+        if (unpacks) {
+            keys = unpack((Rows){unpacked[0], stride}, keys, count, n);
+            if (l->kind != GROUPED) values = keys;
+            else values = unpack((Rows){unpacked[1], stride}, values, count, n);
         }
         for (Size h = l->first_head[g]; h < l->first_head[g + 1]; h += ROWS) {
             Size rows = MIN(ROWS, l->first_head[g + 1] - h), head = b * l->heads + h;
             dots(scores, (Rows){queries + head * n, n}, rows, keys, count, n);
-            if (l->key_mean) {
+            if (l->key_mean) {  // its share of the scores, as `phases` has it
                 Size r = l->rotary_dim;
-                dots(means, (Rows){s->phases + head * r, r}, rows, floats(l->turns + first * r, r), count, r);
+                Matrix turns = floats(l->turns + first * r, r);
+                dots(means, (Rows){s->phases + head * r, r}, rows, turns, count, r);
                 FOR(i, rows) add(at(scores, i, 0), at(means, i, 0), count);
             }
             for (Size r = 0, i = head * chunks + chunk; r < rows; r++, i += chunks)
@@ -80,7 +79,7 @@ static void attend_chunks(const Layer *l, const Step *s, float *queries) {
     }
 }
 
-// Weigh each head's chunks and its sink against each other, for its sum in y (N, H, value_features).
+// Weigh each head's chunks and sink against each other, for its sum in y (N, H, value_features).
 static void join_chunks(const Layer *l, const Step *s, float *y) {
     Size H = l->heads, n = l->value_features;
     SHARE(head, s->rows * H) {

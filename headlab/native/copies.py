@@ -52,13 +52,13 @@ def in_16_bits(weight: Tensor) -> Tensor | None:
 
 
 def in_8_bits(weight: Tensor) -> Tensor:
-    """Each row as int8 values, and then a bfloat16 scale for each block of them."""
+    """Rows as an 8-bit cache has them: codes that are 128 at 0, and then the blocks' scales."""
     packed = []
     for rows in pieces(weight):
         blocks = rows.float().view(len(rows), -1, BLOCK)
         scales = (blocks.abs().amax(-1, keepdim=True) / 127).bfloat16()
-        codes = (blocks / scales).nan_to_num_().round_().clamp_(-128, 127).char()
-        packed.append(torch.cat([codes.flatten(1), scales.flatten(1).view(torch.int8)], 1))
+        codes = (blocks / scales).nan_to_num_().round_().clamp_(-128, 127).add_(128).byte()
+        packed.append(torch.cat([codes.flatten(1), scales.flatten(1).view(torch.uint8)], 1))
     return torch.cat(packed)
 
 

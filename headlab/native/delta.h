@@ -7,19 +7,15 @@
 #define UNIT_EPS 1e-6f
 #define LOG_FLOOR -30.0f
 
-// Output h of w for row b of `normed`.
-static float output(const Step *s, Linear w, Size b, Size h) {
-    float y;
-    dots((Rows){&y, 1}, (Rows){s->normed + b * w.inputs, 0}, 1, below(w.weight, h), 1, w.inputs);
-    return y;
-}
-
 INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
 // From `projected` to each head's output in `mixed` (N, H, dv). A task takes one head's S through
 // the new tokens of one sequence.
 static void delta_rule(const Layer *l, const Step *s) {
     Size H = l->heads, dk = l->key_dim, dv = l->head_dim, keys = l->key_heads * dk;
+    float *betas = s->peaks, *steps = s->sums;  // (N, H)
+    linear(betas, s->normed, s->rows, l->beta, 0);
+    linear(steps, s->normed, s->rows, l->step, 0);
     SHARE(task, s->rows / s->tokens * H)
         FOR(t, s->tokens) {
             Size b = task / H * s->tokens + t, h = task % H;
@@ -30,8 +26,8 @@ static void delta_rule(const Layer *l, const Step *s) {
             // Other heads may share q and k, so their lengths are set by factors.
             float by_q = l->scale / sqrtf(dot(q, q, dk) + UNIT_EPS);
             float by_k = 1 / sqrtf(dot(k, k, dk) + UNIT_EPS);
-            float beta = (1 + l->negative) * sigmoid(output(s, l->beta, b, h));
-            float step = softplus(output(s, l->step, b, h) + l->step_bias[h]);
+            float beta = (1 + l->negative) * sigmoid(betas[b * H + h]);
+            float step = softplus(steps[b * H + h] + l->step_bias[h]);
             float log_alpha = -expf(l->log_rate[h]) * step;
             float alpha = expf(log_alpha < LOG_FLOOR ? LOG_FLOOR : log_alpha);
 

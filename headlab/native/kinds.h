@@ -4,7 +4,6 @@
 #pragma once
 
 #include "layers.h"
-#include "packed.h"
 
 // The slots of row b's sequence in group g.
 static Matrix cached(const Layer *l, const Step *s, const Part *part, Size b, Size g) {
@@ -21,8 +20,8 @@ static void remember(const Layer *l, const Step *s, const Part *part, Size b, Si
         blend((Rows){y, n}, (Rows){x, n}, 1, below(part->basis, g * n), n, n);
         x = y;
     }
-    if (part->bits) pack(part, slot, x, n);
-    else store(slot, 0, x, n);
+    if (is_packed(slot)) pack(part, slot, x, n);
+    else store(slot, x, n);
 }
 
 // RoPE for row b, on the first n of x. Pair i turns at frequency i, or at `frequencies[i]`.
@@ -112,8 +111,9 @@ static void project_low_rank(const Layer *l, const Step *s) {
         FOR(b, N) rotate(l, s, b, at(x, b, 0));
         blend(turned, x, N, expansion(l, h, 2), d, c);
         FOR(b, N) add(at(queries, b, 0), at(turned, b, 0), c);
-        if (l->key_mean) FOR(b, N)
-            phases(s->phases + (b * H + h) * n, at(x, b, 0), l->key_mean + h * l->expansions / H * d, n);
+        if (!l->key_mean) continue;
+        const float *mean = l->key_mean + h * l->expansions / H * d;
+        FOR(b, N) phases(s->phases + (b * H + h) * n, at(x, b, 0), mean, n);
     }
 }
 

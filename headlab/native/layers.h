@@ -3,6 +3,7 @@
 #pragma once
 
 #include "products.h"
+#include "store.h"
 #include "threads.h"
 
 #define SLAB 48  // a matrix's rows in one task
@@ -71,12 +72,13 @@ static void convolve(const Layer *l, const Step *s) {
         FOR(b, s->rows) {
             Size first = piece * PIECE, n = MIN(PIECE, channels - first);
             Matrix tail = below(l->tail, sequence(s, b) * past);
+            tail.start = element(tail, first);
             float *x = s->projected + b * channels + first, y[PIECE] = {0}, seen[PIECE];
             FOR(t, l->taps) {
                 if (t == past) copy(seen, x, n);
-                else FOR(i, n) seen[i] = value(below(tail, t), first + i);
+                else unpack((Rows){seen, n}, below(tail, t), 1, n);
                 SIMD(i, n) y[i] += seen[i] * l->filter[t * channels + first + i];
-                if (t) store(below(tail, t - 1), first, seen, n);
+                if (t) store(below(tail, t - 1), seen, n);
             }
             SIMD(i, n) x[i] = l->kind == DELTA ? silu(y[i]) : x[i] + y[i];
         }

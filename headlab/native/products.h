@@ -1,38 +1,33 @@
-// The two matrix products, of a few rows of floats with a matrix in any format but PACKED.
+// The two matrix products, of a few rows of floats with a matrix in any format.
+// A packed matrix must have rows of whole blocks.
 
 #pragma once
 
 #include "formats.h"
 
+#define AHEAD 2048  // bytes between a read and its prefetch
 #define PIECE 64    // elements of a column that are read at once
 
-// Run a statement in which m's format is a constant, so that each format gets loops of its own.
-#define BY_FORMAT(m, statement)                            \
-    if (m.format == FP32) m.format = FP32, statement;      \
-    else if (m.format == BF16) m.format = BF16, statement; \
-    else if (m.format == FP16) m.format = FP16, statement; \
-    else m.format = INT8, statement
+// The most bytes that so many elements take.
+INLINE Size bytes(Matrix m, Size count) { return count * (is_packed(m) ? 1 : bits(m) / 8); }
 
-// Ask for enough of m's bytes to hold `count` elements.
-INLINE void prefetch(Matrix m, Size offset, Size count) {
-    EACH(j, pieces(bytes(m, count), LINE)) __builtin_prefetch(m.start + offset + j * LINE + m.ahead);
+INLINE void prefetch(const uint8_t *start, Size size) {
+    EACH(j, pieces(size, LINE)) __builtin_prefetch(start + j * LINE + AHEAD);
 }
 
 // R rows of x against C rows of w, with every sum in a register. Each turn of the loop
 // prefetches, from `next` bytes after the tile and at `pace` bytes for each vector.
 INLINE void dot_tile(Rows y, Rows x, Matrix w, Size n, int R, int C, Size next, Size pace) {
-    Size span = w.format == INT8 ? BLOCK / LANES : 1;  // vectors in a turn, which share a scale
+    Size span = is_packed(w) ? BLOCK / LANES : 1;  // vectors in a turn, which share a scale
     Vector sums[4][3] = {0};
     for (Size i = 0; i < n; i += span * LANES, next += span * pace) {
-        prefetch(below(w, C), next, C * span * LANES);
+        prefetch(below(w, C).start + next, bytes(w, C * span * LANES));
         EACH(k, span) {
             Vector weights[3];
-            EACH(c, C) weights[c] = values(below(w, c), i + k * LANES) * scale(below(w, c), i);
+            EACH(c, C) weights[c] = values(below(w, c), i, k);
+            if (R > 1) EACH(c, C) weights[c] = in_register(weights[c]);
             EACH(r, R) {
-                Vector inputs = load(at(x, r, i + k * LANES));
-#if LANES == 8  // or GCC would load them again for each product
-                __asm__("" : "+x"(inputs));
-#endif
+                Vector inputs = in_register(load(at(x, r, i + k * LANES)));
                 EACH(c, C) sums[r][c] += inputs * weights[c];
             }
         }
@@ -47,14 +42,14 @@ INLINE void dot_tiles(Rows y, Rows x, Size rows, Matrix w, Size count, Size n) {
     for (; c + 3 <= count; c += 3, w = below(w, 3))
         for (Size r = 0; r < rows; r += 4) {
             Rows to = from(y, r, c), inputs = from(x, r, 0);
-            EACH(R, 5)
-                if (R && R == MIN(4, rows - r)) dot_tile(to, inputs, w, n, R, 3, r / 4 * share, pace);
+            Size taken = MIN(4, rows - r), next = r / 4 * share;
+            EACH(R, 5) if (R && R == taken) dot_tile(to, inputs, w, n, R, 3, next, pace);
         }
     for (; c < count; c++, w = below(w, 1))
         FOR(r, rows) dot_tile(from(y, r, c), from(x, r, 0), w, n, 1, 1, 0, 0);
 }
 
-// Column i of m's first rows, for the columns that fill no vector. INT8 has no such columns.
+// Column i of m's first rows, for the columns that fill no vector.
 static void column(float *y, Matrix m, Size count, Size i) {
     FOR(s, count) y[s] = value(below(m, s), i);
 }
@@ -79,9 +74,9 @@ static void dots(Rows y, Rows x, Size rows, Matrix w, Size count, Size n) {
 INLINE void blend_tile(Rows y, Rows p, Matrix v, Size count, Size i, int R, int C) {
     Vector sums[3][8] = {0};
     for (Size s = 0; s < count; s++, v = below(v, 1)) {
-        prefetch(v, bytes(v, i), C * LANES);
+        prefetch(element(v, i), bytes(v, C * LANES));
         EACH(c, C) {
-            Vector row = values(v, i + c * LANES) * scale(v, i + c * LANES);
+            Vector row = in_register(values(v, i, c));
             EACH(r, R) sums[r][c] += *at(p, r, s) * row;
         }
     }
@@ -101,7 +96,10 @@ INLINE Size blend_strips(Rows y, Rows p, Size rows, Matrix v, Size count, Size n
 INLINE void blend_tiles(Rows y, Rows p, Size rows, Matrix v, Size count, Size n) {
     // Under three rows, a wider tile keeps more sums under way.
     Size i = rows < 3 ? blend_strips(y, p, rows, v, count, n, 0, 8) : 0;
-    EACH(halved, 3) i = blend_strips(y, p, rows, v, count, n, i, 4 >> halved);
+    i = blend_strips(y, p, rows, v, count, n, i, 4);
+    if (is_packed(v)) return;
+    i = blend_strips(y, p, rows, v, count, n, i, 2);
+    blend_strips(y, p, rows, v, count, n, i, 1);
 }
 
 // y (rows, n) = p (rows, count) · v (count, n).

@@ -1,6 +1,7 @@
 """Hand a model's layers and cache to decode.c."""
 
 import ctypes
+import math
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import accumulate, takewhile
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from headlab.model import GPT, KVCache, ModelConfig, rotation, skeleton
+from headlab.model.attention import BLOCK
 
 from .build import compiler, library
 from .copies import smallest, weight_bits
@@ -22,11 +24,13 @@ KNOWN = {  # the kinds, in the order of their enum, and their options
     "lowrank": "rank rotary centred",
     "delta": "value_heads key_heads key_dim value_dim conv_width negative",
 }
-FORMATS = torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.uint8  # as their enum
+FORMATS = torch.float32, torch.bfloat16, torch.float16  # in the order of their enum
+PACKED = {2: 3, 3: 3, 4: 4, 5: 4, 6: 4, 8: 5}  # the rest of that enum, by bits
+BLOCKS_OF_4 = 6
+BUFFERS = "normed projected queries phases mixed spare partial peaks sums scalars".split()
 MOST_PROMPT_TOKENS = 32  # past this, arithmetic is the limit, and a BLAS knows the CPU better
 CHUNK = 192  # cached tokens in one task
 UNPACKED = 1 << 15  # floats of a packed chunk: they must stay in a core's cache, and on its stack
-AHEAD = 2048  # as in formats.h
 
 
 @lru_cache(16)
@@ -96,7 +100,7 @@ class Step:
         made.first_head = self.address([0, *accumulate(attention.groups)], torch.int64)
         # In its codec's basis, MLA's latent is mixed with its rotary key.
         made.value_features = n if codecs else n - made.rope_dim
-        made.chunk = min(CHUNK // 2, 1 + UNPACKED // n) if codecs else CHUNK
+        made.chunk = min(CHUNK, 1 + UNPACKED // n) if codecs else CHUNK
         made.expansions = made.heads
         if attention.kind == "lowrank":  # whose KV heads are in its expansion, and not in its cache
             made.expansions, made.groups = made.groups, 1
@@ -107,8 +111,8 @@ class Step:
 
     def packed(self, rows: Tensor, codec: Any) -> Any:
         n, bits = codec.features, codec.bits
-        part = Part(self.matrix(rows, scales=-(-n * bits // 8)), bits=bits)
-        part.levels = self.address(codec.levels.repeat(256 >> bits), torch.int8)
+        part = Part(self.matrix(rows, bits, n))
+        part.rows.levels = self.address(codec.levels.repeat(256 >> bits), torch.int8)
         part.nearest = self.address(codec.nearest, torch.uint8)
         part.tries, part.try_count = self.address(codec.tries, torch.int32), len(codec.tries)
         same = torch.eye(n, device="cpu")  # as when `convert` has folded them into the weights
@@ -134,11 +138,15 @@ class Step:
     def weights(self, weight: Tensor, bits: int) -> Any:
         used = smallest(weight.detach(), bits)
         self.saved_bytes += weight.nbytes - used.nbytes
-        return self.matrix(used, scales=weight.size(1))
+        return self.matrix(used, 8, weight.size(1))
 
-    def matrix(self, rows: Tensor, scales: int = 0) -> Any:
-        stride, format = rows.size(-1) * rows.itemsize, FORMATS.index(rows.dtype)
-        return Matrix(self.address(rows, rows.dtype), stride, format, scales, AHEAD)
+    def matrix(self, rows: Tensor, bits: int = 0, features: int = 0) -> Any:
+        """`bits` and `features` count only if the rows are packed."""
+        format = FORMATS.index(rows.dtype) if rows.is_floating_point() else PACKED[bits]
+        if bits == 4 and features % BLOCK == 0:
+            format = BLOCKS_OF_4
+        stride, scales = rows.size(-1) * rows.itemsize, math.ceil(features * bits / 8)
+        return Matrix(self.address(rows, rows.dtype), stride, format, bits, scales)
 
     def address(self, values: Any, dtype: torch.dtype = torch.float32) -> int | None:
         if values is None:
@@ -189,15 +197,12 @@ class Step:
         return logits
 
     def make_room(self, rows: int) -> None:
-        """For the widest row that any stage writes, and for each chunk's partial softmax."""
-        wide, long = [], []
+        """Each buffer could hold the widest row that any stage writes. Few pages get touched."""
+        widths = []
         for layer in self.layers:
-            wide += [layer.qkv.outputs, layer.out.outputs, layer.up.outputs]
-            wide += [layer.heads * layer.features, layer.heads * layer.key_dim]
-            long += [layer.heads * layer.features * (1 + layer.slots // max(1, layer.chunk))]
-        sizes = dict.fromkeys(["normed", "projected", "queries", "phases", "mixed", "spare"], wide)
-        sizes |= dict.fromkeys(["partial", "peaks", "sums", "scalars"], long)
-        self.room = {}
-        for name, size in sizes.items():
-            self.room[name] = torch.empty(rows * max(size), dtype=torch.float32, device="cpu")
-            setattr(self.arguments, name, self.room[name].data_ptr())
+            chunks = 1 + layer.slots // max(1, layer.chunk)
+            widths += [layer.qkv.outputs, layer.out.outputs, layer.up.outputs]
+            widths += [layer.heads * (layer.features * chunks + layer.key_dim)]
+        self.room = [torch.empty(rows * max(widths), dtype=torch.float32, device="cpu") for _ in BUFFERS]
+        for name, buffer in zip(BUFFERS, self.room, strict=True):
+            setattr(self.arguments, name, buffer.data_ptr())

@@ -7,16 +7,17 @@
 
 typedef int64_t Size;
 
-// INT8 rows are those of copies.py, and PACKED rows those of model/quantise.py.
-enum { FP32, BF16, FP16, INT8, PACKED };
+// BLOCKS_OF_4 is a faster way to read rows of 4 bits, if their blocks are whole.
+enum { FP32, BF16, FP16, BITS_2_OR_3, BITS_4_TO_6, BITS_8, BLOCKS_OF_4 };
 enum { GROUPED, MLA, LOW_RANK, DELTA };
 
 typedef struct {
     uint8_t *start;
     Size stride;  // bytes from one row to the next
     Size format;
-    Size scales;  // the byte at which a row's scales start, if it has any
-    Size ahead;   // bytes from what a product reads to what it prefetches
+    // If it is packed, as in model/quantise.py:
+    Size bits, scales;     // a code's width, and the byte at which a row's scales start
+    const int8_t *levels;  // by code, repeated to fill 256. Past 4 bits they rise evenly from -128
 } Matrix;
 
 typedef struct {
@@ -36,10 +37,9 @@ typedef struct {
     Matrix rows;            // (B, G, slots) of them; position p lies in slot p % slots
     Matrix basis, inverse;  // (G, n) rows each
     const float *centre;    // null where these three would change nothing
-    const int8_t *levels;   // by code, repeated to fill 256. Past 4 bits they are evenly spaced
     const uint8_t *nearest;
     const int32_t *tries;
-    Size bits, try_count;
+    Size try_count;
 } Part;
 
 typedef struct {

@@ -23,8 +23,12 @@
 
 #define INLINE static inline __attribute__((always_inline))  // so that tile sizes are constants
 #define FOR(i, n) for (Size i = 0; i < (n); i++)
-#define EACH(i, n) _Pragma("GCC unroll 8") FOR(i, n)
 #define SIMD(i, n) _Pragma("omp simd") FOR(i, n)
+#ifdef __clang__  // which would unroll by 8 before it knows n
+#define EACH(i, n) _Pragma("clang loop unroll(full)") FOR(i, n)
+#else
+#define EACH(i, n) _Pragma("GCC unroll 8") FOR(i, n)
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define LINE 64  // bytes in a cache line
 
@@ -45,6 +49,14 @@ INLINE Size pieces(Size n, Size size) { return (n + size - 1) / size; }
 INLINE Vector load(const float *x) { return *(const Vector *)x; }
 INLINE void copy(float *y, const float *x, Size n) { memmove(y, x, 4 * n); }
 INLINE void add(float *y, const float *x, Size n) { SIMD(i, n) y[i] += x[i]; }
+
+// GCC would load a vector again for each product that it takes part in.
+INLINE Vector in_register(Vector v) {
+#if LANES == 8 && !defined __clang__
+    __asm__("" : "+x"(v));
+#endif
+    return v;
+}
 
 INLINE float dot(const float *x, const float *y, Size n) {
     float sum = 0;

@@ -12,6 +12,7 @@ from headlab import native
 from headlab.errors import UserError
 from headlab.model import Generation, LayerSpec, Sampling
 from headlab.model.config import CACHE_BITS
+from headlab.model.quantise import Codec
 from headlab.native import copies
 from headlab.native.step import Step
 from headlab.tools.compress.bits import codecs, with_cache_bits
@@ -233,8 +234,7 @@ def test_8_bit_weights(kind, monkeypatch):
     same, ids = copy.deepcopy(model), random_ids(6, 4)
     for weight in same.head_weight, *(weight for weight, _ in same.matrices):
         if weight.size(1) % 32 == 0:
-            codes, scales = copies.in_8_bits(weight).split(weight.size(1), 1)
-            read = codes * scales.contiguous().view(torch.bfloat16).float().repeat_interleave(32, 1)
+            read = Codec(1, weight.size(1), 8).unpack(copies.in_8_bits(weight))
             assert (read - weight).abs().max() < weight.abs().max() / 250
             weight.copy_(read)
     monkeypatch.setenv("HEADLAB_WEIGHT_BITS", "8")
