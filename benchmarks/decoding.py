@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -42,6 +43,7 @@ def filled(config: ModelConfig, values: torch.dtype = torch.float32) -> GPT:
 def converted(config: ModelConfig, bits: list[int], values: torch.dtype) -> GPT:
     """As from `convert`: what it fits has 16 bits, and without RoPE the basis is folded away."""
     model = with_cache_bits(filled(config, values), list(bits))
+    attention: Any
     for attention in model.attentions:
         fitted = [attention.qkv.weight, attention.out.weight] * (attention.kind == "lowrank")
         fitted += [attention.expand.weight] if fitted else []
@@ -65,8 +67,8 @@ def random_pairs() -> Iterator[Pair]:
     yield "SmolLM2, a quantised latent", plain, small, [900]
     hybrid = GQA.with_layout(Layout.parse("delta-kv3-full_every4", GQA.width, GQA.heads))
     yield "DeltaNet hybrid, the same MLP", filled(GQA), filled(hybrid), [16, 4096]
-    twins = (filled(match_mha_parameters(config)) for config in (GQA, hybrid))
-    yield "DeltaNet hybrid, equal parameters", *twins, [16, 4096]
+    plain, model = (filled(match_mha_parameters(config)) for config in (GQA, hybrid))
+    yield "DeltaNet hybrid, equal parameters", plain, model, [16, 4096]
 
 
 def stepper(model: GPT, length: int) -> Callable[[], object]:

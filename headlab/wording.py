@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 import sys
-from decimal import Decimal
 from pathlib import Path
 
 from headlab import IN_CHECKOUT
@@ -71,12 +70,3 @@ def size(count: float) -> str:
             return f"{count:.4g} {unit}"
         count /= 1024
     return f"{count:.4g} TiB"
-
-
-def parse_size(text: str) -> int:
-    """The bytes of 24GB or 24GiB. 0 if it is no size."""
-    match = re.fullmatch(r"([0-9]*\.?[0-9]+) *(?:([KMGT])(I?))?B", text.strip().upper())
-    if not match:
-        return 0
-    number, prefix, binary = match.groups()
-    return int(Decimal(number) * (1024 if binary else 1000) ** " KMGT".index(prefix or " "))

@@ -14,6 +14,7 @@ from headlab.data import Tokenizer
 from headlab.native.step import Step
 from tests.helpers import ROOT, needs_gcc, python, random_model
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*found in sys.modules")  # by other tests
 LETTERS = Tokenizer.from_dict(
     {"format": 1, "kind": "char", "alphabet": "abcdefghijklmnopqrstuvwxyzé"}
 )

@@ -9,14 +9,13 @@ from .common import (
     add_device_arguments,
     add_model_argument,
     chosen_model,
-    int_up_to,
     make_parser,
     positive_int,
     print_json,
     ready_model,
 )
 
-MOST_ROWS, MOST_STEPS, MOST_REPEATS = 2**14, 2**16, 1000
+MOST_STEPS, LIMITS = 2**16, {"batch": 2**14, "repeats": 1000}
 
 
 def main() -> None:
@@ -24,15 +23,18 @@ def main() -> None:
     add_model_argument(parser)
     add = parser.add_argument
     add("--context", type=positive_int, help="prompt tokens (default: half the model's, up to 512)")
-    add("--batch", type=int_up_to(MOST_ROWS), default=1, help="default: 1")
+    add("--batch", type=positive_int, default=1, help="default: 1")
     add("--new-tokens", type=positive_int, default=32, help="decoding steps timed (default: 32)")
-    add("--repeats", type=int_up_to(MOST_REPEATS), default=3, help="for the median (default: 3)")
+    add("--repeats", type=positive_int, default=3, help="for the median (default: 3)")
     add_cache_bits_argument(parser)
     add_device_arguments(parser)
     add("--compile", action="store_true", help="fuse the decoding step with torch.compile")
     args = parser.parse_args()
+    for flag, most in LIMITS.items():
+        if getattr(args, flag) > most:
+            parser.error(f"--{flag} must be at most {most:,}")
 
-    from headlab import checkpoint, native
+    from headlab import checkpoint, native  # these load torch, which --help does not need
     from headlab.tools import speed
 
     model = ready_model(checkpoint.load(chosen_model(args.ckpt))[0], args)

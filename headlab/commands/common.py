@@ -3,15 +3,12 @@
 import argparse
 import json
 import re
-import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headlab.errors import UserError
-from headlab.files import write_text
-from headlab.wording import note as note
+from headlab.wording import note
 
 if TYPE_CHECKING:
     from headlab.model import GPT, Bits
@@ -97,46 +94,6 @@ def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, not {text!r}")
     return int(text)
-
-
-def int_up_to(limit: int) -> Callable[[str], int]:
-    def count(text: str) -> int:
-        if positive_int(text) > limit:
-            raise argparse.ArgumentTypeError(f"must be at most {limit:,}, not {text}")
-        return int(text)
-
-    return count
-
-
-def unused_folder(out: str, results: Collection[str] = ()) -> Path:
-    """The folder for `--out`, not yet created. Only this command, killed, may have left results."""
-    path = Path(out).expanduser()
-    mark = path / UNFINISHED
-    repeated = mark.is_file() and mark.read_bytes() == json.dumps(sys.argv[1:]).encode()
-    if path.exists() and not holds_only(path, results if repeated else ()):
-        raise UserError(f"{path} already exists. Give --out a new or empty folder")
-    return path
-
-
-def holds_only(folder: Path, names: Collection[str]) -> bool:
-    """Half-written files do not count."""
-    return folder.is_dir() and all(
-        file.name in names or file.match(".*.partial") for file in folder.iterdir()
-    )
-
-
-@contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
-    """Make the folder, and mark it until the work is done, so that the command can be repeated."""
-    folder.mkdir(parents=True, exist_ok=True)
-    write_text(folder / UNFINISHED, json.dumps(sys.argv[1:]))
-    finished = False
-    try:
-        yield
-        finished = True
-    finally:
-        if finished or holds_only(folder, ()):
-            (folder / UNFINISHED).unlink(missing_ok=True)
 
 
 def print_json(result: Mapping[str, Any]) -> None:

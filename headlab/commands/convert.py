@@ -6,7 +6,7 @@ import math
 from headlab.errors import UserError, terminal
 from headlab.wording import command_line, note, show
 
-from . import common, inputs
+from . import common, inputs, out_folder
 
 TOOLS = ["heads", "latent", "bits"]
 RATIO_TOKENS = 8192
@@ -63,7 +63,7 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     args = parse()
-    out = common.unused_folder(args.out, [CHECKPOINT, CURVE])
+    out = out_folder.unused_folder(args.out, [CHECKPOINT, CURVE])
 
     from headlab import checkpoint
     from headlab.heads import regroup
@@ -84,7 +84,7 @@ def main() -> None:
     result = {"model": name, "out": str(out), "method": args.method, "context": context}
     if args.ratio:
         trials = search.Search(model, windows, args.ratio, args.using)
-        with common.writing_to(out):  # a folder that cannot be made fails before the work
+        with out_folder.writing_to(out):  # a folder that cannot be made fails before the work
             converted = trials.choose()
             checkpoint.save(out / CHECKPOINT, converted, tokenizer)
             trials.trace(args.curve)
@@ -94,7 +94,7 @@ def main() -> None:
             report.plot(result, out / CURVE)
         text = f"{report.format_ratio(result)}\nThe curve is in {out / CURVE}."
     else:
-        with common.writing_to(out):
+        with out_folder.writing_to(out):
             note(f"Merging heads by the method {args.method}")
             converted = regroup.convert(
                 model, args.kv_heads, args.method, windows=windows, seed=args.seed

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from headlab.errors import UserError, terminal
-from headlab.wording import quote, show, size
+from headlab.wording import note, quote, show, size
 
-from .common import add_model_argument, chosen_model, make_parser, note, print_json
+from .common import add_model_argument, chosen_model, make_parser, print_json
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from headlab.errors import terminal
 from headlab.files import write_text
 from headlab.wording import note, show
 
-from . import common, inputs
+from . import common, inputs, out_folder
 from .common import positive_int
 
 PAGE, SCORES = "heads.html", "heads.json"
@@ -43,8 +43,8 @@ def parse() -> argparse.Namespace:
 def main() -> None:
     args = parse()
     out = Path(args.out).expanduser()
-    if not common.holds_only(out, [PAGE, SCORES]):
-        common.unused_folder(args.out)
+    if not out_folder.holds_only(out, [PAGE, SCORES]):
+        out_folder.unused_folder(args.out)
 
     from headlab.data import read_text
     from headlab.heads import conllu, leaders, page, survey, syntax

@@ -3,7 +3,7 @@
 import argparse
 
 from headlab.errors import UserError, terminal
-from headlab.wording import parse_size
+from headlab.tools.sizes import parse_size
 
 from .common import make_parser, positive_int, print_json
 

@@ -9,7 +9,7 @@ from headlab.errors import UserError, terminal
 from headlab.files import write_text
 from headlab.wording import command_line, note, show
 
-from . import common, inputs
+from . import common, inputs, out_folder
 from .common import positive_int
 
 STEPS, LR = 100, 3e-5
@@ -59,7 +59,7 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     args = parse()
-    out = common.unused_folder(args.out, RESULTS)
+    out = out_folder.unused_folder(args.out, RESULTS)
 
     from headlab import checkpoint
     from headlab.heads import curve, gates, head_names, known, pruning, surgery
@@ -71,7 +71,7 @@ def main() -> None:
     windows, held_out, context = inputs.load_texts(args, tokenizer, model.config.context)
     trained = args.method == "gates" and args.lr > 0
     fitted = copy.deepcopy(model) if trained else model
-    with common.writing_to(out):
+    with out_folder.writing_to(out):
         note(f"Removing {counts[-1]} of {heads} heads, method {args.method}")
         if args.method == "importance":
             order = pruning.importance_order(model, windows, counts)

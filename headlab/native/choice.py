@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,7 +56,7 @@ def alteration(model: GPT) -> str | None:
         ours = type(module).__module__.startswith((source.PACKAGE, "torch.nn."))
         if not ours or name not in stock or describe(module) != describe(stock[name]):
             return f"{name or 'the model'} is not as its config builds it"
-        levels = getattr(module, "levels", ())  # C computes those of more than 4 bits
+        levels: Any = getattr(module, "levels", ())  # C computes those of more than 4 bits
         if len(levels) > 16 and levels.tolist() != list(range(-128, 128, 256 // len(levels))):
             return f"{name} has uneven levels"
     if not all(t.is_cpu and t.is_contiguous() for t in model.state_dict().values()):

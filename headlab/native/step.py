@@ -27,7 +27,7 @@ KNOWN = {  # the kinds, in the order of their enum, and their options
 FORMATS = torch.float32, torch.bfloat16, torch.float16  # in the order of their enum
 PACKED = {2: 3, 3: 3, 4: 4, 5: 4, 6: 4, 8: 5}  # the rest of that enum, by bits
 BLOCKS_OF_4 = 6
-BUFFERS = "normed projected queries phases mixed spare partial peaks sums scalars".split()
+BUFFERS = "normed projected queries phases mixed spare partial peaks sums scalars"
 MOST_PROMPT_TOKENS = 32  # past this, arithmetic is the limit, and a BLAS knows the CPU better
 CHUNK = 192  # cached tokens in one task
 UNPACKED = 1 << 15  # floats of a packed chunk: they must stay in a core's cache, and on its stack
@@ -74,7 +74,7 @@ class Step:
     def layer(self, block: Any) -> Any:
         attention = block.attn
         made = Layer(kind=list(KNOWN).index(attention.kind), turns=self.turns[attention.rotary_dim])
-        readers = {Norm: self.norm, Linear: self.linear, ctypes.c_void_p: self.address}
+        readers: Any = {Norm: self.norm, Linear: self.linear, ctypes.c_void_p: self.address}
         for name, kind in takewhile(lambda field: field[0] != "kind", Layer._fields_):
             for owner in block, attention, block.mlp:
                 if (found := getattr(owner, name, None)) is not None:
@@ -187,7 +187,7 @@ class Step:
         x = model.embed(ids).float()
         if model.embed_positions:
             x += model.embed_positions(positions)
-        logits = x.new_empty(len(ids), given.head.outputs)
+        logits: Tensor = x.new_empty(len(ids), given.head.outputs)
         if given.rows != ids.numel():
             self.make_room(ids.numel())
         given.x, given.logits, given.positions = (t.data_ptr() for t in (x, logits, positions))
@@ -203,6 +203,9 @@ class Step:
             chunks = 1 + layer.slots // max(1, layer.chunk)
             widths += [layer.qkv.outputs, layer.out.outputs, layer.up.outputs]
             widths += [layer.heads * (layer.features * chunks + layer.key_dim)]
-        self.room = [torch.empty(rows * max(widths), dtype=torch.float32, device="cpu") for _ in BUFFERS]
-        for name, buffer in zip(BUFFERS, self.room, strict=True):
+        self.room = [
+            torch.empty(rows * max(widths), dtype=torch.float32, device="cpu")
+            for _ in BUFFERS.split()
+        ]
+        for name, buffer in zip(BUFFERS.split(), self.room, strict=True):
             setattr(self.arguments, name, buffer.data_ptr())

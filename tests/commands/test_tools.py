@@ -119,8 +119,10 @@ def test_other_kinds_are_declined_by_what_reads_weights_and_run_by_the_rest(run,
 def test_a_step_is_charged_for_the_cache_that_is_really_held(kind):
     model = random_model(kind)
     read = speed.step_bytes(model, 20, 3) - speed.step_bytes(model, 20, 0)
-    readers = 2 if "shared" in kind else 1
-    assert read == readers * model.new_cache(3, 20).nbytes > 0
+    cache = model.new_cache(3, 20)
+    lent = [cache.layers[a.owner] for a in model.attentions if a.owner != a.layer]
+    assert bool(lent) == ("share" in model.config.name)
+    assert read == cache.nbytes + sum(t.nbytes for state in lent for t in state.tensors) > 0
 
 
 KILL = """

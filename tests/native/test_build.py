@@ -21,18 +21,27 @@ needs_clang = pytest.mark.skipif(not shutil.which("clang"), reason="needs clang"
 needs_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere it is the default")
 
 
+@pytest.fixture
+def short_source(tmp_path, monkeypatch):
+    """The whole step takes seconds to compile."""
+    (tmp_path / "short.c").write_text(f'#include "{build.SOURCE.with_name("vectors.h")}"\n')
+    monkeypatch.setattr(build, "SOURCE", tmp_path / "short.c")
+
+
 @pytest.mark.parametrize(
     ("compiler", "reason"),
     [
         ("no-such-compiler", "no-such-compiler is not installed"),
         ("gcc --no-such-flag", "--no-such-flag"),
-        ("gcc -O0 -Wl,--no-such-flag", "gcc failed"),
+        ("gcc -Wl,--no-such-flag", "gcc failed"),
         ("gcc -fassociative-math -fno-signed-zeros", "fast math"),
         ("gcc '", "quotation"),
         (" ", "switches the C step off"),
     ],
 )
-def test_a_compiler_that_fails_leaves_pytorch_to_decode(compiler, reason, monkeypatch):
+def test_a_compiler_that_fails_leaves_pytorch_to_decode(
+    compiler, reason, monkeypatch, short_source
+):
     monkeypatch.setenv("HEADLAB_CC", compiler)
     model, greedy = random_model(), Sampling(0)
     assert reason in native.why_not(model, 1)
@@ -40,18 +49,18 @@ def test_a_compiler_that_fails_leaves_pytorch_to_decode(compiler, reason, monkey
     assert tokens == list(Generation(model, [[1]], 5, greedy))
 
 
-def test_the_library_is_built_once_and_again_before_a_damaged_one_is_loaded(tmp_path, monkeypatch):
+def test_the_library_is_built_once_and_again_if_damaged(tmp_path, monkeypatch, short_source):
     monkeypatch.setenv("HEADLAB_CACHE", str(tmp_path))
     monkeypatch.setattr(build.ctypes, "CDLL", lambda path: Path(path).read_bytes())
     load = build.library.__wrapped__
-    intact = load("gcc -O0")
+    intact = load("gcc")
     (file,) = tmp_path.rglob("decode.so")
     made = file.stat().st_mtime_ns
-    assert load("gcc -O0") == intact and file.stat().st_mtime_ns == made
+    assert load("gcc") == intact and file.stat().st_mtime_ns == made
     flipped = intact[:5000] + bytes([intact[5000] ^ 1]) + intact[5001:]
     for damaged in flipped, intact[:4096] + bytes(4096) + intact[8192:], intact[:100]:
         assert damaged != intact and file.write_bytes(damaged)
-        assert load("gcc -O0") == intact
+        assert load("gcc") == intact
     monkeypatch.setenv("HEADLAB_CACHE", str(file))  # no folder can be made there
     assert "Cannot write the cache" in load("gcc")
     monkeypatch.setenv("HEADLAB_CACHE", "~no-such-user/cache")

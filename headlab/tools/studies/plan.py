@@ -10,8 +10,8 @@ from typing import Any
 from headlab.errors import UserError
 from headlab.model import CACHE_BITS, UNQUANTISED
 from headlab.run_folder import read_mapping
+from headlab.tools.sizes import parse_size
 from headlab.tools.target import ITEM_BYTES, Size, Target
-from headlab.wording import parse_size
 
 FILE = "study.json"
 INTERIM_SEEDS = (3, 5, 8, 12, 18, 27, 40, 60, 90, 135, 200, 300, 450)
