@@ -118,13 +118,9 @@ class RunFolder:
             pass
         raise UserError(f"{file} is not as headlab wrote it. Restore it, or move it away")
 
-    def rewind_metrics(self, step: int, last: Mapping[str, float] | None) -> None:
-        """Drop the rows that will be trained again. `last` was saved, and maybe not yet logged."""
-        rows = [row for row in self.read_metrics() if int(row["step"]) <= step - bool(last)]
-        kept = [COLUMNS, *([row.get(name, "") for name in COLUMNS] for row in rows)]
-        kept += [[str(last.get(name, "")) for name in COLUMNS]] if last else []
-        write_text(self.path / "metrics.csv", "".join(",".join(row) + "\n" for row in kept))
-
     def append_metrics(self, row: Mapping[str, float]) -> None:
         with (self.path / "metrics.csv").open("a", newline="") as file:
-            csv.DictWriter(file, COLUMNS, extrasaction="ignore", lineterminator="\n").writerow(row)
+            writer = csv.DictWriter(file, COLUMNS, extrasaction="ignore", lineterminator="\n")
+            if not file.tell():
+                writer.writeheader()
+            writer.writerow(row)

@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from headlab.errors import UserError
 
-from .overrides import explain, literal, register_schema
+from .overrides import literal, register_schema
 
 
 class Command(NamedTuple):
@@ -60,6 +60,8 @@ def hydra_session(typed: list[str]) -> Iterator[Command]:
         ):
             yield Command(typed, overrides, name or "config", sweeping)
     except (HydraException, OmegaConfBaseException) as error:
-        raise UserError(explain(error)) from error
+        from .advice import hydra_error
+
+        raise UserError(hydra_error(error)) from error
     finally:
         GlobalHydra.instance().hydra = outer

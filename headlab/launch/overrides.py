@@ -1,6 +1,5 @@
-"""The command line made fit for Hydra, and Hydra's errors made fit for people."""
+"""The keys that Hydra takes, and typed values made fit for its grammar."""
 
-import difflib
 import re
 import sys
 from dataclasses import fields
@@ -8,10 +7,8 @@ from pathlib import Path
 
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from headlab.errors import UserError
 from headlab.plugins import load_plugins
 from headlab.training.settings import SECTIONS, Settings
 
@@ -20,16 +17,12 @@ TARGET = "layers width heads head_dim context cache_budget batch dtype cache_bit
 SWEEP_DEFAULTS = {"max_seeds": None, "margin": 0.02, "workers": "auto"}
 SWEEP_DEFAULTS |= {f"target.{key}": None for key in TARGET.split()}
 KEYS = [f"{name}.{f.name}" for name, section in SECTIONS.items() for f in fields(section)]
-KEYS += [*(f.name for f in fields(Settings)), "experiment"]
+KEYS += [*(f.name for f in fields(Settings)), *SWEEP_DEFAULTS, "experiment"]
 PATH_KEYS = ("data.path", "data.val_path", "init")
 TEXT_KEYS = (
     *(*PATH_KEYS, "out", "resume", "data.column", "data.delimiter"),
     *("wandb.project", "wandb.group", "wandb.name"),
 )
-# What other tools call a setting
-ALIASES = {"ckpt_path": "resume", "ckpt": "resume", "checkpoint": "resume", "n_head": "heads"}
-ALIASES |= {"max_steps": "train.steps", "max_iters": "train.steps", "learning_rate": "train.lr"}
-ALIASES |= {"n_layer": "model.layers", "n_embd": "model.width", "block_size": "model.context"}
 
 
 def register_schema() -> None:
@@ -68,27 +61,3 @@ def literal(override: str, sweeping: bool) -> str:
     if not (sweeping and key in PATH_KEYS and all(Path(v).expanduser().exists() for v in values)):
         values = [value]
     return f"{key}={','.join(map(quote, values))}"
-
-
-def require_known(key: str) -> None:
-    if key in (*KEYS, *SWEEP_DEFAULTS) or key.startswith(("attn.", "hydra")):
-        return
-    last = key.rpartition(".")[2]
-    near = [k for k in KEYS if last == k.rpartition(".")[2] or ALIASES.get(last) == k]
-    near = near or difflib.get_close_matches(key, [*KEYS, *SWEEP_DEFAULTS], n=3, cutoff=0.5)
-    hint = f"Did you mean {' or '.join(near)}? " if near else ""
-    raise UserError(f"there is no setting {key}. {hint}--help lists them all")
-
-
-def explain(error: Exception) -> str:
-    """One of Hydra's or OmegaConf's errors, without their internals."""
-    if isinstance(error, MissingConfigException) and error.options:
-        group, _, choice = str(error.missing_cfg_file).rpartition("/")
-        own = ", or a kind in a file that HEADLAB_PLUGINS names" if group == "attn" else ""
-        return f"{group}={choice} must be one of {', '.join(dict.fromkeys(error.options))}{own}"
-    if isinstance(error, OverrideParseException):
-        return f"cannot read {error.override!r}. Write settings as key=value"
-    if "Ambiguous value" in str(error):
-        return f"{str(error).splitlines()[0]}. To sweep over the values, add -m"
-    lines = [str(cause).splitlines()[0] for cause in (error, error.__cause__) if cause]
-    return ": ".join(lines)

@@ -19,7 +19,7 @@ from headlab.training.settings import Flat, Settings, with_layout
 from headlab.training.tracking import require_login
 
 from .command import Command
-from .overrides import SWEEP_DEFAULTS, require_known
+from .overrides import KEYS, SWEEP_DEFAULTS
 
 BASE_LR = {"muon": 0.01, "adamw": 0.003}  # at width 128
 
@@ -31,8 +31,11 @@ def parse(overrides: list[str]) -> list[Override]:
 def shared_config(command: Command) -> DictConfig:
     """With Hydra's own part, and without the lists of a sweep."""
     parsed = parse(command.overrides)
-    for override in parsed:
-        require_known(override.key_or_group)
+    for key in (override.key_or_group for override in parsed):
+        if key not in KEYS and not key.startswith(("attn.", "hydra")):
+            from .advice import unknown_key
+
+            raise UserError(unknown_key(key))
     fixed = [str(o.input_line) for o in parsed if not (command.sweeping and o.is_sweep_override())]
     config = compose(command.config_name, fixed, return_hydra_config=True)
     if OmegaConf.get_type(config) is not Settings:
@@ -74,14 +77,10 @@ def plan_model(
     chosen, model = {word.partition("=")[0].lstrip("+") for word in overrides}, None
     flat = flat | absolute_paths(flat, local)
     if flat["resume"] or flat["init"]:
-        from headlab.training import finetune, resume
+        from headlab.training.finetune import with_earlier_model
 
-        chosen = resume.chosen_keys(flat, chosen, to_flat(compose("config")))
-        if flat["resume"]:
-            flat, model = resume.with_stored_run(flat, chosen)
-            chosen = set(flat)
-        if flat["init"] and not model:
-            flat, model = finetune.with_model(flat, {"model.context"} if flat["resume"] else chosen)
+        where = [word for word in overrides if word.startswith("hydra.searchpath=")]
+        flat, model, chosen = with_earlier_model(flat, chosen, to_flat(compose("config", where)))
     if not model:
         flat = with_layout(flat, Layout.from_settings(flat))
         vocab_size = VOCAB_SIZES.get(flat["tokenizer.kind"], flat["tokenizer.vocab_size"])
@@ -97,7 +96,7 @@ def plan_recipe(flat: Flat, chosen: set[str], command: Command, may_repeat: bool
 
         kept = kept_defaults(folder, chosen)
         flat, chosen = flat | kept, chosen | kept.keys()
-    if flat["init"]:
+    if flat["init"] and not flat["resume"]:
         from headlab.training.finetune import with_recipe
 
         flat = with_recipe(flat, chosen)

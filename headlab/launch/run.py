@@ -6,7 +6,6 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, redirect_stderr
-from math import ceil
 from typing import Any
 
 import torch
@@ -49,15 +48,8 @@ def run_here(train: Train, job: Job) -> Any:
             return train(job)
         except (RuntimeError, MemoryError) as error:
             if isinstance(error, MemoryError) or any(text in str(error) for text in OUT_OF_MEMORY):
-                raise UserError(memory_advice(job)) from error
+                from .advice import out_of_memory
+
+                pieces = job.hardware.ranks * job.hardware.accumulation
+                raise UserError(out_of_memory(job.settings.train.batch_size, pieces)) from error
             raise
-
-
-def memory_advice(job: Job) -> str:
-    rows = ceil(job.settings.train.batch_size / (job.hardware.ranks * job.hardware.accumulation))
-    smaller = f"train.micro_batch_size={rows // 2}, which gives the same result"
-    return (
-        f"out of memory with {rows} sequence(s) on a device at once. "
-        f"Try {smaller if rows > 1 else 'a shorter model.context (train.micro_batch_size is 1)'}; "
-        "or train.activation_checkpointing=true; or trainer.strategy=fsdp on several devices"
-    )

@@ -20,7 +20,7 @@ import torch
 from headlab import devices
 from headlab.errors import UserError
 from headlab.model import count_parameters
-from headlab.training.hardware import activation_bytes
+from headlab.training.gpus import activation_bytes
 from headlab.training.job import Job
 from headlab.training.signals import exit_on_signals
 from headlab.wording import note

@@ -4,7 +4,6 @@ import signal
 import sys
 import threading
 import time
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -12,7 +11,6 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from headlab import checkpoint
-from headlab.devices import peak_flops
 from headlab.errors import UserError
 from headlab.model import forward_flops
 
@@ -73,7 +71,6 @@ class Throughput(Callback):
     """Times the steps alone, so the rates leave out validation, samples and saving."""
 
     began = 0.0
-    peak: float | None = None  # the card's FLOP/s
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         context = module.settings.model.context
@@ -82,8 +79,6 @@ class Throughput(Callback):
         self.unlogged: list[float] = []  # each step's seconds, since the last row of metrics
         if module.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
-            if trainer.precision != "32-true":
-                self.peak = peak_flops(torch.cuda.get_device_name())
 
     def on_train_batch_start(self, *_: Any) -> None:
         self.began = self.began or time.perf_counter()
@@ -102,12 +97,10 @@ class Throughput(Callback):
             self.unlogged.clear()
             flops = rate * self.flops_per_token
             module.publish({"train/tokens_per_second": rate, "train/tflops": flops / 1e12})
-            if self.peak:
-                module.publish({"train/mfu": flops / (self.peak * trainer.world_size)})
         if module.is_logged and module.device.type == "cuda":
-            module.publish({"gpu/peak_memory_gib": torch.cuda.max_memory_allocated() / 2**30})
-            with suppress(Exception):  # NVIDIA's library may be missing, and has errors of its own
-                module.publish({"gpu/utilisation": torch.cuda.utilization() / 100})
+            from .gpus import card_metrics
+
+            module.publish(card_metrics(module.metrics, trainer.world_size, trainer.precision))
 
 
 class Checkpoints(StepCallback):

@@ -11,12 +11,25 @@ from headlab.model import GPT, ModelConfig
 
 from .hardware import find_cluster
 from .job import Job
-from .resume import less_respellings, refuse_changes
+from .resume import chosen_keys, less_respellings, refuse_changes, with_stored_run
 from .settings import Flat, Settings, with_layout
 
 SHAPE = ("layers", "width", "mlp_width", "block", "tie_embeddings", "rope_base", "norm_eps")
 PASSES = 3  # over the text, at most. With many more, a trained model learns it by heart
 FEWEST_STEPS = 30  # a short text gets smaller batches, rather than fewer steps than this
+
+
+def with_earlier_model(
+    flat: Flat, typed: set[str], defaults: Flat
+) -> tuple[Flat, ModelConfig | None, set[str]]:
+    """For resume= or init=: the settings, any stored model's shape, and the chosen keys."""
+    chosen, model = chosen_keys(flat, typed, defaults), None
+    if flat["resume"]:
+        flat, model = with_stored_run(flat, chosen)
+        chosen = {"model.context"}  # a run that never saved starts again from its init=
+    if flat["init"] and not model:
+        flat, model = with_model(flat, chosen)
+    return flat, model, chosen
 
 
 def with_model(flat: Flat, chosen: set[str]) -> tuple[Flat, ModelConfig]:

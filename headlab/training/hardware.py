@@ -13,7 +13,6 @@ from headlab.model import ModelConfig, count_parameters
 
 from .settings import PRECISIONS, Settings
 
-BUSY_TOKENS = 8192  # per GPU and step; with fewer, sharing the gradients outweighs the work
 CPU_TOKENS = 4096  # in a micro-batch of `auto` off CUDA, where more is no faster
 
 
@@ -74,17 +73,15 @@ def find_hardware(settings: Settings, config: ModelConfig, in_process: bool = Fa
     # fp32 weights, gradients, and one or two moments
     held = params * (12 if settings.optimizer.kind == "muon" else 16) // shards
     what, cure = f"training {params:,} parameters", "Choose a smaller model"
-    cards.require_memory(4 * params * devices, torch.device("cpu"), what, cure)
-    if device.type == "cuda":
-        cards.require_memory(held, device, what, f"{cure}, or trainer.strategy=fsdp on more GPUs")
-    else:
-        cards.require_memory(held * devices, device, what, cure)
+    on_host = 4 * params if device.type == "cuda" else held  # each rank first builds it there
+    cards.require_memory(on_host * devices, torch.device("cpu"), what, cure)
+    cards.require_memory(held, device, what, f"{cure}, or trainer.strategy=fsdp on more GPUs")
 
     batch_size, rows = settings.train.batch_size, settings.train.micro_batch_size
-    if rows == "auto" and device.type == "cuda":  # the largest power of two that fits
-        free = 0.8 * (cards.memory_bytes(device) or 0) - 1.5 * held
-        rows = int(free / activation_bytes(settings, config, precision))
-        rows = 2 ** (max(1, rows).bit_length() - 1)
+    if rows == "auto" and device.type == "cuda":
+        from .gpus import rows_that_fit
+
+        rows = rows_that_fit(settings, config, precision, held)
     elif rows == "auto":
         rows = max(1, CPU_TOKENS // settings.model.context)
     accumulation = ceil(batch_size / (ranks * int(rows or batch_size)))
@@ -127,31 +124,14 @@ def count_devices(settings: Settings, device: torch.device, in_process: bool) ->
         cure = "Start one process per GPU, and give srun --gpus-per-node, not --gpus-per-task"
     elif asked.num_nodes not in ("auto", "1"):
         raise UserError(f"trainer.num_nodes={asked.num_nodes} needs torchrun or srun on each node")
+    elif asked.devices == "auto" and (in_process or present == 1):
+        devices = 1
     elif asked.devices == "auto":
-        devices = 1 if in_process else busy_devices(settings, present)
+        from .gpus import busy_devices
+
+        devices = busy_devices(settings, present)
     elif (devices := int(asked.devices)) > 1 and in_process:
         raise UserError("several devices need a process each: start your program with torchrun")
     if device.type != "cpu" and devices > present:
         raise UserError(f"{devices} devices are needed, and this process sees {present}. {cure}")
     return devices, nodes
-
-
-def busy_devices(settings: Settings, present: int) -> int:
-    """The fewest GPUs that are as quick as all that the batch can keep busy."""
-    batch_size = settings.train.batch_size
-    most = min(present, batch_size)
-    if settings.trainer.strategy == "fsdp":  # it was asked for to save memory
-        return most
-    most = max(1, min(most, batch_size * settings.model.context // BUSY_TOKENS))
-    rows_each = ceil(batch_size / most)
-    return ceil(batch_size / rows_each)
-
-
-def activation_bytes(settings: Settings, config: ModelConfig, precision: str) -> int:
-    """A generous count, for one row."""
-    block = 14 * config.width + 4 * config.mlp_width  # elements that a token leaves in a layer
-    layers = config.layers * block
-    if settings.train.activation_checkpointing:
-        layers = block + 2 * config.layers * config.width
-    itemsize = 4 if precision == "32-true" else 2
-    return (layers + 3 * config.vocab_size) * itemsize * settings.model.context

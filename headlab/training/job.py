@@ -18,7 +18,7 @@ class Job:
     config: ModelConfig  # as planned: the tokenizer may yet change its vocabulary
     command: list[str]  # the arguments as typed
     overrides: list[str]  # this run's share of them
-    hardware: Hardware = field(default_factory=Hardware)
+    hardware: Hardware
     local: bool = True  # if not, `hardware` is chosen on the cluster's node that runs the job
     sweep: Path | None = None  # the sweep's folder
     swept: dict[str, str] = field(default_factory=dict)  # this run's value of each key that varies

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from headlab.data import Corpus
@@ -58,15 +57,14 @@ class LanguageModel(LightningModule):
 
     def configure_model(self) -> None:
         # All of this works in place, so the weights keep their names.
-        model, mesh = self.model, self.device_mesh["data_parallel"] if self.device_mesh else None
+        model, mesh = self.model, self.device_mesh
         if self.settings.train.activation_checkpointing:
             for block in model.blocks:
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-        if mesh:  # FSDP
-            gathered = torch.bfloat16 if self.job.hardware.precision == "bf16-mixed" else None
-            policy = MixedPrecisionPolicy(gathered, torch.float32, cast_forward_inputs=False)
-            for module in (*model.blocks, model):
-                fully_shard(module, mesh=mesh, mp_policy=policy)
+        if mesh:
+            from .distributed import shard
+
+            shard(model, mesh["data_parallel"], self.job.hardware.precision)
         if self.settings.compile:  # one graph with the loss; FSDP cuts it where it gathers a block
             torch.compiler.reset()  # earlier runs of a sweep would use up the limit on recompiling
             one_graph = model.capturable and not mesh

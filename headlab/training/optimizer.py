@@ -5,6 +5,7 @@ Lightning would count two optimizers' steps twice, and switch off clipping and a
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,21 +36,14 @@ def orthogonalise(x: Tensor) -> Tensor:
     return x
 
 
-def orthogonalise_shared(x: Tensor, ranks: int) -> Tensor:
-    """Every rank holds all of x. Each works on its share of the matrices, and gets the rest."""
-    if ranks == 1:
-        return orthogonalise(x)
-    share = -(-len(x) // ranks)
-    mine = x[torch.distributed.get_rank() * share :][:share]
-    mine = orthogonalise(torch.cat([mine, x.new_zeros(share - len(mine), *x.shape[1:])]))
-    results = mine.new_empty(ranks, *mine.shape)
-    torch.distributed.all_gather(list(results), mine.contiguous())
-    return results.flatten(0, 1)[: len(x)]
-
-
 class MuonAdamW(torch.optim.Optimizer):
     def __init__(self, model: GPT, config: settings.Optimizer, ranks: int = 1) -> None:
-        self.config, self.ranks = config, ranks
+        self.config = config
+        self.orthogonalise: Callable[[Tensor], Tensor] = orthogonalise
+        if ranks > 1:
+            from .distributed import shared_out
+
+            self.orthogonalise = partial(shared_out, orthogonalise)
         self.named = {k: p for k, p in model.named_parameters() if p.numel() and p.requires_grad}
         stacks = defaultdict(list)  # (rows of each logical matrix, columns) -> weights
         for weight, parts in model.matrices if config.kind == "muon" else ():
@@ -101,7 +95,7 @@ class MuonAdamW(torch.optim.Optimizer):
         updates = torch.stack(nesterov)
         for matrices in updates.split(group["parts"], 1):  # Q, K and V apart
             # Scaled to the size of an AdamW update, so that one learning rate serves both.
-            matrices.copy_(orthogonalise_shared(matrices, self.ranks))
+            matrices.copy_(self.orthogonalise(matrices))
             matrices.mul_(0.2 * max(matrices.shape[1:]) ** 0.5)
         for p, update in zip(params, updates, strict=True):
             p.mul_(1 - group["lr"] * group["weight_decay"])

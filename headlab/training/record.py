@@ -41,12 +41,10 @@ class RunRecord(Callback):
         if not trainer.is_global_zero:
             return
         folder, settings = self.job.folder, asdict(self.job.settings)
-        text = opening(self.job, self.summary, module.progress.step)
+        show(opening(self.job, self.summary, module.progress.step))
         folder.write_settings(settings)
-        folder.rewind_metrics(module.progress.step, module.saved.get("metrics"))
         self.is_writing = True
         self.update("running")
-        show(text)
         config = wandb_config(settings, self.summary)
         self.wandb.start(folder.path.name if self.job.sweep else config["head_config"], config)
         for logger in trainer.loggers:

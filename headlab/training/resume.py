@@ -8,9 +8,11 @@ from typing import Any
 from headlab import checkpoint, migrate
 from headlab.data import Corpus, DataError, Tokenizer, prepare
 from headlab.errors import UserError
+from headlab.files import write_text
 from headlab.model import GPT, Layout, ModelConfig, ModelError
-from headlab.run_folder import INCIDENTAL, RunFolder, flatten
+from headlab.run_folder import COLUMNS, INCIDENTAL, RunFolder, flatten
 
+from .hardware import is_first_rank
 from .job import Job
 from .settings import Flat, Settings, is_layout_key, with_layout
 
@@ -141,6 +143,7 @@ def last_checkpoint(job: Job) -> tuple[GPT, Corpus, dict[str, Any]] | None:
         steps = job.folder.read_summary().get("steps", 0)
         if steps > job.settings.train.save_every or job.status in ("finished", "paused"):
             raise UserError(f"{last} is gone. Restore it, or start anew with init= on best.ckpt")
+        rewind_metrics(job.folder, 0, None)
         return None
     contents = checkpoint.read(last)
     model, tokenizer = checkpoint.unpack(contents, last)
@@ -155,4 +158,15 @@ def last_checkpoint(job: Job) -> tuple[GPT, Corpus, dict[str, Any]] | None:
             f"{job.folder.path} is already at step {step}: "
             "train.steps and train.stop_after must be above that"
         )
-    return model, same_corpus(job, tokenizer, saved["data_hash"]), saved
+    corpus = same_corpus(job, tokenizer, saved["data_hash"])
+    rewind_metrics(job.folder, step, saved.get("metrics"))
+    return model, corpus, saved
+
+
+def rewind_metrics(folder: RunFolder, step: int, last: dict[str, float] | None) -> None:
+    """Drop the rows that will be trained again. `last` was saved, and maybe not yet logged."""
+    if is_first_rank():
+        rows: list[Any] = [r for r in folder.read_metrics() if int(r["step"]) <= step - bool(last)]
+        rows += [last] if last else []
+        lines = [COLUMNS, *([str(row.get(name, "")) for name in COLUMNS] for row in rows)]
+        write_text(folder.path / "metrics.csv", "".join(",".join(line) + "\n" for line in lines))

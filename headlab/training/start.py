@@ -1,7 +1,6 @@
 """Where a run starts: its own last checkpoint, the model that init= names, or nothing."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from headlab.data import Corpus
 from headlab.model import GPT
@@ -9,11 +8,10 @@ from headlab.model import GPT
 from .job import Job
 
 
-@dataclass(frozen=True)
-class Start:
+class Start(NamedTuple):
     model: GPT | None = None
     corpus: Corpus | None = None  # in that model's tokens
-    saved: dict[str, Any] = field(default_factory=dict)  # the `training` part of last.ckpt
+    saved: dict[str, Any] = {}  # noqa: RUF012  # the `training` part of last.ckpt
 
 
 def find_start(job: Job) -> Start:

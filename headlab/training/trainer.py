@@ -5,31 +5,22 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
-from lightning.pytorch.plugins import environments
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from .hardware import find_cluster
 from .module import LanguageModel
 
 
 def trainer_options(
     module: LanguageModel, unused: dict[str, int], callbacks: Sequence[Any]
 ) -> dict[str, Any]:
-    job, cluster = module.job, find_cluster()
-    strategy: Any = "auto"
-    environment: Any = environments.LightningEnvironment()  # or it would take SLURM's at its word
-    if cluster and job.hardware.ranks > 1:
-        environment = environments.TorchElasticEnvironment()
-        if cluster.launcher == "SLURM":
-            environment = environments.SLURMEnvironment(auto_requeue=False)
-        if job.settings.trainer.strategy == "fsdp":
-            strategy = ModelParallelStrategy(job.hardware.ranks, tensor_parallel_size=1)
-        else:
-            idle = bool(unused or job.config.groups)  # pruning may leave a layer without heads
-            strategy = DDPStrategy(gradient_as_bucket_view=True, find_unused_parameters=idle)
-    return {
-        "strategy": strategy,
-        "plugins": [environment],
+    job = module.job
+    # Left to itself, Lightning would take a SLURM batch script for one of several ranks.
+    ranks: dict[str, Any] = {"plugins": [LightningEnvironment()]}
+    if job.hardware.ranks > 1:
+        from .distributed import strategy_options
+
+        ranks = strategy_options(job, unused)
+    return ranks | {
         "default_root_dir": job.folder.path,
         "log_every_n_steps": job.settings.train.log_every,
         # Lightning asks after every batch, and the module says whether a validation is due.

@@ -7,6 +7,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from headlab.training import callbacks
+from headlab.training.gpus import card_metrics
 from headlab.training.record import opening
 from tests.helpers import fake_cards
 from tests.training.support import column, planned_jobs, refusal, summary, train
@@ -90,14 +91,10 @@ def test_throughput_leaves_out_the_warm_up(small, tmp_path, monkeypatch):
     assert column(tmp_path / "run", "train/tokens_per_second") == [(n, 128) for n in range(3, 21)]
 
 
-def test_utilisation_is_logged_against_a_known_peak(small, tmp_path, monkeypatch):
-    start = callbacks.Throughput.on_train_start
-
-    def with_peak(self, *args):
-        start(self, *args)
-        self.peak = 2e12
-
-    monkeypatch.setattr(callbacks.Throughput, "on_train_start", with_peak)
-    train(*small, "out=run")
-    tflops = {step: value / 2 for step, value in column(tmp_path / "run", "train/tflops")}
-    assert dict(column(tmp_path / "run", "train/mfu")) == pytest.approx(tflops) != {}
+def test_utilisation_is_taken_against_the_cards_peak(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA A100-SXM4-80GB")
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 3 * 2**29)
+    monkeypatch.setattr(torch.cuda, "utilization", lambda: 75)
+    always = {"gpu/peak_memory_gib": 1.5, "gpu/utilisation": 0.75}
+    assert card_metrics({"train/tflops": 312}, 2, "bf16-mixed") == always | {"train/mfu": 0.5}
+    assert card_metrics({"train/tflops": 312}, 2, "32-true") == always

@@ -160,6 +160,7 @@ def test_a_config_file_of_your_own(small, tmp_path, text):
     train("-cd", ".", "-cn", "mine", *small, "train.steps=2")
     assert summary(tmp_path / "my run")["attn"] == "mqa"
     assert yaml.safe_load((tmp_path / "my run/config.yaml").read_text())["train"]["lr"] == 1e-3
+    assert planned("-cd", ".", "-cn", "mine", "resume=my run")[0].model.width == 32
     (tmp_path / "bare.yaml").write_text("defaults: [_self_]\nheads: 4\n")
     assert "Begin its defaults list" in refusal(train, "-cd", ".", "-cn", "bare")
 
