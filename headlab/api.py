@@ -38,7 +38,7 @@ def train(
     try:
         with torch.random.fork_rng(range(cuda_cards())), torch.enable_grad():
             summary = run_job(lambda job: script.train(job, callbacks, loggers), job)
-        return summary | {"out": job.settings.out}
+        return {**summary, "out": job.settings.out}
     except SystemExit as stopped:  # a notebook's stop button must not end its kernel
         if stopped.code == 128 + signal.SIGINT or isinstance(
             stopped.__context__, KeyboardInterrupt

@@ -78,5 +78,5 @@ def run_all(sweep: Sweep) -> None:
         show(f"Next: {command_line('compare', short_path(sweep.folder))}")
     if "paused" in statuses:
         show(f"To resume:\n  {sweep.again}")
-    if failed := sum(status not in ("finished", "paused") for status in statuses):
-        raise UserError(f"{failed} of {len(statuses)} runs did not finish; see above")
+    if sweep.failures:
+        raise UserError(f"{sweep.failures} of {len(statuses)} runs did not finish; see above")

@@ -83,7 +83,7 @@ def plan_model(
         flat, model, chosen = with_earlier_model(flat, chosen, to_flat(compose("config", where)))
     if not model:
         flat = with_layout(flat, Layout.from_settings(flat))
-        vocab_size = VOCAB_SIZES.get(flat["tokenizer.kind"], flat["tokenizer.vocab_size"])
+        vocab_size = VOCAB_SIZES.get(flat["tokenizer.kind"]) or flat["tokenizer.vocab_size"]
         model = Settings.from_flat(flat).model_config(vocab_size)
     return flat, model, chosen
 

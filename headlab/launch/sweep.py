@@ -39,6 +39,7 @@ class Sweep:
         replaced = ("out=", "hydra.sweep.dir=", "train.stop_after=")
         kept = [word for word in jobs[0].command if not word.lstrip("-").startswith(replaced)]
         self.again = command_line("train", *kept, f"out={short_path(self.folder)}")
+        self.failures = 0
         self.pool = Workers(partial(attempt, train), self.again)
 
     def for_a_worker(self, job: Job) -> Job:
@@ -48,17 +49,20 @@ class Sweep:
     def run(self, jobs: Sequence[Job]) -> Iterator[Job]:
         """Train those that are not finished, and yield each as it ends, well or not."""
         jobs = [job for job in jobs if job.status != "finished"]
+        if not jobs:
+            return
+        results: Iterator[tuple[Job, bool]]
         if self.workers > 1:
-            yield from self.pool.run(jobs)
-        elif jobs and needs_hydra(self.config):
-            self.run_with_hydra(jobs)
-            yield from jobs
+            results = self.pool.run(jobs)
+        elif needs_hydra(self.config):
+            results = zip(jobs, self.run_with_hydra(jobs), strict=True)
         else:
-            for job in jobs:
-                attempt(self.train, job)
-                yield job
+            results = ((job, attempt(self.train, job)) for job in jobs)
+        for job, succeeded in results:
+            self.failures += not succeeded
+            yield job
 
-    def run_with_hydra(self, jobs: list[Job]) -> None:
+    def run_with_hydra(self, jobs: list[Job]) -> Iterator[bool]:
         config, hydras = self.config, self.config.hydra
         typed = any("max_num_timeout" in word for word in jobs[0].overrides)
         if hydras.launcher.get("max_num_timeout") == 0 and not typed:
@@ -83,7 +87,7 @@ class Sweep:
         hooks.on_multirun_start(config=config, config_name=hydras.job.config_name)
         for first in range(0, len(tasks), size):
             for result in launcher.launch(tasks[first : first + size], first):
-                _ = result.return_value  # raises what the job raised
+                yield result.return_value
         hooks.on_multirun_end(config=config, config_name=hydras.job.config_name)
 
 
@@ -92,11 +96,11 @@ def train_from(script: str, job: Job) -> None:
     runpy.run_path(script)["train"](job)
 
 
-def attempt_numbered(train: Train, jobs: list[Job], config: DictConfig) -> None:
-    attempt(train, jobs[HydraConfig.get().job.num])
+def attempt_numbered(train: Train, jobs: list[Job], config: DictConfig) -> bool:
+    return attempt(train, jobs[HydraConfig.get().job.num])
 
 
-def attempt(train: Train, job: Job) -> None:
+def attempt(train: Train, job: Job) -> bool:
     """A failure is shown at once, and the other jobs go on."""
     gc.collect()  # the model of the run before
     try:
@@ -106,3 +110,5 @@ def attempt(train: Train, job: Job) -> None:
         run_job(train, job)
     except Exception as error:
         note(f"error: {error}\n" if is_user_error(error) else traceback.format_exc())
+        return False
+    return True

@@ -72,13 +72,13 @@ def card_for(job: Job, worker: int) -> str | None:
 class Workers:
     """They start when they are first needed, and last until `close`."""
 
-    def __init__(self, attempt: Callable[[Job], None], again: str) -> None:
+    def __init__(self, attempt: Callable[[Job], bool], again: str) -> None:
         self.attempt, self.again = attempt, again
         self.processes: dict[Any, Any] = {}  # by our end of the pipe to each
 
-    def run(self, jobs: list[Job]) -> Iterator[Job]:
+    def run(self, jobs: list[Job]) -> Iterator[tuple[Job, bool]]:
         waiting, busy = list(jobs), dict[Any, Job]()
-        while len(self.processes) < min(len(jobs), jobs[0].workers if jobs else 0):
+        while len(self.processes) < min(len(jobs), jobs[0].workers):
             self.start(jobs[0])
         while waiting or busy:
             for pipe in self.processes.keys() - busy.keys():
@@ -86,10 +86,11 @@ class Workers:
                     busy[pipe] = waiting.pop(0)
                     with suppress(OSError):  # it has died, which `recv` tells
                         pipe.send(busy[pipe])
-            for pipe in wait(busy):
+            ready: list[Any] = wait(busy)
+            for pipe in ready:
                 job = busy.pop(pipe)
                 try:
-                    errors = pipe.recv()
+                    succeeded, errors = pipe.recv()
                 except (EOFError, OSError):
                     raise UserError(
                         f"the worker of {job.folder.path.name} was killed, as when memory runs "
@@ -97,7 +98,7 @@ class Workers:
                     ) from None
                 if errors:
                     note(f"{job.folder.path.name}: {errors}")
-                yield job
+                yield job, succeeded
 
     def start(self, job: Job) -> None:
         context = get_context("spawn")
@@ -115,7 +116,7 @@ class Workers:
             process.join()
 
 
-def serve(attempt: Callable[[Job], None], pipe: Connection, threads: int, card: str | None) -> None:
+def serve(attempt: Callable[[Job], bool], pipe: Connection, threads: int, card: str | None) -> None:
     """A worker's whole life. Several at once would garble the terminal, so only errors show."""
     if card:
         os.environ["CUDA_VISIBLE_DEVICES"] = card
@@ -124,9 +125,9 @@ def serve(attempt: Callable[[Job], None], pipe: Connection, threads: int, card: 
     with exit_on_signals():
         while True:
             with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as errors:
-                attempt(pipe.recv())
+                succeeded = attempt(pipe.recv())
             # The notes on the data were shown when it was prepared.
-            pipe.send(re.sub(r"(?m)^data: .*\n", "", errors.getvalue()).strip())
+            pipe.send((succeeded, re.sub(r"(?m)^data: .*\n", "", errors.getvalue()).strip()))
 
 
 def end_with_parent() -> None:

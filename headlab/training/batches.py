@@ -42,7 +42,7 @@ class TrainBatches(Batches):
 
 
 class ValBatches(Batches):
-    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor, int]]:
         """Part 0 is rows spread over train.eval_tokens. The last step adds all rows as part 1."""
         train, context = self.job.settings.train, self.job.settings.model.context
         all_rows, ranks = self.task.val_rows(context), self.job.hardware.ranks
@@ -57,5 +57,5 @@ class ValBatches(Batches):
             each = ceil(all_rows / (stride * ranks))
             rows = [(n * ranks + self.trainer.global_rank) * stride for n in range(each)]
             for first in range(0, each, at_once):
-                batch = self.task.val_batch(context, rows[first : first + at_once])
-                yield *map(torch.from_numpy, batch), part  # type: ignore[misc]
+                inputs, targets = self.task.val_batch(context, rows[first : first + at_once])
+                yield torch.from_numpy(inputs), torch.from_numpy(targets), part

@@ -119,7 +119,8 @@ def same_corpus(job: Job, tokenizer: Tokenizer, data_hash: str) -> Corpus:
     """The corpus that the run began with, or an error."""
     data = job.settings.data
     # An earlier release's run, which has no find_splits, may have read its text otherwise.
-    for read in [prepare] if data.find_splits else [prepare, migrate.corpus_as_before]:
+    readers: list[Any] = [prepare] if data.find_splits else [prepare, migrate.corpus_as_before]
+    for read in readers:
         try:
             corpus: Corpus = read(data, tokenizer)
             if corpus.data_hash == data_hash:

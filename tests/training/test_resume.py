@@ -322,3 +322,10 @@ def test_an_earlier_releases_sweep_goes_on_in_its_own_folders(small, tmp_path):
             assert (job.settings.model.name, job.settings.data.find_splits) == ("tiny", False)
         train(f"resume={old}", "attn=gqa", "kv_heads=1")
     assert summary(old)["status"] == "finished"
+
+
+def test_a_paused_sweep_that_cannot_go_on_fails(small, tmp_path, capsys):
+    train("-m", *small, "train.stop_after=1", "out=sweep")
+    (tmp_path / "sweep/gqa-h8-kv2-seed0/metrics.csv").write_text("a;b\n1;2\n")
+    assert "1 of 1 runs did not finish" in refusal(train, "-m", *small, "out=sweep")
+    assert "metrics.csv" in capsys.readouterr().err
