@@ -37,6 +37,8 @@ def register_schema() -> None:
         for key, value in SWEEP_DEFAULTS.items():
             OmegaConf.update(schema, key, value)
     ConfigStore.instance().store(name="schema", node=schema)
+    # conf/config.yaml by another name, under which it is found from a user's folder too
+    ConfigStore.instance().store(name="usual", node={"defaults": ["config"]})
     load_plugins()
     if kinds := sys.modules.get("headlab.model.kinds") or sys.modules.get("model.kinds"):
         for kind in kinds.KINDS.keys() - set(kinds.FILES):

@@ -80,7 +80,7 @@ def plan_model(
         from headlab.training.finetune import with_earlier_model
 
         where = [word for word in overrides if word.startswith("hydra.searchpath=")]
-        flat, model, chosen = with_earlier_model(flat, chosen, to_flat(compose("config", where)))
+        flat, model, chosen = with_earlier_model(flat, chosen, to_flat(compose("usual", where)))
     if not model:
         flat = with_layout(flat, Layout.from_settings(flat))
         vocab_size = VOCAB_SIZES.get(flat["tokenizer.kind"]) or flat["tokenizer.vocab_size"]

@@ -10,6 +10,7 @@ import signal
 import sys
 import tempfile
 import traceback
+from multiprocessing import resource_tracker
 
 import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
@@ -27,6 +28,11 @@ from .run import Train, run_here
 
 
 def run_ranks(train: Train, job: Job) -> None:
+    if os.name == "posix":  # SLURM signals every process, and this helper of Python's must last
+        with exit_on_signals():
+            for number in stop_signals():
+                signal.signal(number, signal.SIG_IGN)
+            resource_tracker.ensure_running()
     logging.disable(logging.ERROR)  # the ranks tell their own errors
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")  # seconds to save after a signal
     try:
@@ -50,9 +56,9 @@ def run_ranks(train: Train, job: Job) -> None:
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         code = failure.exitcode
-        if (number := code - 128 if code > 0 else -code) in stop_signals():
-            exit_by(number)
-        how = f"was killed by {signal.Signals(number).name}" if code < 0 else "failed"
+        if (signalled := code - 128 if code > 0 else -code) in stop_signals():
+            exit_by(signalled)
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else "failed"
         raise UserError(f"rank {rank} of {short_path(job.folder.path)} {how}") from None
     finally:
         logging.disable(logging.NOTSET)

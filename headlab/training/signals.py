@@ -17,7 +17,10 @@ def stop_signals() -> list[signal.Signals]:
 @contextmanager
 def exit_on_signals() -> Iterator[None]:
     """Outside the training steps there is nothing to save. A signal exits, with all clean-up."""
-    before = {n: signal.signal(n, lambda n, _: sys.exit(128 + n)) for n in stop_signals()}
+    before = {number: signal.getsignal(number) for number in stop_signals()}
+    for number in before:
+        if not is_submitits(number):
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         yield
     finally:
@@ -25,7 +28,12 @@ def exit_on_signals() -> Iterator[None]:
             signal.signal(number, handler)
 
 
+def is_submitits(number: int) -> bool:
+    """Its handler for SIGUSR1 or SIGUSR2 puts the job back in the cluster's queue."""
+    return "USR" in signal.Signals(number).name and callable(signal.getsignal(number))
+
+
 def exit_by(number: int) -> NoReturn:
-    if signal.Signals(number).name.startswith("SIGUSR") and callable(signal.getsignal(number)):
-        signal.raise_signal(number)  # now that the run is saved, submitit may requeue it
+    if is_submitits(number):
+        signal.raise_signal(number)  # now that the run is saved
     sys.exit(128 + number)

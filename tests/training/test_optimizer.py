@@ -71,6 +71,7 @@ def test_schedules(schedule, expected):
     )
 
 
+@pytest.mark.slow
 def test_muon_shared_out_equals_one_processs_under_ddp_and_fsdp():
     flags = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     result = python("-m", "torch.distributed.run", *flags, "-m", "tests.training.shared_muon")

@@ -199,6 +199,7 @@ def test_a_signal_to_every_process_saves_though_wandb_dies(
     assert saved(tmp_path / "run")["training"]["progress"]["step"] == result["steps"]
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_costs_nothing(small, reference, tmp_path):
     with background(ROOT / "train.py", *small, "out=run", cwd=tmp_path) as process:
         process.stdout.readline()

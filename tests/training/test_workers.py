@@ -13,7 +13,7 @@ import pytest
 from headlab import devices
 from headlab.launch import workers
 from headlab.launch.sweep import Sweep
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT
 from tests.studies.folders import compared
 from tests.training.support import (
     background,
@@ -102,7 +102,9 @@ def test_a_killed_worker_gives_one_line_and_the_command_to_go_on(
 
 
 @slow
-def test_a_study_that_is_killed_and_repeated_reaches_the_same_verdicts(small, forked, tmp_path):
+def test_a_study_that_is_killed_and_repeated_reaches_the_same_verdicts(
+    small, forked, tmp_path, capsys
+):
     words = ROOT / "train.py", "study=kv", *small, "layout=mha,mqa,mla", "max_seeds=5", "workers=2"
     words += "train.steps=40", "train.save_every=5"
     train(*words[1:], "out=whole")
@@ -118,6 +120,8 @@ def test_a_study_that_is_killed_and_repeated_reaches_the_same_verdicts(small, fo
             assert "running" not in {summary(run)["status"] for run in folder.glob("*seed1")}
     train(*words[1:], "out=cut")
     assert outcome(folder) == outcome(tmp_path / "whole")
-    found = json.loads(python("-m", "headlab", "compare", folder, "--json").stdout)
+    capsys.readouterr()
+    run_script("headlab/__main__.py", "compare", folder, "--json")
+    found = json.loads(capsys.readouterr().out)
     assert all(group["train_tokens_per_second"] for group in found["groups"])
     assert summary(folder / "mla-h8-seed0")["workers"] == 2
