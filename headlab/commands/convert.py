@@ -4,13 +4,12 @@ import argparse
 import math
 
 from headlab.errors import UserError, terminal
-from headlab.wording import command_line, note, show
+from headlab.wording import command_line, show
 
 from . import common, inputs, out_folder
 
 TOOLS = ["heads", "latent", "bits"]
 RATIO_TOKENS = 8192
-MOST_CURVE_POINTS = 12
 CHECKPOINT, CURVE = "last.ckpt", "cache-curve.png"
 
 
@@ -51,8 +50,6 @@ def parse() -> argparse.Namespace:
         parser.error("--method is for --kv-heads. To limit what --ratio tries, give --using")
     if args.kv_heads and (args.using or args.curve):
         parser.error("--using and --curve are for --ratio")
-    if len(args.curve) > MOST_CURVE_POINTS:
-        parser.error(f"--curve takes at most {MOST_CURVE_POINTS} ratios")
     args.using = args.using.replace("+", ",").split(",") if args.using else TOOLS
     if not set(args.using) <= set(TOOLS):
         parser.error("--using takes some of heads,latent,bits")
@@ -79,35 +76,34 @@ def main() -> None:
             "calibration needs --text PATH: some text like the model's data. "
             "--kv-heads with --method mean needs none, and loses far more"
         )
-    spare = search.SPARE if args.ratio else 0
+    spare = 0.25 if args.ratio else 0  # more windows, on which the methods are compared
     windows, held_out, context = inputs.load_texts(args, tokenizer, model.config.context, spare)
-    result = {"model": name, "out": str(out), "method": args.method, "context": context}
-    if args.ratio:
-        trials = search.Search(model, windows, args.ratio, args.using)
-        with out_folder.writing_to(out):  # a folder that cannot be made fails before the work
-            converted = trials.choose()
-            checkpoint.save(out / CHECKPOINT, converted, tokenizer)
-            trials.trace(args.curve)
-            note("Measuring the choice on held-out text")
-            result |= trials.summary()
-            result |= report.ratio_result(trials.model, converted, tokenizer, held_out, context)
-            report.plot(result, out / CURVE)
-        text = f"{report.format_ratio(result)}\nThe curve is in {out / CURVE}."
-    else:
-        with out_folder.writing_to(out):
-            note(f"Merging heads by the method {args.method}")
+    trials = search.Search(model, windows, args.ratio, args.using) if args.ratio else None
+    with out_folder.writing_to(out):  # a folder that cannot be made fails before the work
+        if trials:
+            model = trials.model
+            converted, result = trials.choose()
+        else:
             converted = regroup.convert(
                 model, args.kv_heads, args.method, windows=windows, seed=args.seed
             )
-            checkpoint.save(out / CHECKPOINT, converted, tokenizer)
-            result |= report.heads_result(model, converted, held_out, context)
-        result["calibration_tokens"] = len(windows) * context if args.method == "calibrated" else 0
-        text = report.format_heads(result)
+            tokens = len(windows) * context if args.method == "calibrated" else 0
+            result = {"method": args.method, "calibration_tokens": tokens}
+        checkpoint.save(out / CHECKPOINT, converted, tokenizer)
+        result |= {"model": name, "out": str(out)}
+        result |= report.compare(model, converted, tokenizer, held_out, context, bool(trials))
+        if trials:
+            result["curve"] = trials.curve(args.curve)
+            report.plot(result, out / CURVE)
+            text = f"{report.format_trials(result)}\n\nThe curve is in {out / CURVE}."
+        else:
+            text = "KV heads: {kv_heads_before} to {kv_heads_after}.".format_map(result)
     if args.json:
         common.print_json(result)
     else:
         train = command_line("train", f"init={out}", f"data.path={args.text or 'PATH'}")
-        show(f"{text}\nSaved {out}. To win back more of the loss, fine-tune it:\n  {train}")
+        show(f"{text}\n{report.format_change(result)}")
+        show(f"Saved {out}. To win back more of the loss, fine-tune it:\n  {train}")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import io
 import math
 from contextlib import redirect_stderr
 from itertools import pairwise
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from headlab.errors import UserError
@@ -80,9 +79,7 @@ def load_texts(
         raise UserError(f"--context {context} is above the model's context, {model_context}")
     max_tokens, wanted = args.max_tokens or MAX_TOKENS, args.eval_tokens + 1
     held_out: list[int] = []
-    if args.text and args.eval_text and Path(args.text).resolve() == Path(args.eval_text).resolve():
-        note("--eval-text is the same as --text. Its end is held out.")
-    elif args.eval_text is not None:
+    if args.eval_text not in (None, args.text):
         judged = read_text(args.eval_text, wanted * CHARACTERS_PER_TOKEN)
         held_out = tokenizer.encode(judged)[:wanted]
         if len(held_out) < 2 or judged.isspace():

@@ -1,18 +1,13 @@
 """Reading a Universal Dependencies treebank."""
 
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from headlab.data import read_text
 from headlab.errors import UserError
 
-SIZE_LIMIT = 200_000_000  # characters; the parsed words take many times that in memory
 
-
-@dataclass(frozen=True)
-class Word:
+class Word(NamedTuple):
     form: str
     space_before: str  # one space, or none
     governor: int | None  # its index in the sentence; None for the root
@@ -20,64 +15,50 @@ class Word:
 
 
 Sentence = list[Word]
-Row = tuple[str, list[str]]  # where it stands, and its ten fields
+Rows = dict[str, list[str]]  # each line's ten fields, by where it stands
 
 
 def read_conllu(path: str) -> list[Sentence]:
-    file = Path(path).expanduser()
-    if not file.is_file():
+    if not Path(path).expanduser().is_file():
         raise UserError(f"{path} is not a file. Give --conllu a treebank's .conllu file")
-    text = read_text(file, SIZE_LIMIT + 1)
-    if len(text) > SIZE_LIMIT:
-        raise UserError(f"{path} is over the limit of {SIZE_LIMIT:,} characters. Give a part of it")
-    sentences = [words for rows in split_sentences(text, path) if (words := parse_sentence(rows))]
+    blocks: list[Rows] = [{}]
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        where, fields = f"{path}, line {number}", line.strip().split("\t")
+        if not line.strip():
+            blocks.append({})
+        elif not line.startswith("#"):
+            if len(fields) != 10:
+                raise UserError(f"{where}: CoNLL-U has 10 tab-separated fields a line")
+            blocks[-1][where] = [field.strip() for field in fields]
+    sentences = list(filter(None, map(parse_sentence, blocks)))
     if not any(word.governor is not None for words in sentences for word in words):
         raise UserError(f"{path} holds no dependency arcs. Give a parsed CoNLL-U file")
     return sentences
 
 
-def split_sentences(text: str, path: str) -> Iterator[list[Row]]:
-    rows: list[Row] = []
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            yield rows
-            rows = []
-        elif not line.startswith("#"):
-            where, fields = f"{path}, line {number}", line.strip().split("\t")
-            if len(fields) != 10:
-                raise UserError(
-                    f"{where}: CoNLL-U has 10 tab-separated fields a line, not {len(fields)}"
-                )
-            rows.append((where, [field.strip() for field in fields]))
-    yield rows
-
-
-def parse_sentence(rows: list[Row]) -> Sentence:
-    forms = [fields[1] for _, fields in rows if fields[0].isdecimal()]
+def parse_sentence(rows: Rows) -> Sentence:
+    forms = [form for index, form, *_ in rows.values() if index.isdecimal()]
+    indices = {str(n + 1): n for n in range(len(forms))}  # the file counts words from 1
     words: Sentence = []
     glued = {0}  # the words with no space before them
-    for where, (index, form, _, _, _, _, head, relation, _, misc) in rows:
-        if re.fullmatch(r"\d+\.\d+", index):  # an empty node has no text
+    for where, (index, form, *_, head, relation, _, misc) in rows.items():
+        if "." in index:  # an empty node has no text
             continue
-        if span := re.fullmatch(r"(\d{1,9})-(\d{1,9})", index):
-            first, last = map(int, span.groups())
-            if "".join(forms[first - 1 : last]) == form:  # do + n't, but not de + el for del
-                glued.update(range(first, last))
+        first, _, last = index.partition("-")
+        if indices.get(first) != len(words) or (last and last not in indices):
+            raise UserError(
+                f"{where}: expected word {len(words) + 1}, not {index!r}. "
+                "Words count from 1, and a blank line ends a sentence"
+            )
+        end = int(last or first)
+        if "SpaceAfter=No" in misc:
+            glued.add(end)
+        if last:  # a token of several words: do + n't are written together, de + el are not
+            if "".join(forms[len(words) : end]) == form:
+                glued.update(range(int(first), end))
+        elif head == index or head not in [*indices, "0"]:
+            raise UserError(f"{where}: HEAD must be 0 or the number of another word, not {head!r}")
         else:
-            last = len(words) + 1
-            if index != str(last):
-                raise UserError(
-                    f"{where}: expected word {last}, not {index!r}. "
-                    "Words count from 1, and a blank line ends a sentence"
-                )
-            if not re.fullmatch(r"\d{1,9}", head) or int(head) > len(forms) or int(head) == last:
-                raise UserError(
-                    f"{where}: HEAD must be 0 or the number of another of the sentence's "
-                    f"{len(forms)} words, not {head!r}"
-                )
-            governor = int(head) - 1 if int(head) else None
-            space = "" if last - 1 in glued else " "
-            words.append(Word(form, space, governor, relation.partition(":")[0]))
-        if "SpaceAfter=No" in misc.split("|"):
-            glued.add(last)
+            space = "" if len(words) in glued else " "
+            words.append(Word(form, space, indices.get(head), relation.partition(":")[0]))
     return words

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from tqdm import tqdm
 
@@ -11,9 +10,15 @@ from headlab.tools.evaluation import mean_loss
 from headlab.tools.tables import format_table
 from headlab.wording import size
 
-from .chart import chart
+from .display import Result, chart, columns
 from .probes import Head, head_names
 from .surgery import remove_heads
+
+COLUMNS = {
+    "removed": "{removed} ({share:.0%})",
+    "parameters": "{params:,}",
+    "KV heads": "{kv_heads}",
+}
 
 
 def measure(
@@ -24,7 +29,7 @@ def measure(
     counts: list[int],
     held_out: list[int],
     context: int,
-) -> list[dict[str, Any]]:
+) -> list[Result]:
     """The whole model, and then `fitted` without the first `count` of `order`, for each count.
 
     The random `draws` are cut from `model`, since gates trained `fitted` for their own choice.
@@ -48,26 +53,22 @@ def measure(
     return points
 
 
-def describe(result: dict[str, Any]) -> str:
+def describe(result: Result) -> str:
     curve = result["curve"]
-    table = {
-        "removed": [f"{point['removed']} ({point['share']:.0%})" for point in curve],
+    table = columns(curve, COLUMNS) | {
+        "cache per token": [size(2 * point["kv_elements_per_token"]) for point in curve],
         "loss": [f"{point['loss']:.4f}" for point in curve],
         "at random": [mean_and_range(point["random_losses"]) for point in curve],
-        "parameters": [f"{point['params']:,}" for point in curve],
-        "KV heads": [str(point["kv_heads"]) for point in curve],
-        "cache per token": [size(2 * point["kv_elements_per_token"]) for point in curve],
     }
+    saved = 1 - curve[-1]["kv_elements_per_token"] / curve[0]["kv_elements_per_token"]
     lines = [
         format_table(table),
-        f"Loss: nats per token on {result['eval_tokens']:,} held-out tokens. Cache: at 16 bits.",
-        "",
-        f"Heads: {result['heads_before']} to {result['heads_after']}.",
+        f"Loss: nats per token on {result['eval_tokens']:,} held-out tokens. Cache: at 16 bits.\n",
+        "Heads: {heads_before} to {heads_after}.".format_map(result),
+        f"That saves {saved:.0%} of the cache."
+        if saved
+        else "No cache is saved: a KV head or a latent goes only with its last reader.",
     ]
-    if saved := 1 - curve[-1]["kv_elements_per_token"] / curve[0]["kv_elements_per_token"]:
-        lines.append(f"That saves {saved:.0%} of the cache.")
-    else:
-        lines.append("No cache is saved: a KV head or a latent goes only with its last reader.")
     if result["weights_trained"]:
         lines.append(
             "The weights were trained with the gates and not for the random draws, so part of "
@@ -80,7 +81,7 @@ def mean_and_range(losses: list[float]) -> str:
     return f"{fmean(losses):.4f} ({min(losses):.3f} to {max(losses):.3f})" if losses else "-"
 
 
-def plot(result: dict[str, Any], path: Path) -> None:
+def plot(result: Result, path: Path) -> None:
     curve = result["curve"]
     shares = [100 * point["share"] for point in curve]
     label = f"by {result['method']}" + (", weights trained" if result["weights_trained"] else "")

@@ -1,7 +1,6 @@
 """Learning which heads to drop: hard-concrete gates with an L0 penalty (Voita et al. 2019)."""
 
 import math
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from tqdm import trange
 from headlab.errors import UserError
 from headlab.model import GPT
 
-from .probes import Head, frozen, gated, head_names
+from .probes import Head, gated, head_names, summed_loss
 
 TEMPERATURE, LOW, HIGH = 0.33, -0.1, 1.1
 START, GATE_LR = 2.0, 0.1  # the logit of a gate that is mostly open; Adam's rate for the logits
@@ -41,8 +40,8 @@ def gate_order(
     names, device = head_names(model), model.head_weight.device
     generator = torch.Generator().manual_seed(seed % 2**63)
     logits = torch.full((len(names),), START, device=device, requires_grad=True)
-    gate_optimizer = torch.optim.Adam([logits], GATE_LR)
     optimizer = torch.optim.Adam(model.parameters(), lr)
+    optimizer.add_param_group({"params": logits, "lr": GATE_LR})
     rows = max(1, BATCH_TOKENS // (windows.size(1) - 1))
     learning = steps - steps // 4 if lr else steps
     at_first, at_last = open_probability(logits).mean().item(), 1 - count / len(names)
@@ -56,14 +55,13 @@ def gate_order(
         else:
             gates = torch.ones_like(logits).index_fill(0, logits.argsort(stable=True)[:count], 0)
             gates, penalty = gates[None], logits.new_zeros(())
-        with gated(model, gates), nullcontext() if lr else frozen(model):
-            loss = model(batch[:, :-1], targets=batch[:, 1:])[0] / batch[:, 1:].numel()
+        with gated(model, gates):
+            loss = summed_loss(model, batch, frozen=not lr) / batch[:, 1:].numel()
             (loss + penalty).backward()
         if not loss.isfinite():
             raise UserError(f"the loss became {loss.item()} at step {step + 1}. Lower --lr")
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.param_groups[0]["lr"] = lr * min(1, (step + 1) / 10, 4 * (1 - step / steps))
-        for each in (gate_optimizer, optimizer):
-            each.step()
-            each.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
     return [names[index] for index in logits.argsort(stable=True)[:count].tolist()]

@@ -5,9 +5,8 @@ the loss's gradient. Every way to shrink the cache is priced from that, without 
 """
 
 import math
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +19,6 @@ from headlab.model import GPT, ModelConfig, Span, linear_cross_entropy, rotate
 OPENERS = 256
 # Position 0 is one token in hundreds, but most heads park their attention on it.
 SINK_WEIGHT = 0.1
-NOT_FINITE = "the model's loss on this text is not finite. Its weights may be damaged"
 
 
 def choose_openers(ids: Tensor, count: int) -> Tensor:
@@ -44,6 +42,21 @@ def spread_positions(ids: Tensor, config: ModelConfig) -> Tensor:
     return positions
 
 
+def frozen(model: GPT) -> GPT:
+    """The same tensors, without gradients or dropout, whatever mode `model` is in."""
+    return GPT.from_weights(model.config, model.state_dict()).requires_grad_(False)
+
+
+def loss_at(model: GPT, window: Tensor, positions: Tensor) -> Tensor:
+    """The summed loss of token ids (T + 1,) that stand at these positions (T,)."""
+    ids = window.to(model.head_weight.device)
+    x = model.features(ids[None, :-1], None, Span(positions[None].to(ids), len(positions), 0))
+    loss = linear_cross_entropy(model.norm(x), model.head_weight, ids[1:], 0.0)[0]
+    if not loss.isfinite():
+        raise UserError("the loss on this text is not finite. The model's weights may be damaged")
+    return loss
+
+
 class Probe(nn.Module):
     """Stands in for MHA or GQA, and adds errors of zero whose gradients can be taken."""
 
@@ -53,8 +66,7 @@ class Probe(nn.Module):
 
     def forward(self, x: Tensor, span: Span, _state: None) -> Any:
         inner, d = self.attention, self.attention.head_dim
-        sizes = [inner.heads, inner.kv_heads, inner.kv_heads]
-        q, k, v = inner.qkv(x).unflatten(-1, (-1, d)).split(sizes, 2)
+        q, k, v = (t.transpose(1, 2) for t in inner.project(x, None))  # before RoPE
         parts = 3 if span.rotation else 2
         self.x, self.errors = x.detach(), k.new_zeros(*x.shape[:2], parts, *k.shape[2:])
         errors = self.errors.requires_grad_().unbind(2)
@@ -67,8 +79,7 @@ class Probe(nn.Module):
         return inner.out(y.transpose(1, 2).flatten(2))
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(NamedTuple):
     """What one layer saw in N windows of T tokens. On the CPU in bfloat16, to save memory."""
 
     inputs: Tensor  # (N, T, D)
@@ -86,7 +97,7 @@ class Sample:
 def observe(model: GPT, windows: Tensor) -> list[Sample]:
     """One forward and backward pass of MHA or GQA over token ids (N, T + 1)."""
     config, ids = model.config, windows[:, :-1].to(model.head_weight.device)
-    copy = GPT.from_weights(config, model.state_dict()).requires_grad_(False)
+    copy = frozen(model)
     probes = [Probe(attention) for attention in copy.attentions]
     for block, probe in zip(copy.blocks, probes, strict=True):
         block.attn = probe
@@ -99,12 +110,8 @@ def observe(model: GPT, windows: Tensor) -> list[Sample]:
     positions = spread_positions(ids, config)
     for row in tqdm(range(len(ids)), "calibrating", leave=False, disable=None):
         with torch.enable_grad():
-            x = copy.features(ids[row, None], None, Span(positions[row, None], ids.size(1), 0))
-            targets = windows[row, 1:].to(ids)
-            loss = linear_cross_entropy(copy.norm(x), copy.head_weight, targets, 0.0)[0]
+            loss = loss_at(copy, windows[row], positions[row])
             gradients = torch.autograd.grad(loss, [probe.errors for probe in probes])
-        if not loss.isfinite():
-            raise UserError(NOT_FINITE)
         for sample, probe, gradient in zip(samples, probes, gradients, strict=True):
             sample.inputs[row], sample.gradients[row] = probe.x[0], gradient[0]
     return samples

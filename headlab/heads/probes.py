@@ -1,13 +1,15 @@
 """Hooks that look inside a model. They are gone afterwards, so no other path pays for them."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from headlab.errors import UserError
 from headlab.model import GPT, Span
@@ -15,6 +17,7 @@ from headlab.model import GPT, Span
 from .known import require_known
 
 Head = tuple[int, int]  # layer, head
+BATCH_TOKENS = 1024
 TOLERANCE = 0.02  # of the largest value; bf16 rounds to 0.004
 EDITED = (
     "this model's attention is not the softmax that heads knows. If you edited model/, "
@@ -67,9 +70,8 @@ def attention_patterns(model: GPT, ids: Tensor) -> Tensor:
 
 def softmax_weights(attention: Any, products: Tensor) -> Tensor:
     """From the products of queries and keys, (B, H, T, T)."""
-    sees = torch.ones_like(products[0, 0], dtype=torch.bool).tril()
-    if attention.window:
-        sees = sees.triu(1 - attention.window)
+    window = attention.window or products.size(-1)
+    sees = torch.ones_like(products[0, 0], dtype=torch.bool).tril().triu(1 - window)
     scores: Tensor = (products * attention.scale).where(sees, -torch.inf)
     if attention.sinks is None:
         return scores.softmax(-1)
@@ -99,13 +101,35 @@ def gated(model: GPT, gates: Tensor) -> ExitStack:
     return hooks(a.out.register_forward_pre_hook(partial(scale, g)) for a, g in layers if a.heads)
 
 
-@contextmanager
-def frozen(model: GPT) -> Iterator[None]:
-    """No gradients for the weights, which halves the cost of a backward pass."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    model.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in trainable:
-            parameter.requires_grad_(True)
+def head_importance(model: GPT, windows: Tensor) -> Tensor:
+    """How much the loss depends on each head (Michel, Levy and Neubig 2019).
+
+    (N,) for windows of ids (examples, T + 1), scaled to length 1 in each layer.
+    """
+    require_known(model.config, "heads")
+    return within_layers(model, sensitivity(model, windows))
+
+
+def within_layers(model: GPT, scores: Tensor) -> Tensor:
+    return torch.cat([F.normalize(layer, dim=0) for layer in scores.split(heads_per_layer(model))])
+
+
+def summed_loss(model: GPT, windows: Tensor, frozen: bool) -> Tensor:
+    """If `frozen`, on detached weights, which halves the cost of a backward pass."""
+    weights = model.state_dict() if frozen else {}
+    loss: Tensor = functional_call(model, weights, windows[:, :-1], {"targets": windows[:, 1:]})[0]
+    return loss
+
+
+@torch.enable_grad()
+def sensitivity(model: GPT, windows: Tensor) -> Tensor:
+    """The mean over examples of |∂loss/∂gate|, with a gate on each head's output."""
+    heads, length = sum(heads_per_layer(model)), windows.size(1) - 1
+    total = model.head_weight.new_zeros(heads)
+    for batch in windows.to(total.device).split(max(1, BATCH_TOKENS // length)):
+        # Each example has gates of its own, or gradients of opposite sign would cancel.
+        gates = total.new_ones(len(batch), heads).requires_grad_()
+        with gated(model, gates):
+            loss = summed_loss(model, batch, frozen=True)
+            total += torch.autograd.grad(loss, gates)[0].abs().sum(0)
+    return total.cpu() / (len(windows) * length)

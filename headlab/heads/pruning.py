@@ -2,7 +2,6 @@
 
 import math
 import random
-from collections.abc import Sequence
 
 from torch import Tensor
 from tqdm import tqdm
@@ -10,8 +9,7 @@ from tqdm import tqdm
 from headlab.errors import UserError
 from headlab.model import GPT
 
-from .importance import sensitivity, within_layers
-from .probes import Head, head_names
+from .probes import Head, head_names, sensitivity, within_layers
 from .surgery import remove_heads
 from .windows import window_loss
 
@@ -30,7 +28,7 @@ def schedule(heads: int, fraction: float, rounds: int) -> list[int]:
     return [math.floor(count * done / rounds + 0.5) for done in range(1, rounds + 1)]
 
 
-def importance_order(model: GPT, windows: Tensor, counts: Sequence[int]) -> list[Head]:
+def importance_order(model: GPT, windows: Tensor, counts: list[int]) -> list[Head]:
     """The least important heads first. Each round scores what is left, on its share of the text."""
     order: list[Head] = []
     for turn, count in enumerate(tqdm(counts, "scoring", leave=False, disable=None)):
@@ -44,8 +42,7 @@ def importance_order(model: GPT, windows: Tensor, counts: Sequence[int]) -> list
             order + [left[i] for i in scores.argsort(stable=True)[: count - len(order)].tolist()]
             for scores in (within_layers(pruned, raw), raw)
         ]
-        losses = [window_loss(remove_heads(model, choice), share[::2]) for choice in choices]
-        order = choices[losses.index(min(losses))]
+        order = min(choices, key=lambda heads: window_loss(remove_heads(model, heads), share[::2]))
     return order
 
 

@@ -4,7 +4,6 @@ Many heads rest on position 0 when they have nothing to do. Scores that ask wher
 weight lies therefore leave that position out.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 SENTENCE = 32  # tokens among which the rarest is sought
-OPENER_OF = dict(zip(b")]}", b"([{", strict=True))
+CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tally:
     """Sums over the queries that a score looks at, so that batches add up."""
 
@@ -45,8 +44,7 @@ def offsets(length: int) -> Tensor:
 
 def weight_on(patterns: Tensor, targets: Tensor) -> Tally:
     """Attention paid to targets (B, T, T) or (T, T), by the queries that have any."""
-    B, _, T, _ = patterns.shape
-    targets = targets.expand(B, T, T)
+    targets = targets.expand_as(patterns[:, 0])
     row, query, key = targets.nonzero(as_tuple=True)
     total = patterns[row, :, query, key].sum(0)
     return Tally(total, (1 / (query + 1)).sum().item(), int(targets.any(-1).sum()))
@@ -58,24 +56,18 @@ def weight_at_offset(patterns: Tensor, offset: int, first_query: int) -> Tally:
     return weight_on(patterns, targets)
 
 
-def previous_token(patterns: Tensor) -> Tally:
-    return weight_at_offset(patterns, 1, first_query=2)
-
-
-def duplicate_token(patterns: Tensor) -> Tally:
-    """On a start token and n tokens twice: weight on the same token in the first copy."""
+def copying(patterns: Tensor) -> dict[str, Tally]:
+    """The scores that need a start token and then n tokens twice."""
     n = patterns.size(-1) // 2
-    return weight_at_offset(patterns, n, first_query=n + 1)
-
-
-def induction(patterns: Tensor) -> Tally:
-    """On the same input: weight on the token that followed it in the first copy."""
-    n = patterns.size(-1) // 2
-    return weight_at_offset(patterns, n - 1, first_query=n + 1)
+    return {
+        "previous_token": weight_at_offset(patterns, 1, first_query=2),
+        "duplicate_token": weight_at_offset(patterns, n, first_query=n + 1),
+        "induction": weight_at_offset(patterns, n - 1, first_query=n + 1),
+    }
 
 
 def first_token(patterns: Tensor) -> Tally:
-    targets = torch.zeros(patterns.shape[-2:], dtype=torch.bool)
+    targets = torch.zeros_like(patterns[0, 0], dtype=torch.bool)
     targets[1:, 0] = True
     return weight_on(patterns, targets)
 
@@ -108,19 +100,19 @@ def rare_token(patterns: Tensor, counts: Tensor) -> Tally:
     return Tally(hits.sum((0, 1)), by_chance, int(counted.sum()))
 
 
-def brackets(patterns: Tensor, pieces: Sequence[Sequence[bytes]]) -> Tally:
-    """Weight from a closing bracket on its opener. `pieces` (B, T) are the tokens' bytes."""
+def brackets(patterns: Tensor, pieces: list[list[str]]) -> Tally:
+    """Weight from a closing bracket on its opener. `pieces` (B, T) are the tokens' texts."""
     return weight_on(patterns, torch.stack([bracket_pairs(row) for row in pieces]))
 
 
-def bracket_pairs(pieces: Sequence[bytes]) -> Tensor:
+def bracket_pairs(pieces: list[str]) -> Tensor:
     pairs = torch.zeros(len(pieces), len(pieces), dtype=torch.bool)
-    unclosed: list[tuple[int, int]] = []
+    unclosed = []  # the bracket that each awaits, and its position
     for position, piece in enumerate(pieces):
-        for byte in piece:
-            if byte in OPENER_OF.values():
-                unclosed.append((byte, position))
-            elif unclosed and unclosed[-1][0] == OPENER_OF.get(byte):
+        for character in piece:
+            if character in CLOSERS:
+                unclosed.append((CLOSERS[character], position))
+            elif unclosed and unclosed[-1][0] == character:
                 _, opened = unclosed.pop()
                 # An opener next door would reward previous-token heads.
                 pairs[position, opened] = 0 < opened < position - 1

@@ -32,15 +32,15 @@ def remove_heads(model: GPT, heads: Iterable[Head]) -> GPT:
         left = [group for group, stays in zip(reads, queries, strict=True) if stays]
         sizes = [left.count(group) for group in range(len(attention.groups))]
         groups.append(tuple(size for size in sizes if size))
-        if all(queries):
+        if all(queries):  # also a layer that has no heads
             continue
         # MLA expands a key and a value for each query head, from a latent that all of them share.
         keys = queries if attention.kind == "latent" else [size > 0 for size in sizes]
         kept = {"q": queries, "q_rope": queries, "gate": queries, "k": keys, "v": keys}
         prefix = f"blocks.{layer}.attn"
         for name, weight in attention.named_parameters():
-            # The convolution has a row for each of qkv's. Norms serve all heads, and stay whole.
-            matrix = attention.get_submodule(name.split(".")[0].replace("conv", "qkv"))
+            # Norms serve all heads, have no parts, and stay whole.
+            matrix = attention.get_submodule(name.split(".")[0])
             if parts := getattr(matrix, "parts", None):
                 rows = torch.cat(
                     [per_feature(kept.get(part, [True]), n) for part, n in parts.items()]

@@ -1,9 +1,6 @@
 """Run a model on the inputs that the scores need, and name each head's roles."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,8 +11,8 @@ from headlab.errors import UserError
 from headlab.model import GPT
 
 from . import roles, syntax
-from .importance import head_importance
-from .probes import attention_patterns, head_names, heads_per_layer
+from .display import Result
+from .probes import attention_patterns, head_importance, head_names, heads_per_layer
 from .roles import Tally
 from .surgery import kv_head_of
 from .windows import spread_windows
@@ -47,11 +44,11 @@ SCORES = {
 def survey(
     model: GPT,
     tokenizer: Tokenizer,
-    text: Sequence[int],
-    sentences: Sequence[syntax.Aligned],
+    text: list[int],
+    sentences: list[syntax.Aligned],
     max_tokens: int,
     seed: int,
-) -> dict[str, Any]:
+) -> Result:
     """Every score of every head, as plain values. docs/heads.md lists the keys."""
     names, context = head_names(model), model.config.context
     if not names:
@@ -63,15 +60,9 @@ def survey(
             "a higher --max-tokens, or a model with a longer context"
         )
     windows = spread_windows(text, length, max_tokens // length)
-    count = len(windows)
 
     repeats = attention_patterns(model, repeated_tokens(tokenizer, context, seed))
-    tallies = {
-        "previous_token": roles.previous_token(repeats),
-        "duplicate_token": roles.duplicate_token(repeats),
-        "induction": roles.induction(repeats),
-        **score_text(model, tokenizer, windows[:, :-1], torch.tensor(text).bincount()),
-    }
+    tallies = roles.copying(repeats) | score_text(model, tokenizer, windows[:, :-1], text)
     scores = {name: tally.score for name, tally in tallies.items() if tally.cases}
     scores["positional"], offsets = scores["positional"].max(1)
     scores["importance"] = head_importance(model, windows)
@@ -79,23 +70,24 @@ def survey(
 
     heads = []
     for index, (layer, head) in enumerate(names):
-        row: dict[str, Any] = {"layer": layer, "head": head}
+        row: Result = {"layer": layer, "head": head}
         row["kv_head"] = kv_head_of(model.config, layer)[head]
         row |= {name: scores[name][index].item() if name in scores else None for name in SCORES}
         row["offset"] = int(offsets[index])
-        arcs = [r.relation for r in relations if r.clear and (r.layer, r.head) == (layer, head)]
-        found = roles_of(row, tallies) + [f"syntax ({name})" for name in dict.fromkeys(arcs)]
+        best_at = [r for r in relations if r["clear"] and (r["layer"], r["head"]) == (layer, head)]
+        found = roles_of(row, tallies) + sorted({f"syntax ({r['relation']})" for r in best_at})
         heads.append(row | {"roles": found, "role": ", ".join(found) or NO_ROLE})
     chance = {name: tally.chance if tally.cases else None for name, tally in tallies.items()}
     # Were a layer's H heads equally important, each would have 1 / √H.
     chance["importance"] = sum(size**0.5 for size in heads_per_layer(model)) / len(names)
+    cases = {name: tally.cases for name, tally in tallies.items()}
     return {
         "heads": heads,
         "chance": chance,
-        "cases": {name: tally.cases for name, tally in tallies.items()} | {"importance": count},
-        "tokens": count * length,
+        "cases": cases | {"importance": len(windows)},
+        "tokens": len(windows) * length,
         "sentences": len(sentences),
-        "syntax": [asdict(relation) for relation in relations],
+        "syntax": relations,
     }
 
 
@@ -115,21 +107,22 @@ def repeated_tokens(tokenizer: Tokenizer, context: int, seed: int) -> Tensor:
         i for i, text in enumerate(texts) if text and text.isprintable() and "\ufffd" not in text
     ]
     tokens = torch.tensor(pool or range(tokenizer.vocab_size))
-    n = min(REPEATED, (context - 1) // 2, max(len(tokens), 3))
+    n = min(REPEATED, (context - 1) // 2, len(tokens))
     generator = torch.Generator().manual_seed(seed % 2**63)
-    draws = [torch.randperm(max(len(tokens), n), generator=generator) for _ in range(REPEAT_ROWS)]
-    once = tokens[torch.stack(draws)[:, :n] % len(tokens)]
+    draws = [torch.randperm(len(tokens), generator=generator)[:n] for _ in range(REPEAT_ROWS)]
+    once = tokens[torch.stack(draws)]
     return torch.cat([torch.full((REPEAT_ROWS, 1), tokenizer.eot_id), once, once], 1)
 
 
 def score_text(
-    model: GPT, tokenizer: Tokenizer, windows: Tensor, counts: Tensor
+    model: GPT, tokenizer: Tokenizer, windows: Tensor, text: list[int]
 ) -> dict[str, Tally]:
+    counts = torch.tensor(text).bincount()
     totals: dict[str, Tally] = {}
     batches = windows.split(BATCH_TOKENS // windows.size(1))
     for batch in tqdm(batches, "text", leave=False, disable=None):
         patterns = attention_patterns(model, batch)
-        pieces = [[tokenizer.decode_bytes([token]) for token in row] for row in batch.tolist()]
+        pieces = [[tokenizer.decode([token]) for token in row] for row in batch.tolist()]
         tallies = {
             "positional": roles.positional(patterns),
             "rare_token": roles.rare_token(patterns, counts[batch]),
@@ -141,7 +134,7 @@ def score_text(
     return totals
 
 
-def roles_of(head: dict[str, Any], tallies: dict[str, Tally]) -> list[str]:
+def roles_of(head: Result, tallies: dict[str, Tally]) -> list[str]:
     found = [
         name.replace("_", "-")
         for name in HALFWAY

@@ -6,9 +6,9 @@ weight, among the earlier words, lie on the other end?
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import groupby, islice
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, groupby, islice
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +21,7 @@ from headlab.model import GPT
 from headlab.wording import note
 
 from .conllu import Sentence
+from .display import Result
 from .probes import Head, attention_patterns
 from .windows import spread
 
@@ -29,25 +30,10 @@ MARGIN = 0.1  # of accuracy over the fixed offset, for a syntactic role
 ENOUGH_ARCS = 50
 
 
-@dataclass(frozen=True)
-class Aligned:
+class Aligned(NamedTuple):
     words: Sentence  # those that fit the context
     ids: list[int]  # after a start token, so that no word sits at position 0
     owners: list[int]  # the word of each token; -1 for the start token
-
-
-@dataclass(frozen=True)
-class Relation:
-    relation: str
-    looks_at: str  # the earlier word: "governor" or "dependent"
-    arcs: int  # behind the figures below; as many others chose the head and the offset
-    layer: int
-    head: int
-    accuracy: float
-    baseline: float
-    offset: int  # the baseline's, in words back
-    chance: float
-    clear: bool
 
 
 def choose_sentences(
@@ -72,15 +58,13 @@ def align(words: Sentence, tokenizer: Tokenizer, context: int) -> Aligned | None
     text, ends, end = b"".join(pieces), [], 0
     for word in words:
         form = word.form.encode()
-        start = text.find(form, end)
-        if start < 0:
+        if form not in text[end:]:
             return None
-        end = start + len(form)
+        end = text.index(form, end) + len(form)
         ends.append(end)
-    owners, start = [], 0
-    for piece in pieces:  # a token belongs to the word in which, or just before which, it starts
-        owners.append(min(bisect_right(ends, start), len(words) - 1))
-        start += len(piece)
+    # A token belongs to the word in which, or just before which, it starts.
+    starts = accumulate(map(len, pieces[:-1]), initial=0)
+    owners = [bisect_right(ends[:-1], start) for start in starts]
     whole = owners[context - 1] if len(ids) >= context else len(words)
     kept = sum(owner < whole for owner in owners)
     return Aligned(words[:whole], [tokenizer.eot_id, *ids[:kept]], [-1, *owners[:kept]])
@@ -115,30 +99,37 @@ def chosen_words(patterns: Tensor, sentence: Aligned) -> Tensor:
     return weights.masked_fill(torch.ones(count, count, dtype=torch.bool).triu(), -1).argmax(-1)
 
 
-def score_relations(
-    observed: Iterable[tuple[Aligned, Tensor]], names: Sequence[Head]
-) -> list[Relation]:
+def score_relations(observed: Iterable[tuple[Aligned, Tensor]], names: list[Head]) -> list[Result]:
     """The best head for each relation, from sentences and their patterns (N, T, T)."""
-    found: dict[tuple[str, str], list[tuple[Tensor, int, int]]] = defaultdict(list)
+    found = defaultdict(list)
     for sentence, patterns in observed:
         chosen = chosen_words(patterns, sentence)
-        for kind, later, earlier in arcs(sentence):
-            found[kind].append((chosen[:, later] == earlier, later - earlier, later))
-    relations = []
-    for kind, cases in found.items():
+        for kind, word, other in arcs(sentence):
+            found[kind].append([word, other, *chosen[:, word].tolist()])
+    relations: list[Result] = []
+    for (relation, looks_at), cases in found.items():
         if len(cases) < 2:
             continue
-        hit_rows, distance_list, choices = zip(*cases, strict=True)
-        hits, distances = torch.stack(hit_rows).double(), torch.tensor(distance_list)
+        later, earlier, chosen = torch.tensor(cases).tensor_split([1, 2], 1)
+        hits, distances = (chosen == earlier).double(), later - earlier
         # The best of many heads is flattered by the arcs that chose it. So every other arc
         # chooses the head and the offset, and the rest measure them.
-        best, offset = int(hits[::2].mean(0).argmax()), int(distances[::2].mode().values)
+        best, offset = hits[::2].mean(0).argmax(), distances[::2].mode(0).values.item()
         accuracy = hits[1::2, best].mean().item()
         baseline = (distances[1::2] == offset).double().mean().item()
-        chance = (1 / torch.tensor(choices[1::2])).mean().item()
-        count = len(cases) // 2
-        clear = count >= ENOUGH_ARCS and accuracy >= baseline + MARGIN
+        layer, head = names[best]
         relations.append(
-            Relation(*kind, count, *names[best], accuracy, baseline, offset, chance, clear)
+            {
+                "relation": relation,
+                "looks_at": looks_at,  # the earlier word: "governor" or "dependent"
+                "arcs": len(cases) // 2,
+                "layer": layer,
+                "head": head,
+                "accuracy": accuracy,
+                "baseline": baseline,
+                "offset": offset,  # the baseline's, in words back
+                "chance": (1 / later[1::2]).mean().item(),
+                "clear": len(cases) // 2 >= ENOUGH_ARCS and accuracy >= baseline + MARGIN,
+            }
         )
-    return sorted(relations, key=lambda relation: -relation.arcs)
+    return sorted(relations, key=lambda row: -row["arcs"])

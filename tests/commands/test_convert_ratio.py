@@ -65,15 +65,6 @@ def test_each_method_is_measured_or_says_why_it_is_skipped(run, monkeypatch):
     assert all("nats" in step or "skipped, since" in step for step in steps)
 
 
-def test_a_mix_that_is_one_of_its_parts_is_measured_once(run, monkeypatch):
-    notes, menu = [], compressor.Compressor.menu
-    monkeypatch.setattr(search, "note", notes.append)
-    monkeypatch.setattr(compressor.Compressor, "menu", lambda self, n, _: menu(self, n, "bits"))
-    result = run("--ratio 2 --curve 2 --using latent,bits --json")
-    assert len(result["candidates"]) == 1
-    assert sum("skipped, since it came out the same as latent" in note for note in notes) == 2
-
-
 def test_a_latent_is_an_ordinary_model(run, monkeypatch, capsys):
     printed = run("--ratio 4 --using latent --curve 2")
     for part in ["latent (saved)", "tokens/s", "Before:", "After:", "held-out", "init=new"]:

@@ -72,12 +72,6 @@ def test_a_treebank_adds_the_table_and_missing_brackets_are_not_scored(run):
     assert row[5:7] == ["1.00", "(-1)"]
 
 
-@pytest.mark.parametrize("removed", [[], [(0, 1), (0, 2)]])
-def test_importance_comes_with_a_warning_where_layers_differ_in_heads(run, removed):
-    printed = run(remove_heads(random_model(), removed), "--text", "text.txt")
-    assert ("favours layers with few heads" in printed) == bool(removed)
-
-
 def test_the_built_in_texts_suit_a_small_alphabet(run):
     tokenizer = Tokenizer.from_dict({"format": 1, "kind": "char", "alphabet": " aet"})
     result = run(random_model(vocab_size=5), "--json", tokenizer=tokenizer)
@@ -91,7 +85,8 @@ def test_the_built_in_texts_suit_a_small_alphabet(run):
 def test_a_second_run_replaces_the_page(run, tmp_path):
     for prompt in ("x", "yz"):
         run(random_model(), "--text", "text.txt", "--prompt", prompt)
-        assert json.dumps(list(prompt)) in (tmp_path / "runs/heads/heads.html").read_text("utf-8")
+        tokens = json.dumps(list(prompt), separators=(",", ":"))
+        assert f'"tokens":{tokens}' in (tmp_path / "runs/heads/heads.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize(

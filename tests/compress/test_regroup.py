@@ -141,7 +141,7 @@ def test_the_search_for_groups_matches_trying_them_all(seed):
         for rest in combinations(range(1, 8), 3)
     )
     best = min(splits, key=lambda groups: sum(cost[g][:, g].sum() for g in groups))
-    assert partition(cost + cost.T, 2) == best
+    assert partition((cost + cost.T).numpy(), 2) == best
 
 
 @pytest.mark.parametrize("kv_heads", [3, 4, 8, 0])

@@ -25,8 +25,9 @@ def test_the_known_heads_of_gpt2_lead():
     patterns = attention_patterns(model, repeated_tokens(tokenizer, 1024, seed=0))
 
     def leaders(score, count):
-        return {head_names(model)[index] for index in score(patterns).score.topk(count).indices}
+        best = roles.copying(patterns)[score].score.topk(count).indices
+        return {head_names(model)[index] for index in best}
 
-    assert leaders(roles.induction, 5) == {(5, 1), (5, 5), (6, 9), (7, 2), (7, 10)}
-    assert leaders(roles.previous_token, 1) == {(4, 11)}
-    assert leaders(roles.duplicate_token, 2) == {(3, 0), (0, 5)}
+    assert leaders("induction", 5) == {(5, 1), (5, 5), (6, 9), (7, 2), (7, 10)}
+    assert leaders("previous_token", 1) == {(4, 11)}
+    assert leaders("duplicate_token", 2) == {(3, 0), (0, 5)}

@@ -5,8 +5,7 @@ from torch.testing import assert_close
 
 from headlab.errors import UserError
 from headlab.heads import attention_patterns, head_importance, remove_heads
-from headlab.heads.importance import sensitivity
-from headlab.heads.probes import residual_stream
+from headlab.heads.probes import residual_stream, sensitivity
 from headlab.model import GroupedAttention, attend
 from headlab.model.softmax import SoftmaxAttention
 from tests.helpers import KINDS, LAYOUTS, random_ids, random_model

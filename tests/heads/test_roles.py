@@ -29,15 +29,16 @@ def heads(*patterns):
 @pytest.mark.parametrize(
     ("score", "expected", "queries"),
     [
-        (roles.previous_token, [1, 0, 0, 0, 0.25], range(2, T)),
-        (roles.duplicate_token, [0, 1, 0, 0, 0], range(N + 1, T)),
-        (roles.induction, [0, 0, 1, 0, 0.75], range(N + 1, T)),
+        ("previous_token", [1, 0, 0, 0, 0.25], range(2, T)),
+        ("duplicate_token", [0, 1, 0, 0, 0], range(N + 1, T)),
+        ("induction", [0, 0, 1, 0, 0.75], range(N + 1, T)),
     ],
 )
 def test_offset_scores_tell_the_three_heads_apart(score, expected, queries):
     previous, duplicate, induction = (looks(lambda i, k=k: i - k) for k in (1, N, N - 1))
     mixed = 0.25 * previous + 0.75 * induction
-    tally = score(heads(previous, duplicate, induction, looks(lambda i: 0), mixed, uniform()))
+    patterns = heads(previous, duplicate, induction, looks(lambda i: 0), mixed, uniform())
+    tally = roles.copying(patterns)[score]
     chance = sum(1 / (i + 1) for i in queries) / len(queries)
     assert tally.score.tolist() == approx([*expected, chance])
     assert tally.chance == approx(chance)
@@ -84,7 +85,7 @@ def test_random_heads_score_the_stated_chance_where_only_the_largest_weight_coun
 
 
 def test_brackets_match_nested_pairs_inside_tokens():
-    pieces = [b"(", b"a", b")", b" f(", b"x[", b"1", b"]", b"(", b")", b"}", b"),", b"()", b"]"]
+    pieces = ["(", "a", ")", " f(", "x[", "1", "]", "(", ")", "}", "),", "()", "]"]
     assert roles.bracket_pairs(pieces).nonzero().tolist() == [[6, 4], [10, 3]]
     matching = looks(lambda i: {6: 4, 10: 3}.get(i, 0), 13)
     nearest = looks(lambda i: {6: 4, 10: 7}.get(i, 0), 13)

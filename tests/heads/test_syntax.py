@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from pytest import approx
@@ -57,7 +59,7 @@ def test_a_subject_head_beats_the_fixed_offset_and_a_previous_word_head_only_tie
         return torch.stack([previous_word, subject])
 
     found = score_relations(((s, patterns(s)) for s in sentences), [(0, 0), (3, 1)])
-    rows = {(row.relation, row.looks_at): row for row in found}
+    rows = {(row["relation"], row["looks_at"]): SimpleNamespace(**row) for row in found}
     subject, obj = rows["nsubj", "dependent"], rows["obj", "governor"]
     assert (subject.layer, subject.head, subject.arcs, subject.accuracy) == (3, 1, 60, 1)
     assert (subject.baseline, subject.offset, subject.clear) == (approx(2 / 3), 1, True)
@@ -80,7 +82,8 @@ def test_the_best_of_many_random_heads_is_not_flattered(read):
     sentence, generator = align(read(conllu(NEAR))[0], BYTES, 64), torch.Generator().manual_seed(0)
     observed = ((sentence, torch.rand(200, 18, 18, generator=generator) ** 50) for _ in range(120))
     found = score_relations(observed, [(0, head) for head in range(200)])
-    assert sum(row.accuracy - row.chance for row in found) / len(found) == approx(0, abs=0.08)
+    leads = [row["accuracy"] - row["chance"] for row in found]
+    assert sum(leads) / len(leads) == approx(0, abs=0.08)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
@@ -116,9 +119,3 @@ def test_a_faulty_file_is_refused_with_its_line(read, text, message):
 def test_a_latin_1_file_is_read(read):
     (words,) = read(conllu("1 café 2 nsubj, 2 b 0 root"), "latin-1")
     assert [word.form for word in words] == ["café", "b"]
-
-
-def test_a_treebank_has_a_size_limit(read, monkeypatch):
-    monkeypatch.setattr("headlab.heads.conllu.SIZE_LIMIT", 1000)
-    with pytest.raises(UserError, match="limit of 1,000 characters"):
-        read(conllu(NEAR) * 100)

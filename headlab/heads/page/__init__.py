@@ -1,9 +1,7 @@
 """One HTML file that holds its own data, style and script, and asks the network for nothing."""
 
-import base64
 import html
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -19,7 +17,6 @@ FILES = Path(__file__).parent
 PROMPT = "The cat sat on the mat because it was tired."
 LONGEST_PROMPT = 256  # tokens; the page grows with the square
 MARKS = str.maketrans(" \n\r\t", "·↵␍⇥")
-LINK = "Weight from the later of the two chosen tokens on the earlier."
 
 
 def encode_prompt(prompt: str | None, tokenizer: Tokenizer, context: int) -> list[int]:
@@ -32,23 +29,19 @@ def encode_prompt(prompt: str | None, tokenizer: Tokenizer, context: int) -> lis
     return ids
 
 
-def render(model: GPT, tokenizer: Tokenizer, prompt: Sequence[int], result: dict[str, Any]) -> str:
+def render(model: GPT, tokenizer: Tokenizer, prompt: list[int], result: dict[str, Any]) -> str:
     ids, heads = torch.tensor([prompt]), result["heads"]
-    queries, keys = torch.tril_indices(len(prompt), len(prompt))
-    weights = probes.attention_patterns(model, ids)[0, :, queries, keys]  # (N, T (T + 1) / 2)
-    packed = (weights * 65535).round().numpy().astype("<u2").tobytes()
+    weights = (probes.attention_patterns(model, ids)[0] * 10_000).round().int()  # (N, T, T)
     groups = [attention.groups for attention in model.attentions]
     decoder = tokenizer.stream()  # a character that spans tokens is shown at its last, after dots
     data = {
         "heads": [head | {"name": leaders.name(head)} for head in heads],
         "chance": result["chance"],
         "syntax": list(zip(*leaders.syntax_table(result["syntax"]).values(), strict=True)),
-        "scores": [(score, score.replace("_", " ")) for score in survey.SCORES],
-        "meanings": survey.SCORES | {"link": LINK},
+        "meanings": survey.SCORES,
         "groups": groups,
-        "widest": max(map(sum, groups)),
         "tokens": [visible(decoder.push(token) or "…") for token in prompt],
-        "weights": base64.b64encode(packed).decode(),
+        "weights": [weights[:, query, : query + 1].tolist() for query in range(len(prompt))],
         "stream": stream(model, tokenizer, ids),
     }
     shared = "shared" if sum(map(len, groups)) < len(heads) else ""
@@ -60,12 +53,12 @@ def render(model: GPT, tokenizer: Tokenizer, prompt: Sequence[int], result: dict
         heads=len(heads),
         unclear=sum(not head["roles"] for head in heads),
         tokens=f"{result['tokens']:,}",
-        widest=data["widest"],
+        widest=max(map(sum, groups)),
         classes=f"{shared} alike" if len(set(groups)) == 1 else shared,
         style=(FILES / "page.css").read_text("utf-8"),
         script=(FILES / "page.js").read_text("utf-8"),
         # Without a "<", no text can close the element that holds it.
-        data=json.dumps(data, allow_nan=False).replace("<", "\\u003c"),
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
     )
 
 

@@ -26,14 +26,13 @@ def converted_config(config: ModelConfig, kv_heads: int) -> ModelConfig:
             "this model's layers differ in KV heads, or were pruned unevenly. "
             "Give one whose groups are all equal: convert first, and then prune"
         )
-    now = len(sizes)
-    valid = divisors(now)[:-1]
+    valid = divisors(len(sizes))[:-1]
     if not valid:
         raise UserError("this model has one KV head already, and cannot have fewer")
     if kv_heads not in valid:
         raise UserError(
-            f"cannot go from {now} KV heads to {kv_heads}: the new count must be smaller and "
-            f"divide {now}. Use one of {valid}"
+            f"cannot go from {len(sizes)} KV heads to {kv_heads}: the new count must be a smaller "
+            f"divisor. Use one of {valid}"
         )
     return replace(config, heads=sum(sizes), kv_heads=kv_heads, groups=None)
 

@@ -14,7 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from headlab.heads.gradients import SINK_WEIGHT, Sample, choose_openers, observe, spread_positions
+from headlab.heads.gradients import (
+    SINK_WEIGHT,
+    Sample,
+    choose_openers,
+    frozen,
+    observe,
+    spread_positions,
+)
 from headlab.model import GPT, Span
 
 from .merge import Side, choose_groups, damped_root
@@ -30,9 +37,7 @@ def calibrate(model: GPT, new: GPT, windows: Tensor, samples: list[Sample] | Non
     # MPS has neither float64 nor complex linear algebra.
     home = model.head_weight.device
     device = torch.device("cpu") if home.type == "mps" else home
-    # The same tensors, frozen and without dropout, whatever mode the caller's model is in.
-    old = GPT.from_weights(model.config, model.state_dict()).requires_grad_(False).to(device)
-    new, windows = new.to(device), windows.to(device)
+    old, new, windows = frozen(model).to(device), new.to(device), windows.to(device)
     samples = samples or observe(old, windows[:: max(1, windows.numel() // GRADIENT_TOKENS)])
     ids = windows[:, :-1]
     openers = choose_openers(ids, math.ceil(OPENER_SHARE * ids.numel()))

@@ -8,14 +8,15 @@ RoPE commutes only with a complex factor for each frequency. So a head is held a
 features: one real block of d, or d/2 complex blocks of 1. A group has n heads.
 """
 
-import random
 from itertools import combinations
 
+import numpy as np
 import torch
+from scipy.optimize import quadratic_assignment
 from torch import Tensor
 
 DAMPING = 0.01
-RESTARTS = 32
+RESTARTS = 16
 
 
 def damped_root(moment: Tensor, damping: float = DAMPING) -> Tensor:
@@ -45,8 +46,8 @@ class Side:
         """`weight` (G, d, D) reads an input of covariance R Rᵀ. `metric` is M, (G, d, d)."""
         self.rotary = rotary
         if rotary:
-            pairs = metric.diagonal(dim1=1, dim2=2).unflatten(1, (2, -1)).mean(1)
-            metric = torch.complex(pairs, torch.zeros_like(pairs))[..., None, None]
+            pairs = metric.diagonal(0, 1, 2).unflatten(1, (2, -1)).mean(1)
+            metric = pairs.cfloat()[..., None, None]
         else:
             metric = metric[:, None]
         self.root = damped_root(metric).mH  # (G, F, r, r)
@@ -86,29 +87,16 @@ def choose_groups(sides: list[Side], count: int) -> list[list[int]]:
     heads = len(sides[0].weight)
     if count == 1:
         return [list(range(heads))]
-    cost = torch.zeros(heads, heads, dtype=torch.float64, device="cpu")
+    cost = np.zeros((heads, heads))
     for a, b in combinations(range(heads), 2):
         cost[a, b] = cost[b, a] = sum(side.cost([a, b]) for side in sides)
     return partition(cost, count)
 
 
-def partition(cost: Tensor, count: int) -> list[list[int]]:
-    """Make the best swap of two heads until none helps, from neighbours and from random starts."""
-    heads, shuffler = len(cost), random.Random(0)
-    start = [head * count // heads for head in range(heads)]
-    found = []
-    for _ in range(RESTARTS):
-        labels = torch.tensor(start, device=cost.device)
-        while True:
-            same = labels[:, None] == labels
-            joining = cost @ same.to(cost)  # [a, b]: head a with all of b's group
-            moving = joining - cost - joining.diagonal()[:, None]  # a takes b's place
-            change = (moving + moving.T).masked_fill(same, 0)
-            if change.min() >= -1e-9 * cost.abs().max():
-                break
-            a, b = divmod(int(change.argmin()), heads)
-            labels[[a, b]] = labels[[b, a]]
-        groups = sorted((labels == label).nonzero()[:, 0].tolist() for label in range(count))
-        found.append((float(cost[same].sum()), groups))
-        shuffler.shuffle(start)
-    return min(found)[1]
+def partition(cost: np.ndarray, count: int) -> list[list[int]]:
+    """Seat the heads in groups. From random starts, 2-opt swaps two heads until no swap helps."""
+    group = np.arange(len(cost)) * count // len(cost)  # of each seat
+    together, rng = group[:, None] == group, np.random.default_rng(0)
+    tries = [quadratic_assignment(together, cost, "2opt", {"rng": rng}) for _ in range(RESTARTS)]
+    seated = min(tries, key=lambda found: found.fun).col_ind
+    return sorted(sorted(heads) for heads in seated.reshape(count, -1).tolist())

@@ -1,15 +1,18 @@
 """Give a model a quantised cache, with or without calibration. model/quantise.py has the format."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from headlab.model import GPT, Bits, ModelConfig, ModelError, Span, linear_cross_entropy, skeleton
+from headlab.heads.gradients import loss_at
+from headlab.heads.probes import hooks
+from headlab.model import GPT, Bits, ModelConfig, ModelError, Span, skeleton
 from headlab.model.quantise import Codec, mixing
 
 Fit = dict[str, Tensor]  # a codec's centre, basis and inverse; for a model, by their saved names
@@ -47,21 +50,23 @@ def codecs(model: nn.Module) -> dict[str, Codec]:
 
 
 @torch.enable_grad()
-def trace(module: nn.Module, loss: Callable[[], Tensor]) -> dict[Codec, tuple[Tensor, Tensor]]:
-    """Compute `loss` with no rounding. Gives each codec's vectors (B, G, T, n) and gradients."""
+def trace(module: nn.Module, loss: Callable[[], Tensor]) -> dict[Codec, Tensor]:
+    """Compute `loss` with no rounding. Each codec's vectors and gradients, (2, G, tokens, n)."""
     seen: dict[Codec, Tensor] = {}
 
     def keep(codec: Codec, arguments: tuple[Tensor], _rounded: Tensor) -> Tensor:
         seen[codec] = arguments[0].clone().requires_grad_()
         return seen[codec]
 
-    with ExitStack() as hooks:
-        for codec in codecs(module).values():
-            hooks.enter_context(codec.register_forward_hook(keep))
+    with hooks(codec.register_forward_hook(keep) for codec in codecs(module).values()):
         total = loss()
     if seen:
         total.backward(inputs=list(seen.values()))
-    return {codec: (x.detach(), x.grad) for codec, x in seen.items() if x.grad is not None}
+    return {
+        codec: torch.stack([x.detach(), x.grad]).transpose(1, 2).flatten(2, 3).cpu()
+        for codec, x in seen.items()
+        if x.grad is not None
+    }
 
 
 def fit_to_noise(model: GPT, layer: int, strict: bool) -> None:
@@ -85,7 +90,7 @@ def fit_to_noise(model: GPT, layer: int, strict: bool) -> None:
             "state.extend returns. Change its mix, or leave out --cache-bits"
         )
     for codec, pair in found.items():
-        x, g = (t.transpose(0, 1).flatten(1, 2).cpu().double() for t in pair)  # (G, tokens, n)
+        x, g = pair.double()
         spread, felt = x.var(1, correction=0), g.square().mean(1)
         fit = fitted(x.mean(1, keepdim=True), spread.diag_embed(), felt.diag_embed())
         codec.load_state_dict(fit, strict=False)
@@ -121,25 +126,14 @@ def damped(moment: Tensor) -> Tensor:
     return moment / size + DAMPING * torch.eye(moment.size(-1))
 
 
-class Moments:
-    """Sums over one codec's vectors x and the loss's gradients g in them, for each KV head."""
-
-    x = xx = gg = weight = torch.zeros(())
-
-    def add(self, x: Tensor, g: Tensor) -> None:
-        """A vector's rounding costs |x - centre|² |g|², so each moment is weighted by the other."""
-        x, g = x.cpu(), g.cpu()  # one window, (G, T, n)
-        weight = g.square().sum(-1, keepdim=True)
-        weighted, total = (x * weight).sum(1, keepdim=True), weight.sum(1, keepdim=True)
-        self.x = self.x + weighted
-        self.weight = self.weight + total
-        self.xx = self.xx + x.mT @ (x * weight)
-        self.gg = self.gg + g.mT @ (g * (x - weighted / (total + TINY)).square().sum(-1, True))
-
-    def fit(self) -> Fit:
-        weight = self.weight.double() + TINY
-        centre = self.x / weight
-        return fitted(centre, self.xx / weight - centre.mT @ centre, self.gg.double())
+def fit_codec(x: Tensor, g: Tensor) -> Fit:
+    """For cached vectors (G, tokens, n), and the loss's gradients in them."""
+    # A vector's rounding costs |x - centre|² |g|², so each moment is weighted by the other.
+    weight = F.normalize(g.square().sum(-1, keepdim=True), p=1, eps=TINY)
+    centre = weight.mT @ x
+    x = x - centre
+    spread, felt = x.mT @ (x * weight), g.mT @ (g * x.square().sum(-1, keepdim=True))
+    return fitted(centre, spread.double(), felt.double())
 
 
 def placed(config: ModelConfig, rows: int, length: int) -> Tensor:
@@ -154,17 +148,12 @@ def placed(config: ModelConfig, rows: int, length: int) -> Tensor:
 def calibrate(model: GPT, windows: Tensor) -> Fit:
     """For any choice of bits, from a forward and a backward pass over ids (8 or more, T + 1)."""
     probe = with_cache_bits(model, 8, {}).eval().requires_grad_(False)
-    moments: dict[Codec, Moments] = {}
-    length = windows.size(1) - 1
-
-    def loss(ids: Tensor, positions: Tensor) -> Tensor:
-        x = probe.features(ids[None, :-1], None, Span(positions[None].to(ids), length, 0))
-        return linear_cross_entropy(probe.norm(x), probe.head_weight, ids[1:], 0.0)[0]
-
-    rows = windows.to(model.head_weight.device), placed(model.config, len(windows), length)
-    for row in zip(*rows, strict=True):
-        for codec, (x, g) in trace(probe, partial(loss, *row)).items():
-            moments.setdefault(codec, Moments()).add(x[0], g[0])
-    for codec, sums in moments.items():
-        codec.load_state_dict(sums.fit(), strict=False, assign=True)  # not into `model`'s own
+    seen = defaultdict(list)
+    positions = placed(model.config, len(windows), windows.size(1) - 1)
+    for row in zip(windows, positions, strict=True):
+        for codec, pair in trace(probe, partial(loss_at, probe, *row)).items():
+            seen[codec].append(pair.bfloat16())  # to save memory
+    for codec, pairs in seen.items():
+        fit = fit_codec(*torch.cat(pairs, 2).float())
+        codec.load_state_dict(fit, strict=False, assign=True)  # not into `model`'s own tensors
     return {name: value for name, value in probe.state_dict().items() if ".quantiser." in name}

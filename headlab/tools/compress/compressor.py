@@ -100,10 +100,11 @@ class Compressor:
 
     def menu(self, layer: int, method: str) -> list[Format]:
         cost, choices = self.costs[layer], [UNQUANTISED]
-        menu = [formats.unchanged(cost)]
+        prices = []
         if "bits" in method:
-            menu += formats.quantised(cost, [price for _, price in self.plain_fits[layer]])
+            prices = [price for _, price in self.plain_fits[layer]]
             choices += CACHE_BITS
+        menu = list(formats.quantised(cost, prices))
         for spectrum in self.factors[layer].spectra.values() if "latent" in method else ():
             menu += formats.latents(spectrum, formats.rank_step(cost), choices)
         return menu
@@ -119,13 +120,13 @@ class Compressor:
                 weights |= {f"blocks.{layer}.attn.{name}": made[name] for name in made}
         config = replace(self.config, pattern=tuple(pattern))
         model = GPT.from_weights(config, weights)
-        calibration: bits.Fit = {}
-        for layer, (each, attention) in enumerate(zip(chosen, model.attentions, strict=True)):
-            if each.bits != UNQUANTISED:
-                for part, fit in enumerate(self.fits(layer, attention)):
-                    calibration |= {
-                        f"blocks.{layer}.attn.quantiser.{part}.{k}": fit[k] for k in fit
-                    }
+        calibration = {
+            f"blocks.{layer}.attn.quantiser.{part}.{name}": fit[name]
+            for layer, each in enumerate(chosen)
+            if each.bits != UNQUANTISED
+            for part, fit in enumerate(self.fits(layer, model.attentions[layer]))
+            for name in fit
+        }
         model = bits.with_cache_bits(model, [each.bits for each in chosen], calibration)
         for attention in model.attentions:
             if attention.kind == "lowrank" and attention.quantiser:
@@ -152,10 +153,7 @@ class Compressor:
 def spread_bits(model: GPT, budget: int, calibration: bits.Fit) -> GPT:
     """With no prices to go by, each cached element counts the same."""
     layers = layer_costs(model.config)
-    menus = [
-        formats.worthwhile([formats.unchanged(cost), *formats.quantised(cost, [cost.per_token])])
-        for cost in layers
-    ]
+    menus = [formats.worthwhile(formats.quantised(cost, [cost.per_token])) for cost in layers]
     least = [menu[0].nbytes for menu in menus]
     room = [menu[-1].nbytes - menu[0].nbytes for menu in menus]
     spare, chosen = budget - sum(least), dict[int, Format]()

@@ -1,7 +1,7 @@
 """The forms that one layer's cache can take, with sizes and prices, and the best set for a size."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
@@ -40,13 +40,10 @@ def rank_step(cost: Cost) -> int:
     return 8 * math.ceil(cost.per_token / 2048) if cost.per_token >= 256 else 2
 
 
-def unchanged(cost: Cost) -> Format:
-    return Format(token_bytes(cost, UNQUANTISED), 0.0)
-
-
-def quantised(cost: Cost, prices: Sequence[float]) -> Iterator[Format]:
-    """The layer as it is, with fewer bits. `prices` has one for each part, as K and V."""
-    for bits in product(CACHE_BITS, repeat=len(prices)) if cost.per_token else ():
+def quantised(cost: Cost, prices: list[float]) -> Iterator[Format]:
+    """The layer as it is, and with fewer bits. `prices` has one for each part, as K and V."""
+    yield Format(token_bytes(cost, UNQUANTISED), 0.0)
+    for bits in product(CACHE_BITS, repeat=len(prices)) if prices and cost.per_token else ():
         price = sum(noise(each) * part for each, part in zip(bits, prices, strict=True))
         chosen = bits[0] if len(set(bits)) == 1 else (bits[0], bits[1])
         yield Format(token_bytes(cost, chosen), price, chosen)

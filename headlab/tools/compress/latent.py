@@ -6,8 +6,7 @@ out costs half its eigenvalue. The features that keep RoPE are set aside first (
 """
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,8 +24,7 @@ BETWEEN_HEADS = 0.5  # F's entries between two heads are mostly noise, so they c
 ROTARY_SHARES = (1 / 32, 1 / 16, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
 
 
-@dataclass(frozen=True)
-class Spectrum:
+class Spectrum(NamedTuple):
     """A layer's features in the latent's order, if the first `rotary` of them keep RoPE."""
 
     rotary: int

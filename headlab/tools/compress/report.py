@@ -1,18 +1,15 @@
 """The result of `convert`: measured on held-out text, as a table, and as a picture."""
 
 import math
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from headlab.data import Tokenizer
-from headlab.heads.chart import chart
+from headlab.heads.display import Result, chart, columns
 from headlab.model import GPT, Generation, Sampling, cache_bytes_per_token, cache_elements_per_token
 from headlab.tools.evaluation import mean_loss
 from headlab.tools.tables import format_table
 from headlab.wording import note, printable, size
 
-Result = dict[str, Any]  # what --json prints
 LARGE_LOSS = 0.2  # nats per token
 PROMPT_TOKENS, SAMPLE_TOKENS = 24, 40
 STYLES = {  # each method's label, and matplotlib's colour and marker
@@ -22,48 +19,38 @@ STYLES = {  # each method's label, and matplotlib's colour and marker
     "bits": ("fewer bits", "C2v-"),
     "latent+bits": ("a latent and fewer bits", "C0o-"),
 }
+COLUMNS = {
+    "method": "{method}",
+    "format": "{format}",
+    "bytes per token": "{kv_bytes_per_token:,}",
+    "ratio": "{ratio:.2f}",
+    "loss": "{loss:.4f}",
+    "added": "{added:+.4f}",
+    "tokens/s": "{decode_tokens_per_second:,.0f}",
+    "decoder": "{decoder}",
+}
 
 
-def before_and_after(old: GPT, new: GPT, **measures: Callable[[GPT], Any]) -> Result:
-    return {
-        f"{name}_{when}": measure(model)
-        for name, measure in measures.items()
-        for when, model in [("before", old), ("after", new)]
-    }
-
-
-def heads_result(old: GPT, new: GPT, held_out: list[int], context: int) -> Result:
-    result = before_and_after(
-        old,
-        new,
-        loss=lambda model: mean_loss(model, held_out, context) if held_out else None,
-        kv_heads=lambda model: len(model.config.group_sizes(0)),
-        kv_elements_per_token=lambda model: cache_elements_per_token(model.config),
-    )
-    return result | {"eval_tokens": len(held_out[1:])}
-
-
-def ratio_result(
-    old: GPT, new: GPT, tokenizer: Tokenizer, held_out: list[int], context: int
+def compare(
+    old: GPT, new: GPT, tokenizer: Tokenizer, held_out: list[int], context: int, by_ratio: bool
 ) -> Result:
-    prompt = held_out[:PROMPT_TOKENS]
-
-    def sample(model: GPT) -> str:
-        greedy = Sampling(temperature=0)
-        steps = Generation(model, [prompt], SAMPLE_TOKENS, greedy, vocab_size=tokenizer.vocab_size)
-        return tokenizer.decode([tokens[0] for tokens in steps])
-
-    result = before_and_after(
-        old,
-        new,
-        loss=lambda model: mean_loss(model, held_out, context),
-        kv_bytes_per_token=lambda model: cache_bytes_per_token(model.config),
-        sample=sample,
-    )
-    result |= {"eval_tokens": len(held_out[1:]), "prompt": tokenizer.decode(prompt)}
-    result["warning"] = warning(result["loss_after"] - result["loss_before"])
-    if result["warning"]:
-        note(f"warning: {result['warning']}")
+    result: Result = {"eval_tokens": len(held_out[1:]), "context": context}
+    prompt, greedy = held_out[:PROMPT_TOKENS], Sampling(temperature=0)
+    vocab_size = tokenizer.vocab_size
+    for when, model in ("before", old), ("after", new):
+        result[f"loss_{when}"] = mean_loss(model, held_out, context) if held_out else None
+        result[f"kv_bytes_per_token_{when}"] = cache_bytes_per_token(model.config)
+        if by_ratio:
+            steps = Generation(model, [prompt], SAMPLE_TOKENS, greedy, vocab_size=vocab_size)
+            result[f"sample_{when}"] = tokenizer.decode([token for (token,) in steps])
+        else:
+            result[f"kv_heads_{when}"] = len(model.config.group_sizes(0))
+            result[f"kv_elements_per_token_{when}"] = cache_elements_per_token(model.config)
+    if by_ratio:
+        result["prompt"] = tokenizer.decode(prompt)
+        result["warning"] = warning(result["loss_after"] - result["loss_before"])
+        if result["warning"]:
+            note(f"warning: {result['warning']}")
     return result
 
 
@@ -76,8 +63,8 @@ def warning(added: float) -> str | None:
     )
 
 
-def format_change(result: Result, before: int, after: int) -> str:
-    """The cache, of so many bytes per token before and after, and the loss."""
+def format_change(result: Result) -> str:
+    before, after = result["kv_bytes_per_token_before"], result["kv_bytes_per_token_after"]
     cache = f"Cache per token: {size(before)} to {size(after)}, {before / after:.2f}× smaller."
     if not result["eval_tokens"]:
         return f"{cache}\nThe loss was not measured: give --eval-text for that."
@@ -88,30 +75,10 @@ def format_change(result: Result, before: int, after: int) -> str:
     )
 
 
-def format_heads(result: Result) -> str:
-    sizes = 2 * result["kv_elements_per_token_before"], 2 * result["kv_elements_per_token_after"]
-    heads = "KV heads: {kv_heads_before} to {kv_heads_after}.\n".format_map(result)
-    return heads + format_change(result, *sizes)
-
-
-def format_ratio(result: Result) -> str:
+def format_trials(result: Result) -> str:
     rows = [result["original"], *result["candidates"]]
-    forms = {
-        "method": "{method}",
-        "format": "{format}",
-        "bytes per token": "{kv_bytes_per_token:,}",
-        "ratio": "{ratio:.2f}",
-        "loss": "{loss:.4f}",
-        "added": "{added:+.4f}",
-        "tokens/s": "{decode_tokens_per_second:,.0f}",
-        "decoder": "{decoder}",
-    }
-    table = {
-        title: [form.format(**row, added=row["loss"] - rows[0]["loss"]) for row in rows]
-        for title, form in forms.items()
-    }
+    table = columns([row | {"added": row["loss"] - rows[0]["loss"]} for row in rows], COLUMNS)
     table["method"][table["method"].index(result["method"])] += " (saved)"
-    sizes = result["kv_bytes_per_token_before"], result["kv_bytes_per_token_after"]
     lines = [
         format_table(table, words=["format", "decoder"]),
         f"Loss: nats per token on the {result['choice_tokens']:,} tokens that the choice was made "
@@ -119,8 +86,6 @@ def format_ratio(result: Result) -> str:
         "Prompt: " + printable(result["prompt"]),
         "Before: " + printable(result["sample_before"]),
         "After:  " + printable(result["sample_after"]),
-        "",
-        format_change(result, *sizes),
     ]
     return "\n".join(lines)
 

@@ -12,7 +12,7 @@ from headlab.model import ModelConfig, Rotation, rotate, rotation
 from headlab.model.attention import BLOCK
 from headlab.model.quantise import Codec
 
-from .bits import Fit, Moments, placed
+from .bits import Fit, fit_codec, placed
 
 
 @cache
@@ -30,12 +30,9 @@ def turns(config: ModelConfig, sample: Sample) -> Rotation | None:
     return rotation(positions, config.rotary_dim, config.rope_base, config.rope_scaling)
 
 
-def fit_codec(x: Tensor, g: Tensor) -> Fit:
-    """For cached vectors (N, T, G, n), and the loss's gradients in them."""
-    moments = Moments()
-    for window in zip(x.transpose(1, 2), g.transpose(1, 2), strict=True):
-        moments.add(*window)
-    return moments.fit()
+def by_head(x: Tensor, turn: Rotation | None) -> Tensor:
+    """(N, T, G, n) after RoPE, as (G, N·T, n)."""
+    return rotate(x, turn).flatten(0, 1).transpose(0, 1)
 
 
 def fit_plain(config: ModelConfig, attention: Any, sample: Sample) -> list[tuple[Fit, float]]:
@@ -43,11 +40,10 @@ def fit_plain(config: ModelConfig, attention: Any, sample: Sample) -> list[tuple
     turn, queries = turns(config, sample), attention.heads * attention.head_dim
     weights = [weight.detach()[queries:].cpu() for weight in attention.qkv.parameters()]
     kv = F.linear(sample.inputs.float(), *weights).unflatten(-1, (2, -1, attention.head_dim))
-    k, v, gradients = kv[:, :, 0], kv[:, :, 1], sample.gradients.float()
     found = []
-    for x, g in (rotate(k, turn), rotate(gradients[:, :, 0], turn)), (v, gradients[:, :, -1]):
+    for part, rope in (0, turn), (-1, None):
+        x, g = by_head(kv[:, :, part], rope), by_head(sample.gradients[:, :, part].float(), rope)
         fit = fit_codec(x, g)
-        x, g = (t.flatten(0, 1).transpose(0, 1) for t in (x, g))  # (G, N·T, n)
         power = ((x - fit["centre"]) @ fit["basis"]).square().mean(-1)
         felt = (g @ fit["inverse"].mT).square().sum(-1)
         found.append((fit, float((power * felt).mean(1).sum()) / 2))
@@ -62,7 +58,7 @@ def fit_latent(config: ModelConfig, attention: Any, sample: Sample) -> Fit:
     g = (sample.gradients.flatten(2)[..., -len(expand) :].float() @ expand)[:, :, None]
     turn = turns(config, sample)
     turn = attention.own_rotation(turn) if attention.rotary else None
-    return fit_codec(rotate(x, turn), rotate(g, turn))
+    return fit_codec(by_head(x, turn), by_head(g, turn))
 
 
 @torch.no_grad()

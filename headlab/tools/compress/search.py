@@ -1,33 +1,30 @@
 """Try each method at a given size, on windows that none was fitted to, and keep the best."""
 
 import math
-from collections.abc import Collection
-from typing import Any
 
+import torch
 from torch import Tensor
 
 from headlab.errors import UserError
-from headlab.heads.gradients import NOT_FINITE
+from headlab.heads.display import Result
 from headlab.heads.windows import window_loss
-from headlab.model import GPT, UNQUANTISED, ModelConfig, cache_bytes_per_token
+from headlab.model import GPT, UNQUANTISED, cache_bytes_per_token
 from headlab.tools.speed import time_generation
 from headlab.wording import note, size
 
 from .bits import codecs, with_cache_bits
 from .compressor import METHODS, Compressor, smallest
 
-SPARE = 0.25  # windows to choose on, for each one to calibrate on
 CURVE = (0.5, 0.75, 1.5)  # multiples of the ratio that was asked for
 TIMED_STEPS = 24
 NEEDS = (
     "fewer heads need plain MHA or GQA with two KV heads or more, "
     "and a latent needs plain MHA, GQA or MQA"
 )
-Trial = dict[str, Any]
 
 
 class Search:
-    def __init__(self, model: GPT, windows: Tensor, ratio: float, using: Collection[str]) -> None:
+    def __init__(self, model: GPT, windows: Tensor, ratio: float, using: list[str]) -> None:
         """`windows` are token ids (N, context + 1). What cannot work is refused here, at once."""
         self.model, self.ratio = with_cache_bits(model, UNQUANTISED), ratio
         self.before = cache_bytes_per_token(self.model.config)
@@ -45,91 +42,71 @@ class Search:
                 f"--ratio {ratio:g} is out of reach by {', '.join(self.limits)}. "
                 f"Give --ratio {100 * self.before // least / 100:g} or less"
             )
-        total, self.context = len(windows), windows.size(1) - 1
-        if total < 2 or self.context < 2:
+        self.context = windows.size(1) - 1
+        if len(windows) < 2 or self.context < 2:
             raise UserError(
                 "--ratio needs a window of text to calibrate on and another to choose on, each of "
                 "2 tokens or more. Give more --text, or change --context"
             )
-        count = math.ceil(total * SPARE / (1 + SPARE))
-        spare = [(2 * index + 1) * total // (2 * count) for index in range(count)]
-        self.choice, self.fit = windows[spare], windows[sorted(set(range(total)) - set(spare))]
+        spare = torch.arange(len(windows)) % 5 == 1  # one to choose on, for four to calibrate on
+        self.choice, self.fit = windows[spare], windows[~spare]
         # A latent can hold whatever merged heads hold, so beside one they get less of the time.
         self.compressor = Compressor(self.model, self.fit, thorough="latent" not in self.limits)
-        self.candidates: list[Trial] = []
-        self.curve: list[Trial] = []
 
     def budget(self, ratio: float) -> int:
         """Bytes per token. In floating point, 33 / 1.1 falls just short of 30."""
         return int(self.before / ratio + 1e-9)
 
-    def choose(self) -> GPT:
-        """The model with the lowest loss. Only the best so far stays in memory."""
-        self.original = self.measure("original", self.model) | self.speed(self.model)
+    def choose(self) -> tuple[GPT, Result]:
+        """The model with the lowest loss, and the trials. Only the best so far stays in memory."""
+        original = self.measure("original", self.model, timed=True)
         note(f"Calibrating on {len(self.fit) * self.context:,} tokens")
-        made_by: dict[ModelConfig, str] = {}
-        lowest = math.inf
+        budget, lowest, candidates = self.budget(self.ratio), math.inf, []
         for index, method in enumerate(self.methods, 1):
-            step = f"Method {index} of {len(self.methods)}, {method}:"
             if method not in self.limits:
-                note(f"{step} skipped, since {NEEDS}")
-                continue
-            if (least := self.limits[method]) > self.budget(self.ratio):
-                note(f"{step} skipped, since it reaches {self.before / least:.1f}× at most")
-                continue
-            model = self.compressor.make(method, self.budget(self.ratio))
-            if model.config in made_by:
-                note(f"{step} skipped, since it came out the same as {made_by[model.config]}")
-                continue
-            made_by[model.config] = method
-            trial = self.measure(method, model) | self.speed(model)
-            self.candidates.append(trial)
-            self.report(step, trial)
-            if trial["loss"] < lowest:
-                lowest, self.best, best_model = trial["loss"], method, model
-        return best_model
+                outcome = f"skipped, since {NEEDS}"
+            elif (least := self.limits[method]) > budget:
+                outcome = f"skipped, since it reaches {self.before / least:.1f}× at most"
+            else:
+                model = self.compressor.make(method, budget)
+                trial = self.measure(method, model, timed=True)
+                candidates.append(trial)
+                if trial["loss"] < lowest:
+                    lowest, self.best, best_model = trial["loss"], method, model
+                outcome = f"{trial['ratio']:.1f}× for {trial['loss'] - original['loss']:+.4f} nats"
+            note(f"Method {index} of {len(self.methods)}, {method}: {outcome}")
+        return best_model, {
+            "ratio": self.ratio,
+            "method": self.best,
+            "calibration_tokens": len(self.fit) * self.context,
+            "choice_tokens": len(self.choice) * self.context,
+            "original": original,
+            "candidates": candidates,
+        }
 
-    def trace(self, ratios: list[float]) -> None:
-        """More points for the curve: each method at these ratios, or the best at a few."""
+    def curve(self, ratios: list[float]) -> list[Result]:
+        """More trials to draw: each method at these ratios, or the best at a few."""
         methods = [m for m in self.limits if m == self.best or (ratios and "heads" not in m)]
         others = set(ratios or [self.ratio * factor for factor in CURVE]) - {self.ratio}
         budgets = [self.budget(ratio) for ratio in sorted(others) if ratio > 1]
         points = [(m, budget) for m in methods for budget in budgets if budget >= self.limits[m]]
-        for index, (method, budget) in enumerate(points, 1):
-            trial = self.measure(method, self.compressor.make(method, budget))
-            self.curve.append(trial | {"decode_tokens_per_second": None, "decoder": None})
-            self.report(f"Curve point {index} of {len(points)}, {method}:", trial)
+        note(f"Measuring {len(points)} more points for the curve")
+        return [self.measure(m, self.compressor.make(m, budget)) for m, budget in points]
 
-    def measure(self, method: str, model: GPT) -> Trial:
+    def measure(self, method: str, model: GPT, timed: bool = False) -> Result:
+        """The speed is that of one row, near the end of a window."""
         loss, nbytes = window_loss(model, self.choice), cache_bytes_per_token(model.config)
-        if not math.isfinite(loss):
-            raise UserError(NOT_FINITE)
+        steps = min(TIMED_STEPS, self.context // 2)
+        prompt = [0] * (self.context - steps)
+        timing = time_generation(model, [prompt], steps, prefill=False) if timed else None
         return {
             "method": method,
             "format": describe(model),
             "kv_bytes_per_token": nbytes,
             "ratio": self.before / nbytes,
             "loss": loss,
-        }
-
-    def speed(self, model: GPT) -> Trial:
-        """Of one row, near the end of a window."""
-        steps = min(TIMED_STEPS, self.context // 2)
-        timing = time_generation(model, [[0] * (self.context - steps)], steps, prefill=False)
-        return {"decode_tokens_per_second": timing.decode_rate, "decoder": timing.decoder}
-
-    def report(self, step: str, trial: Trial) -> None:
-        note(f"{step} {trial['ratio']:.1f}× for {trial['loss'] - self.original['loss']:+.4f} nats")
-
-    def summary(self) -> dict[str, Any]:
-        return {
-            "ratio": self.ratio,
-            "method": self.best,
-            "calibration_tokens": len(self.fit) * self.context,
-            "choice_tokens": len(self.choice) * self.context,
-            "original": self.original,
-            "candidates": self.candidates,
-            "curve": self.curve,
+            "decode_tokens_per_second": timing and timing.decode_rate,
+            "decoder": timing and timing.decoder,
         }
 
 

@@ -1,13 +1,21 @@
-"""The frame that the pictures of `prune` and `convert` share."""
+"""The tables and pictures of `heads`, `prune` and `convert`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from headlab.files import atomic_write
+
+Result = dict[str, Any]  # what --json prints, or one row of it
+
+
+def columns(rows: list[Result], forms: dict[str, str]) -> dict[str, list[str]]:
+    """A table, from each column's title and the format string that a row fills."""
+    return {title: [form.format_map(row) for row in rows] for title, form in forms.items()}
 
 
 @contextmanager
