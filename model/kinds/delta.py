@@ -107,8 +107,8 @@ class DeltaAttention(Attention, kind="delta", capturable=True):
     def cost(self) -> Cost:
         H, dk, dv, C = self.heads, self.key_dim, self.head_dim, chunk_size(self.key_dim)
         # A head's multiply-adds for one token in `chunked`. Decoding takes only 3·dk·dv.
-        within = C * (3 * dk + 2 * dv) + C * C // 2
-        across = dk * (dk + 3 * dv) + dk * dk * (dk + 2 * dv) // C
+        within = C * (4 * dk + 2 * dv) + C * C // 2
+        across = dk * (dk + 2 * dv) + dk * dk * (dk + 2 * dv) // C
         fixed = H * dk * dv + math.prod(self.conv.tail_shape)
         return Cost(fixed=fixed, fixed_fp32=H * dk * dv, flops_per_token=2 * H * (within + across))
 
@@ -157,31 +157,37 @@ def chunked(
     q, k, v, beta, log_alpha = (in_chunks(x, N, C) for x in (q, k, v, beta, log_alpha))
     g = log_alpha.cumsum(2)  # (B × H, N, C, 1)
     causal = torch.ones(C, C, device=g.device).tril()
-    between = (g - g.mT).clamp(LOG_FLOOR, 0).exp() * causal  # the decay from token j to token i
-    since_start, until_end = (x.clamp(min=LOG_FLOOR).exp() for x in (g, g[:, :, -1:] - g))
+    between = decay(g - g.mT) * causal  # from token j to token i
+    since_start, until_end = decay(g), decay(g[:, :, -1:] - g)
 
     # Each u depends on those before it: U = writes (V − since_start K S), with S at the chunk's
     # start. The decays factor out of the inverse. The solver reads only below the diagonal.
     writes = between * torch.linalg.solve_triangular(
-        beta * (k @ k.mT), beta[..., 0].diag_embed(), upper=False, unitriangular=True
+        (beta * k) @ k.mT, beta[..., 0].diag_embed(), upper=False, unitriangular=True
     )
-    # So a whole chunk takes S to keep S + add.
-    reads, stores = since_start * k, (until_end * k).mT @ writes
-    keep = since_start[:, :, -1:] * torch.eye(dk, device=g.device) - stores @ reads
-    add = stores @ v
+    # So U = U₀ − R S. Side by side, the two go through each product together, which is faster.
+    sizes = [v.size(3), dk]
+    u_and_r = writes @ torch.cat([v, since_start * k], 3)
+    # A whole chunk takes S to keep S + add.
+    add, erased = ((until_end * k).mT @ u_and_r).split(sizes, 3)
+    keep = since_start[:, :, -1:] * torch.eye(dk, device=g.device) - erased
     first = torch.zeros_like(add[:, 0]) if memory is None else memory.flatten(0, 1)
     starts = scan(keep, add, first)
 
-    u = writes @ (v - reads @ starts)
-    o: Tensor = since_start * (q @ starts) + (between * (q @ k.mT)) @ u
+    within, overwritten = ((between * (q @ k.mT)) @ u_and_r).split(sizes, 3)
+    o: Tensor = within + (since_start * q - overwritten) @ starts
     if memory is not None:
         memory.copy_((keep[:, -1] @ starts[:, -1] + add[:, -1]).view_as(memory))
     return o.view(B, H, N * C, -1)[:, :, :T]
 
 
+def decay(log: Tensor) -> Tensor:
+    return F.hardtanh(log, LOG_FLOOR, 0).exp()  # a clamp, with a faster backward pass
+
+
 def chunk_size(key_dim: int) -> int:
     """The work within chunks grows with their size, and the work between them with the key's."""
-    return 32 if key_dim <= 64 else 64
+    return 16 if key_dim <= 16 else 32 if key_dim <= 64 else 64
 
 
 def in_chunks(x: Tensor, chunks: int, size: int) -> Tensor:

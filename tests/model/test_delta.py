@@ -163,7 +163,7 @@ def test_flops_are_near_torchs_count(options):
     model = delta_model(**options)
     with FlopCounterMode(display=False) as counter:
         model(random_ids(1, 512))
-    layer, chunk = model.attentions[0], 64 if options is WIDE else 32
+    layer, chunk = model.attentions[0], 64 if options is WIDE else 16
     solver = 2 * 512 * layer.heads * chunk**2  # in two layers; torch does not count it
     counted = counter.get_total_flops() + solver
     assert forward_flops(model.config, 512) == pytest.approx(counted, rel=0.05)
