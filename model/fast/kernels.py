@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-BAND = 64
+BAND = 32
 LONGEST_BANDED = 512  # tokens; the weights that it keeps grow with the square
 FEW_ROWS = 64
 LARGE_WEIGHT = 1 << 17  # elements; a smaller product is over before a second thread has started
@@ -71,7 +71,7 @@ def causal_attention(
 ) -> Tensor:
     """Attention of q (B, H, T, d) over k and v (B, G, T, d), all from position 0."""
     # Out of training, the fused kernel is as fast, and rounds as transformers does.
-    if training and 2 * BAND <= q.size(2) <= LONGEST_BANDED and eager_cpu(q):
+    if training and 4 * BAND <= q.size(2) <= LONGEST_BANDED and eager_cpu(q):
         out: Tensor = BandedAttention.apply(q, k, v, scale)
         return out
     return fused_attention(q, k, v, None, scale)

@@ -25,7 +25,7 @@ def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, smoothing: 
         weight = F.pad(weight, (0, 0, 0, -vocab_size % kernels.ALIGNMENT))
     if compiling:
         logits = F.linear(x, weight)[:, :vocab_size].float()
-        losses = summed(logits.log_softmax(-1), targets[:, None], vocab_size, smoothing)
+        losses = summed(logits, logits.logsumexp(1, keepdim=True), targets[:, None], smoothing)
     else:
         losses = SlicedLoss.apply(
             x, weight, targets, vocab_size, smoothing, torch.is_grad_enabled()
@@ -33,13 +33,13 @@ def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, smoothing: 
     return torch.stack([losses[0], losses[1].detach()])
 
 
-def summed(log_p: Tensor, targets: Tensor, vocab_size: int, smoothing: float) -> Tensor:
-    """The two losses of log-probabilities (N, V or more) and targets (N, 1)."""
-    plain = F.nll_loss(log_p, targets[:, 0], ignore_index=-1, reduction="none").sum()
-    if not smoothing:
-        return torch.stack([plain, plain])
-    uniform = -(log_p[:, :vocab_size].mean(1, keepdim=True) * (targets >= 0)).sum()
-    return torch.stack([plain.lerp(uniform, smoothing), plain])
+def summed(logits: Tensor, log_total: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+    """The two losses of logits (N, V), given their log-sum-exp and the targets, each (N, 1)."""
+    plain = smoothed = log_total - logits.gather(1, targets.clamp(min=0))
+    if smoothing:
+        uniform = log_total - logits.mean(1, keepdim=True, dtype=plain.dtype)
+        smoothed = plain.lerp(uniform, smoothing)
+    return torch.cat([smoothed, plain], 1).where(targets >= 0, 0).sum(0)
 
 
 class SlicedLoss(torch.autograd.Function):
@@ -63,15 +63,15 @@ class SlicedLoss(torch.autograd.Function):
             rows, target = x[start : start + step], targets[start : start + step, None]
             logits = rows @ weight.T  # in half precision under autocast
             logits[:, vocab_size:] = -torch.inf
-            log_p = logits.log_softmax(-1, dtype=exact)
-            losses += summed(log_p, target, vocab_size, smoothing)
+            p = logits.softmax(1, dtype=exact)
+            # Read off the likeliest token, to spare a second pass of exponentials.
+            log_total = logits.amax(1, keepdim=True) - p.amax(1, keepdim=True).log()
+            losses += summed(logits[:, :vocab_size], log_total, target, smoothing)
             if dx is None:
                 continue
             counted, target = target >= 0, target.clamp(min=0)
             # The gradient of the logits is the predicted distribution less the wanted one.
-            error = log_p.exp_().scatter_add_(
-                1, target, log_p.new_full(target.shape, smoothing - 1)
-            )
+            error = p.scatter_add_(1, target, p.new_full(target.shape, smoothing - 1))
             error = (error.sub_(smoothing / vocab_size) if smoothing else error).type_as(logits)
             dx[start : start + step] = (error @ weight) * counted
             if dweight is not None and dweight.dtype == error.dtype:
