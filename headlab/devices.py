@@ -17,12 +17,6 @@ from headlab.wording import note, size
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # MPS has fast attention for these head sizes alone, and below this width its launches dominate.
 MPS_HEAD_DIMS, MPS_WIDTH = (64, 96, 128, 256), 512
-# NVIDIA's dense 16-bit TFLOP/s with fp32 sums, by words of the card's name. The first fit counts.
-PEAK_TFLOPS = {
-    "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "GH200": 989,
-    "B200": 2250, "A100": 312, "L40S": 362, "L4": 121, "A10": 125, "V100 SXM2": 125, "T4": 65,
-    "GeForce 4090": 165,
-}  # fmt: skip
 OWN_CGROUPS, CGROUP_ROOT = Path("/proc/self/cgroup"), "/sys/fs/cgroup"
 
 
@@ -123,12 +117,3 @@ def require_memory(needed: int, device: torch.device, what: str, cure: str) -> N
     if total and needed > total:
         owner = "the card" if device.type == "cuda" else "this machine"
         raise UserError(f"{what} would take {size(needed)}, and {owner} has {size(total)}. {cure}")
-
-
-def peak_flops(card: str) -> float | None:
-    """In 16 bits, for the card of this name, if it is known. A part of a card has no figure."""
-    words = set(card.replace("-", " ").split())
-    for name, peak in PEAK_TFLOPS.items():
-        if set(name.split()) <= words and not words & {"MIG", "Laptop", "D"}:
-            return 1e12 * peak
-    return None

@@ -6,8 +6,6 @@ from dataclasses import dataclass, fields
 from types import UnionType
 from typing import Any, ClassVar, get_args, get_type_hints
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .cache import KVBuffer, LayerState, Span
@@ -203,47 +201,17 @@ def typed(name: str, value: object, hint: Any) -> object:
 
 
 def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    scale: float,
-    training: bool = False,
-    sinks: Tensor | None = None,
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, training: bool = False
 ) -> Tensor:
     """Attention of q (B, H, T, d) over k and v (B, G, S, d).
 
     `mask` (B or 1, 1, T, S) is true where a query sees a key. None is causal, where T is S or 1.
-    `sinks` (H,) are logits that join each head's softmax, and have no value.
     """
     B, H, T, d = q.shape
     if T == 1:
         # A group's heads become the rows of one query, so that its keys are read once.
-        y = kernels.decode_attention(q.reshape(B, k.size(1), -1, d), k, v, mask, scale, sinks)
+        y = kernels.decode_attention(q.reshape(B, k.size(1), -1, d), k, v, mask, scale)
         return y.reshape(B, H, 1, -1)
-    if sinks is not None:
-        return attend_with_sinks(q, k, v, mask, scale, training, sinks)
     if mask is None:
         return kernels.causal_attention(q, k, v, scale, training)
     return kernels.fused_attention(q, k, v, mask, scale)
-
-
-def attend_with_sinks(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    scale: float,
-    training: bool,
-    sinks: Tensor,
-) -> Tensor:
-    """The fused kernels take no sinks. So put a token first, whose score is the head's sink.
-
-    Each vector gains a channel. It holds the sink in a query, 1 in that token's key, and else 0.
-    """
-    logits = (sinks / scale).type_as(q)[:, None, None].expand(*q.shape[:3], 1)
-    q = F.pad(torch.cat([q, logits], 3), (0, 0, 1, 0))
-    k, v = (F.pad(x, (0, 1, 1, 0)) for x in (k, v))
-    k[:, :, 0, -1] = 1
-    mask = None if mask is None else F.pad(mask, (1, 0, 1, 0), value=True)
-    return attend(q, k, v, mask, scale, training)[:, :, 1:, :-1]

@@ -1,4 +1,7 @@
-"""The options of softmax attention, which MHA, GQA, MQA and MLA have in common."""
+"""The options of softmax attention, which MHA, GQA, MQA and MLA have in common.
+
+The longer ones are in conv.py, sinks.py and window.py, which a model without them never loads.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,11 +14,9 @@ from torch import Tensor, nn
 from .attention import Attention, Cost, attend
 from .cache import LayerState, Span
 from .config import ModelConfig
-from .conv import ShortConv
 from .errors import LIMITS, MOST_TAPS, ModelError, require_range
 from .layers import Linear
 from .layout import LayerSpec
-from .window import Ring, attend_window
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,11 @@ class SoftmaxAttention(Attention):
 
     def add_matrices(self, config: ModelConfig, **parts: int) -> None:
         """`qkv`, with these rows for each of its parts, and what leads back to the width."""
-        # First, so that layouts with the same seed start with the same taps for their queries.
-        self.conv = ShortConv(sum(parts.values()), self.taps, True) if self.taps else None
+        self.conv = None
+        if self.taps:  # first, so that layouts with one seed start with the same taps for queries
+            from .conv import ShortConv
+
+            self.conv = ShortConv(sum(parts.values()), self.taps, residual=True)
         values = self.heads * self.head_dim
         self.qkv = Linear(config.width, config.bias or config.qkv_bias, **parts)
         self.out = Linear(values, config.bias, out=config.width)
@@ -80,8 +84,15 @@ class SoftmaxAttention(Attention):
 
     def attend_to(self, q: Tensor, k: Tensor, v: Tensor, span: Span) -> Tensor:
         """Each head's output (B, H, T, d), through the window and with the sinks."""
-        softmax = partial(attend, scale=self.scale, training=self.training, sinks=self.sinks)
+        settings: dict[str, Any] = {"scale": self.scale, "training": self.training}
+        softmax = partial(attend, **settings)
+        if self.sinks is not None:
+            from .sinks import attend_with_sinks
+
+            softmax = partial(attend_with_sinks, sinks=self.sinks, **settings)
         if self.window and q.size(2) > 1:
+            from .window import attend_window
+
             return attend_window(q, k, v, span.positions, self.window, softmax)
         # A ring fills from slot 0 too.
         return softmax(q, k, v, span.causal_mask(k.size(2)) if self.window else span.mask)
@@ -94,6 +105,8 @@ class SoftmaxAttention(Attention):
 
     def new_state(self, batch: int, capacity: int) -> LayerState:
         if self.window:
+            from .window import Ring
+
             state = self.new_buffer(Ring, batch, min(capacity, self.window))
         else:
             state = super().new_state(batch, capacity)

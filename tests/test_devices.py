@@ -7,6 +7,7 @@ import torch
 
 from headlab import devices
 from headlab.errors import UserError
+from headlab.training.gpus import peak_flops
 from tests.helpers import fake_cards, random_model, small_config
 
 
@@ -79,7 +80,7 @@ def test_a_peak_is_given_for_known_cards_alone():
         "NVIDIA GeForce RTX 4090 Laptop GPU": None,
         "NVIDIA RTX A1000": None,
     }
-    assert {card: devices.peak_flops(card) for card in expected} == expected
+    assert {card: peak_flops(card) for card in expected} == expected
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])

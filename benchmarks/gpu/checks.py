@@ -13,10 +13,11 @@ from xml.etree import ElementTree
 
 import torch
 
-from headlab.devices import DTYPES, has_bf16, memory_bytes, peak_flops
+from headlab.devices import DTYPES, has_bf16, memory_bytes
 from headlab.model import GPT, Generation, Layout, ModelConfig, Sampling
 from headlab.model.fast.step import static_logits
 from headlab.tools import speed
+from headlab.training.gpus import peak_flops
 
 from .support import ROOT, TINY_RUN, Figure, Figures, Setup, missing, run_script
 

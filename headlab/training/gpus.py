@@ -11,6 +11,12 @@ from headlab.model import ModelConfig
 from .settings import Settings
 
 BUSY_TOKENS = 8192  # per GPU and step; with fewer, sharing the gradients outweighs the work
+# NVIDIA's dense 16-bit TFLOP/s with fp32 sums, by words of the card's name. The first fit counts.
+PEAK_TFLOPS = {
+    "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "GH200": 989,
+    "B200": 2250, "A100": 312, "L40S": 362, "L4": 121, "A10": 125, "V100 SXM2": 125, "T4": 65,
+    "GeForce 4090": 165,
+}  # fmt: skip
 
 
 def busy_devices(settings: Settings, present: int) -> int:
@@ -43,9 +49,18 @@ def rows_that_fit(settings: Settings, config: ModelConfig, precision: str, held:
 
 def card_metrics(metrics: dict[str, float], ranks: int, precision: str) -> dict[str, float]:
     found = {"gpu/peak_memory_gib": torch.cuda.max_memory_allocated() / 2**30}
-    peak = devices.peak_flops(torch.cuda.get_device_name())  # in 16 bits
+    peak = peak_flops(torch.cuda.get_device_name())  # in 16 bits
     if peak and precision != "32-true" and "train/tflops" in metrics:
         found["train/mfu"] = 1e12 * metrics["train/tflops"] / (peak * ranks)
     with suppress(Exception):  # NVIDIA's library may be missing, and has errors of its own
         found["gpu/utilisation"] = torch.cuda.utilization() / 100
     return found
+
+
+def peak_flops(card: str) -> float | None:
+    """In 16 bits, for the card of this name, if it is known. A part of a card has no figure."""
+    words = set(card.replace("-", " ").split())
+    for name, peak in PEAK_TFLOPS.items():
+        if set(name.split()) <= words and not words & {"MIG", "Laptop", "D"}:
+            return 1e12 * peak
+    return None

@@ -100,20 +100,22 @@ def fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale:
     return y if y.size(3) == d else y[..., :d]
 
 
-def decode_attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, sinks: Tensor | None
-) -> Tensor:
+def decode_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """One token's queries (B, G, H / G, d) over k and v (B, G, S, d), which stay where they lie."""
-    if sinks is None and (not on_cuda(q) or flash_takes(q, mask)):
+    if not on_cuda(q) or flash_takes(q, mask):
         return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
     # CUDA's masked kernel gives each KV head to one block of threads, which starves MQA.
+    return weighted_sum(decode_scores(q, k, mask, scale).softmax(-1), v)
+
+
+def decode_scores(q: Tensor, k: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     scores = product_in_fp32(q.flatten(0, 1), k.flatten(0, 1).mT).view(*q.shape[:3], -1) * scale
-    scores = scores if mask is None else torch.where(mask, scores, -torch.inf)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.view(k.size(1), -1, 1).expand_as(q[..., :1])], 3)
-    weights = scores.softmax(-1)[..., : k.size(2)].type_as(v)
-    # On CUDA, a product over one key would need a C compiler (pytorch#196977).
-    return weights * v if k.size(2) == 1 else weights @ v
+    return scores if mask is None else torch.where(mask, scores, -torch.inf)
+
+
+def weighted_sum(weights: Tensor, v: Tensor) -> Tensor:
+    """On CUDA, a product over one key would need a C compiler (pytorch#196977)."""
+    return weights.type_as(v) * v if v.size(2) == 1 else weights.type_as(v) @ v
 
 
 @contextmanager
