@@ -29,7 +29,8 @@ slow = pytest.mark.slow
 
 
 def outcome(folder):
-    return [(r.name, r.verdict, r.group.values("val_loss")) for r in compared(folder).rows]
+    losses = {run.name: summary(run)["val_loss"] for run in folder.glob("*-seed*")}
+    return losses, [gap.verdict for gap in compared(folder).gaps.values()]
 
 
 @pytest.mark.parametrize(
