@@ -15,19 +15,19 @@ if TYPE_CHECKING:  # `x as x` marks a name as exported
     from .tokenizer import Tokenizer as Tokenizer
     from .windows import Task as Task, eval_windows as eval_windows, train_batch as train_batch
 
-_NAMES = {
-    "cache": ["cache_entry"],
-    "config": ["DataConfig", "TokenizerConfig"],
-    "corpus": ["Corpus", "prepare"],
-    "messages": ["DataError"],
-    "streams": ["iter_text", "iter_tokens", "read_text"],
-    "tokenizer": ["Tokenizer"],
-    "windows": ["Task", "eval_windows", "train_batch"],
+_MODULES = {
+    "cache_entry": ".cache",
+    "DataConfig TokenizerConfig": ".config",
+    "Corpus prepare": ".corpus",
+    "DataError": ".messages",
+    "iter_text iter_tokens read_text": ".streams",
+    "Tokenizer": ".tokenizer",
+    "Task eval_windows train_batch": ".windows",
 }
 
 
 def __getattr__(name: str) -> object:
-    for module, names in _NAMES.items():
-        if name in names:
-            return getattr(import_module(f".{module}", __name__), name)
+    for names, module in _MODULES.items():
+        if name in names.split():
+            return getattr(import_module(module, __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

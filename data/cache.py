@@ -1,13 +1,12 @@
-"""The cache folder: entries that are whole or absent, found by the content of their sources."""
+"""The cache folder: entries that are whole or absent."""
 
 import errno
 import hashlib
 import json
 import os
 import shutil
-import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
@@ -35,7 +34,7 @@ def cache_entry(name: str, build: Callable[[Path], object]) -> Path:
     folder = root() / name
     if is_intact(folder):
         return folder
-    lock, scratch = FileLock(f"{folder}.lock"), Path(f"{folder}.partial")
+    lock = FileLock(f"{folder}.lock")
     try:
         try:
             lock.acquire(timeout=1)
@@ -43,27 +42,29 @@ def cache_entry(name: str, build: Callable[[Path], object]) -> Path:
             say("waiting for another job that is preparing the same data")
             lock.acquire()
         if not is_intact(folder):
-            if (folder / "checksum").exists():
-                say(f"{folder} is damaged, so it is built again")
-            for stale in folder, scratch:
-                shutil.rmtree(stale, ignore_errors=True)
-            scratch.mkdir()
-            build(scratch)
-            # No fsync is needed: what a crash leaves half written fails its checksum.
-            (scratch / "checksum").write_bytes(checksum(scratch))
-            scratch.rename(folder)
+            rebuild(folder, build)
     except OSError as error:
-        if lock.is_locked and error.errno not in CANNOT_WRITE:
+        if lock.is_locked and error.errno not in CANNOT_WRITE:  # it is about the source
             raise
         raise DataError(
             f"Cannot write the cache in {root()}: {error.strerror}. "
             "Free some space, or set HEADLAB_CACHE to another folder."
         ) from None
     finally:
-        if lock.is_locked:
-            shutil.rmtree(scratch, ignore_errors=True)
-            lock.release()
+        lock.release()
     return folder
+
+
+def rebuild(folder: Path, build: Callable[[Path], object]) -> None:
+    """The checksum is written last, so nothing that a crash leaves half written is ever used."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        build(folder)
+        (folder / "checksum").write_bytes(checksum(folder))
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
 
 
 def is_intact(folder: Path) -> bool:
@@ -81,22 +82,3 @@ def checksum(folder: Path) -> bytes:
             while block := handle.read(1 << 20):
                 crc = zlib.crc32(block, crc)
     return crc.to_bytes(4)
-
-
-def content_hash(files: Sequence[Path]) -> str:
-    """A hash of the files' bytes. They are read again only if one was touched."""
-
-    def compute() -> str:
-        hashes = []
-        for file in files:
-            with file.open("rb") as handle:
-                hashes.append(hashlib.file_digest(handle, "sha256").hexdigest())
-        return digest(hashes)
-
-    stamps = [(s.st_ino, s.st_size, s.st_mtime, s.st_ctime) for s in map(os.stat, files)]
-    # File clocks are coarse: a file written just now could change again and keep its stamp.
-    if any(abs(time.time() - changed) < 2 for *_, changed in stamps):
-        return compute()
-    key = digest(list(map(str, files)), stamps)
-    folder = cache_entry(f"stamps/{key}", lambda to: (to / "hash").write_text(compute()))
-    return (folder / "hash").read_text()

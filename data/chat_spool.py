@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from .conversations import Conversation
-from .documents import Document
+from .sources import Document
 from .spool import Split, Spool
 from .store import Piece, encode
 from .tokenizer import Tokenizer

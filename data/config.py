@@ -1,15 +1,10 @@
 """The `data.*` and `tokenizer.*` settings."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .messages import DataError
 
-LOCAL_PRESETS = ("python", "shakespeare")  # the others are on the Hub
-PRESETS = (*LOCAL_PRESETS, "wikitext", "tinystories", "fineweb_edu")
-TOKENIZERS = ("bpe", "char", "bytes", "gpt2")
-FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet", "arrow")
-DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|"}
+HUB_PRESETS = ("wikitext", "tinystories", "fineweb_edu")
 
 
 @dataclass(frozen=True)
@@ -34,13 +29,11 @@ class DataConfig:
 
     @property
     def from_hub(self) -> bool:
-        return bool(self.hub or not (self.path or self.name in LOCAL_PRESETS))
+        return bool(self.hub) or (not self.path and self.name in HUB_PRESETS)
 
     def __post_init__(self) -> None:
-        require_one_of("data.name", self.name, PRESETS)
-        require_one_of("data.format", self.format, FORMATS)
-        require_one_of("data.delimiter", self.delimiter, [*DELIMITERS, *DELIMITERS.values()])
-        for key in ("path", "val_path", "hub"):
+        require_one_of("data.name", self.name, "python", "shakespeare", *HUB_PRESETS)
+        for key in "path", "val_path", "hub":
             if getattr(self, key) == "":
                 raise DataError(f"data.{key} is empty. Give it a value or leave it out.")
         for rivals in ("path", "hub"), ("val_path", "val_split", "val_fraction"):
@@ -56,15 +49,6 @@ class DataConfig:
             raise DataError(f"data.val_fraction={self.val_fraction} must be between 0 and 1.")
         if self.max_tokens is not None and self.max_tokens < 1:
             raise DataError(f"data.max_tokens={self.max_tokens} must be at least 1.")
-        if (self.header or 0) < 0:
-            raise DataError(f"data.header={self.header} must be a line number, or 0 for none.")
-        try:
-            "".encode(self.encoding or "utf-8")
-        except LookupError:
-            raise DataError(
-                f"data.encoding={self.encoding} is not an encoding. "
-                "Try utf-8, utf-16, cp1252, cp1251, shift_jis or gb18030."
-            ) from None
 
 
 @dataclass(frozen=True)
@@ -73,7 +57,7 @@ class TokenizerConfig:
     vocab_size: int = 1024  # for bpe only, end-of-text included
 
     def __post_init__(self) -> None:
-        require_one_of("tokenizer.kind", self.kind, TOKENIZERS)
+        require_one_of("tokenizer.kind", self.kind, "bpe", "char", "bytes", "gpt2")
         if self.kind == "bpe" and self.vocab_size < 257:
             raise DataError(
                 f"tokenizer.vocab_size={self.vocab_size} must be at least 257: "
@@ -86,8 +70,6 @@ class TokenizerConfig:
             )
 
 
-def require_one_of(key: str, value: str | None, choices: Sequence[str]) -> None:
-    if value not in (None, *choices):
-        raise DataError(
-            f"{key}={value} must be one of {', '.join(filter(str.isidentifier, choices))}."
-        )
+def require_one_of(key: str, value: str, *choices: str) -> None:
+    if value not in choices:
+        raise DataError(f"{key}={value} must be one of {', '.join(choices)}.")

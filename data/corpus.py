@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,15 @@ import numpy as np
 from .bpe import BpeTokenizer
 from .cache import cache_entry, digest
 from .config import DataConfig, TokenizerConfig
-from .documents import Source
-from .messages import DataError, Notes, no_text, say
+from .messages import DataError, Notes, say
 from .overlap import find_overlap
-from .sources import open_source
-from .spool import COPIES, SEPARATOR, Split, Spool
-from .store import Stored, dtype_of, encode, store
+from .sources import Source, open_source
+from .spool import SEPARATOR, Split, Spool
+from .store import dtype_of, encode, store
 from .tokenizer import CharTokenizer, Ids, Tokenizer
 from .windows import Batch, eval_windows, train_batch
 
-VERSION = 4  # raise it when the same input would give other tokens
+VERSION = 5  # raise it when the same input would give other tokens
 BYTES_PER_TOKEN = 5  # read for each of `max_tokens`; fixed, so that all tokenizers share a split
 SAMPLE_BYTES = 2048  # of BPE training text for each token of the vocabulary
 MAX_OVERLAP = 0.1
@@ -39,10 +38,10 @@ class Corpus:
     documents: int  # in both splits
     bytes: int  # of UTF-8, in both splits
     val_bytes: int
-    facts: dict[str, Any] = field(default_factory=dict)  # for the run's summary
+    facts: dict[str, Any]  # for the run's summary
 
-    def train_batch(self, seed: int, step: int, size: int, context: int, rows: slice) -> Batch:
-        return train_batch(self.train, seed, step, size, context, rows)
+    def train_batch(self, seed: int, step: int, size: int, context: int) -> Batch:
+        return train_batch(self.train, seed, step, size, context)
 
     def val_rows(self, context: int) -> int:
         return len(range(0, len(self.val) - 1, context))
@@ -75,7 +74,7 @@ def prepare(
     folder = cache_entry(f"tokens/{key}", lambda to: build(to, source, data, recipe))
 
     saved = json.loads((folder / "corpus.json").read_bytes())
-    say(*source.remarks, *saved.pop("notes"))
+    say(*saved.pop("notes"))
     overlap, example = saved["facts"]["val_overlap"], saved.pop("example")
     if overlap > MAX_OVERLAP and not data.allow_overlap:
         raise DataError(
@@ -101,18 +100,12 @@ def build(
 
     # 1. Read the documents, and divide them.
     max_tokens = data.max_tokens or source.max_tokens
-    limit = max_tokens and max_tokens * BYTES_PER_TOKEN
-    spool = val_spool = read(source, folder / "train.spool", limit, recipe, notes)
+    spool = val_spool = read(source, folder / "train.spool", max_tokens, recipe, notes)
     if source.val:
-        val_spool = read(source.val, folder / "val.spool", source.val.val_bytes, recipe, notes)
-        copies = np.isin(spool.hashes, val_spool.hashes)
-        if copies.all():
-            raise DataError(
-                f"Every document of {source.name} is also in the validation text. "
-                "Give other validation text, or none."
-            )
-        notes.add(COPIES, count=int(copies.sum()))
-        train, val = spool.select(~copies), val_spool.select()
+        from .validation import without_copies
+
+        val_spool = read(source.val, folder / "val.spool", source.val.max_tokens, recipe, notes)
+        train, val = without_copies(spool, val_spool, notes)
     else:
         train, val = spool.hold_out(data.val_fraction or source.val_fraction, notes)
     overlap, example = find_overlap(train, val)
@@ -120,14 +113,16 @@ def build(
     # 2. Turn each split into tokens.
     tokenizer = recipe if isinstance(recipe, Tokenizer) else learn(recipe, train, val, notes)
 
-    def write(name: str, spool: Any, split: Split, limit: int | None) -> Stored:
+    def write(name: str, spool: Any, split: Split, limit: int | None) -> tuple[str, int, int]:
         pieces = (spool.encode if spool.has_chats else encode)(split, tokenizer)
-        return store(folder / name, pieces, split.size, tokenizer, limit)
+        if limit:
+            from .limit import first_tokens
 
-    stored = write("train.bin", spool, train, max_tokens)
-    val_stored = write("val.bin", val_spool, val, None)
-    if spool.cut_short or stored.tokens == max_tokens:
-        notes.add(f"kept the first {stored.tokens:,} training tokens; data.max_tokens decides")
+            pieces = first_tokens(pieces, limit, spool.cut_short, tokenizer, notes)
+        return store(folder / name, pieces, split.size, dtype_of(tokenizer))
+
+    train_ids, train_bytes, train_documents = write("train.bin", spool, train, max_tokens)
+    val_ids, val_bytes, val_documents = write("val.bin", val_spool, val, None)
 
     # 3. Describe the result.
     val_hash = hashlib.sha256()
@@ -140,11 +135,11 @@ def build(
     shared = not np.isin(val.starts, val_spool.starts).all()
     saved = {
         "tokenizer": tokenizer.to_dict(),
-        "data_hash": digest(stored.hash, val_stored.hash, tokenizer.to_dict())[:16],
+        "data_hash": digest(train_ids, val_ids, tokenizer.to_dict())[:16],
         "val_hash": val_hash.hexdigest()[:16],
-        "documents": stored.documents + val_stored.documents - shared,
-        "bytes": stored.bytes + val_stored.bytes,
-        "val_bytes": val_stored.bytes,
+        "documents": train_documents + val_documents - shared,
+        "bytes": train_bytes + val_bytes,
+        "val_bytes": val_bytes,
         "facts": {
             "val_overlap": overlap,
             "encodings": sorted(notes.encodings),
@@ -158,20 +153,16 @@ def build(
         file.unlink()
 
 
-def read(source: Source, path: Path, limit: int | None, recipe: Any, notes: Notes) -> Spool:
+def read(source: Source, path: Path, max_tokens: int | None, recipe: Any, notes: Notes) -> Spool:
+    documents, limit = source.read(notes), max_tokens and max_tokens * BYTES_PER_TOKEN
     if getattr(recipe, "chat_template", None):
         from .chat_spool import ChatSpool
 
-        spool: Spool = ChatSpool(path, source.read(notes), limit, recipe)
+        spool: Spool = ChatSpool(path, documents, limit, recipe)
     else:
-        spool = Spool(path, source.read(notes), limit)
+        spool = Spool(path, documents, limit)
     if not len(spool.ends):
-        raise no_text(source.name, notes)
-    notes.add(
-        "read {n} spelled-out end marker{s}, such as <|endoftext|>, as ordinary text; "
-        "to end documents there, save each as a file or a JSON Lines record",
-        count=spool.markers,
-    )
+        raise notes.no_text(source.name)
     return spool
 
 

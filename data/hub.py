@@ -1,6 +1,5 @@
 """Hugging Face data sets, streamed at one revision."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,14 +10,14 @@ from huggingface_hub import dataset_info
 
 from . import cache
 from .config import DataConfig
-from .documents import VAL_BYTES, Document, Source
 from .messages import DataError, Notes, say
-from .readers.folders import find_paths
 from .readers.records import documents
 from .readers.splits import SPLIT
 from .remote import OFFLINE_DATA, TIMEOUT, require_hub
+from .sources import Document, Source
 
 MAX_TOKENS = 100_000_000  # some data sets would fill any disk
+VAL_TOKENS = 200_000  # five bytes are read for each, so this is 1 MB of validation text
 PRESETS = {  # id, subset, validation split, limit in tokens
     "wikitext": ("Salesforce/wikitext", "wikitext-2-raw-v1", "validation", 10**9),
     "tinystories": ("roneneldan/TinyStories", None, "validation", 50_000_000),
@@ -27,15 +26,14 @@ PRESETS = {  # id, subset, validation split, limit in tokens
 
 
 def open_hub(config: DataConfig) -> Source:
-    own = config.hub and (os.path.expanduser(config.hub), None, None, MAX_TOKENS)  # noqa: PTH111
+    own = config.hub and (config.hub, None, None, MAX_TOKENS)
     name, subset, val_split, max_tokens = own or PRESETS[config.name]
     subset = config.subset or subset
     one_text = not own and config.name == "wikitext"  # its rows are the lines of one document
-    # `datasets` also reads a local folder, which has no revisions but may be edited.
-    revision = None if Path(name).is_dir() else find_revision(name, config.revision)
-    key = cache.digest(name, subset, revision or cache.content_hash(find_paths(name, Notes())))
+    revision = find_revision(name, config.revision)
+    key = cache.digest(name, subset, revision)
 
-    def open_split(split: str) -> Source:
+    def open_split(split: str, limit: int) -> Source:
         def read(notes: Notes) -> Iterator[Document]:
             rows = stream(name, subset, revision, split)
             if one_text:
@@ -43,10 +41,7 @@ def open_hub(config: DataConfig) -> Source:
             else:
                 yield from documents(enumerate(rows, 1), name, config.column, notes, "row")
 
-        limit = None if one_text else VAL_BYTES
-        return Source(
-            f"{name} ({split})", key + split, read, max_tokens=max_tokens, val_bytes=limit
-        )
+        return Source(f"{name} ({split})", key + split, read, revision=revision, max_tokens=limit)
 
     def find_validation(folder: Path) -> None:
         found = (s for s in stream(name, subset, revision) if (m := SPLIT.match(s)) and m["val"])
@@ -57,8 +52,8 @@ def open_hub(config: DataConfig) -> Source:
     if config.val_fraction or val_split == config.split:
         val_split = None
     val_split = config.val_split or val_split
-    val = open_split(val_split) if val_split else None
-    return open_split(config.split)._replace(val=val, revision=revision)
+    val = open_split(val_split, max_tokens if one_text else VAL_TOKENS) if val_split else None
+    return open_split(config.split, max_tokens)._replace(val=val)
 
 
 def find_revision(name: str, wanted: str | None) -> str:
@@ -79,17 +74,14 @@ def find_revision(name: str, wanted: str | None) -> str:
     return commit
 
 
-def stream(
-    name: str, subset: str | None, revision: str | None, split: str | None = None
-) -> Iterator[Any]:
+def stream(name: str, subset: str | None, revision: str, split: str | None = None) -> Iterator[Any]:
     """A split's rows, fetched only as far as they are read. With no split, the splits' names."""
     import datasets
 
     # Each would send a request to another host, and neither is needed to read the rows.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.USE_PARQUET_EXPORT = False
     try:
-        if revision:
-            require_hub()
+        require_hub()
         builder = datasets.load_dataset_builder(name, subset, revision=revision)
         if builder.name == "csv":  # which would read "NA" as a missing value
             builder.config.na_filter = False

@@ -31,10 +31,9 @@ class Notes:
             for message, n in self.counts.items()
         ]
 
-
-def no_text(name: str, notes: Notes) -> DataError:
-    why = "; ".join([f"{name} is empty, or holds no text", *notes.lines()])
-    return DataError(f"{why}. Give a path that has some.")
+    def no_text(self, name: str) -> DataError:
+        why = "; ".join([f"{name} is empty, or holds no text", *self.lines()])
+        return DataError(f"{why}. Give a path that has some.")
 
 
 def say(*lines: str) -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 from urllib.request import urlopen
 
 from .cache import cache_entry, root
-from .documents import Document
 from .messages import DataError, Notes, say
+from .sources import Document, Source
 
 SHAKESPEARE_URL = (
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
@@ -16,7 +16,10 @@ SHAKESPEARE_URL = (
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 TIMEOUT = 5  # seconds
 OFFLINE_DATA = "data=python and data.path=YOUR_TEXT need no network."
-OFFLINE_TOKENIZERS = "tokenizer=bpe, char and bytes need no network."
+
+
+def open_shakespeare() -> Source:
+    return Source("shakespeare", SHAKESPEARE_SHA256, read_shakespeare)
 
 
 def read_shakespeare(notes: Notes) -> Iterator[Document]:
@@ -48,7 +51,8 @@ def model_file(model: str, name: str) -> Path:
         return Path(hf_hub_download(model, name))
     except Exception as error:  # the client's errors share no base class
         raise DataError(
-            f"Cannot download {name} of {model}: {error}. {OFFLINE_TOKENIZERS}"
+            f"Cannot download {name} of {model}: {error}. "
+            "tokenizer=bpe, char and bytes need no network."
         ) from None
 
 

@@ -1,53 +1,72 @@
-"""The settings choose a source. Each kind is imported only by a run that reads one."""
+"""The settings choose a source of documents. Each kind is imported only by a run that reads one."""
 
-import os
-from functools import partial
+import hashlib
+import sys
+import sysconfig
+import tokenize
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from .cache import content_hash
 from .config import DataConfig
-from .documents import Source
-from .messages import DataError
+from .messages import Notes
+
+Document = Iterable[str]  # in pieces, so that none has to fit in memory
+VAL_BYTES = 1_000_000  # by default, of many documents: a run evaluates all of it, several times
+# Of the standard library: tests, and tables that programs wrote.
+LEFT_OUT = {"test", "tests", "idle_test", "encodings", "pydoc_data"}
+LEFT_OUT |= {"entities.py", "stringprep.py", "_casefix.py", "_opcode_metadata.py"}
+
+
+class Source(NamedTuple):
+    name: str  # for messages
+    key: str  # changes whenever the documents do
+    read: Callable[[Notes], Iterator[Document]]
+    files: Sequence[Any] = ()  # the user's files that `read` reads
+    val: "Source | None" = None  # its own validation split
+    revision: str | None = None  # of a Hub data set
+    # What applies when the settings do not say.
+    val_fraction: float | None = None
+    max_tokens: int | None = None
 
 
 def open_source(data: DataConfig) -> Source:
-    if data.path:
-        source = open_files(data.path, data)
-    elif data.from_hub:
+    if data.from_hub:
         from .hub import open_hub
 
         source = open_hub(data)
-    elif data.name == "python":
-        from .python_library import open_library
+    elif data.path:
+        from .readers import open_path
 
+        source = open_path(data.path, data)
+    elif data.name == "shakespeare":
+        from .remote import open_shakespeare
+
+        source = open_shakespeare()
+    else:
         source = open_library()
-    else:
-        from .remote import SHAKESPEARE_SHA256, read_shakespeare
-
-        source = Source("shakespeare", SHAKESPEARE_SHA256, read_shakespeare)
     if data.val_path:
-        given = open_files(data.val_path, data)
-        return source._replace(val=given.val or given, remarks=[*source.remarks, *given.remarks])
+        from .readers import open_path
+
+        given = open_path(data.val_path, data)
+        return source._replace(val=given.val or given)
     return source
 
 
-def open_files(pattern: str, data: DataConfig) -> Source:
-    """A file that is named outright is always read. A zip is a folder."""
-    from .readers.file import File, format_of
-    from .readers.formats import read_file
+def open_library() -> Source:
+    """The default corpus: the standard library of the Python that is running."""
+    root = Path(sysconfig.get_path("stdlib"))
+    # By name, which leaves out site-packages, and what the build or a distribution added.
+    names = sys.stdlib_module_names
+    found = [file for file in root.glob("*.py") if file.stem in names]
+    found += [file for name in names for file in (root / name).rglob("*.py")]
+    files = [file for file in found if LEFT_OUT.isdisjoint(file.relative_to(root).parts)]
+    files.sort(key=lambda file: (file.parent.parts, file.name))
 
-    path = Path(os.path.expanduser(pattern))  # noqa: PTH111 - Path's raises on ~name
-    if path.is_file() and format_of(path) != "zip":
-        file = File.at(path, data.encoding)
-        read = partial(read_file, file, data.format or format_of(path), data)
-        source = Source(pattern, content_hash([path]) + path.name, read, [file])
-    else:
-        from .readers.folders import open_folder
+    def read(notes: Notes) -> Iterator[Document]:
+        for file in files:
+            with tokenize.open(file) as text:
+                yield [text.read()]
 
-        source = open_folder(pattern, data)
-    if data.column and {data.format or format_of(file.path) for file in source.files} == {"text"}:
-        raise DataError(
-            f"{path} is read as plain text, which has no columns. "
-            "Leave out data.column, or set data.format to csv, tsv, json or parquet."
-        )
-    return source
+    key = hashlib.sha256(b"\0".join(map(Path.read_bytes, files))).hexdigest()
+    return Source(str(root), key, read, val_fraction=0.03)

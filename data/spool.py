@@ -1,27 +1,23 @@
 """Documents of any source, written once to a scratch file and divided into two splits."""
 
 import hashlib
-import re
 from array import array
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .documents import VAL_BYTES, Document
 from .messages import Notes, progress
+from .sources import VAL_BYTES, Document
 from .tokenizer import CHUNK, chunks
 
 SEPARATOR = b"\xff"  # between documents; UTF-8 never uses this byte
-VAL_FRACTION = 0.1
-END_MARKER = re.compile(rb"<(\|(endoftext|end_of_text|im_end|eot_id)\||/s|eos)>")
 COPIES = "left {n} duplicate{s} of validation documents out of training"
 
 
-@dataclass(frozen=True)
-class Split:
+class Split(NamedTuple):
     """Byte ranges of a spool, with a separator implied between them."""
 
     path: Path
@@ -57,14 +53,6 @@ class Split:
                 for at in range(start, end, CHUNK):
                     yield file.read(min(CHUNK, end - at))
 
-    def head_bytes(self, share: float) -> int:
-        """The bytes in this share of its characters."""
-        left, size = int(share * sum(len(chunk.decode()) for chunk in self.chunks())), 0
-        for chunk in self.chunks():
-            text = chunk.decode()[:left]
-            left, size = left - len(text), size + len(text.encode())
-        return size
-
 
 class Spool:
     """The documents' UTF-8 on disk. Only each one's place and hash stay in memory."""
@@ -73,7 +61,7 @@ class Spool:
 
     def __init__(self, path: Path, documents: Iterable[Document], limit: int | None) -> None:
         """Reading stops once `limit` bytes are in."""
-        self.path, self.cut_short, self.markers = path, False, 0
+        self.path, self.cut_short = path, False
         ends, hashes, size = array("q"), bytearray(), 0
         with path.open("wb") as file, progress("reading") as bar:
             for document in documents:
@@ -82,7 +70,6 @@ class Spool:
                     if limit and size + len(data) > limit:
                         data = data[: max(0, limit - size)].decode(errors="ignore").encode()
                         self.cut_short = True
-                    self.markers += len(END_MARKER.findall(data))
                     digest.update(data)
                     size += file.write(data)
                     bar.update(len(data))
@@ -104,7 +91,7 @@ class Spool:
 
     def hold_out(self, fraction: float | None, notes: Notes) -> tuple[Split, Split]:
         """Training and validation splits. A document's hash decides, so copies go together."""
-        sizes, share = self.ends - self.starts, fraction or VAL_FRACTION
+        sizes, share = self.ends - self.starts, fraction or 0.1
         distinct = np.unique(self.hashes, return_index=True)[1]  # in the order of their hashes
         wanted = sizes[distinct].sum() * share
         if fraction is None and len(distinct) > 1:
@@ -117,18 +104,10 @@ class Spool:
                 room -= sizes[index]
                 if room < wanted / 100:
                     break
-        keep = ~np.isin(self.hashes, self.hashes[held])
-        notes.add(COPIES, count=int(np.sum(~keep & ~held)))
+        kept = ~np.isin(self.hashes, self.hashes[held])
+        notes.add(COPIES, count=int(np.sum(~kept & ~held)))
+        if room > wanted / 2:  # too few of the documents are small enough
+            from .validation import with_tail
 
-        train_ends, val_starts = self.ends.copy(), self.starts.copy()
-        if room > wanted / 2:  # too few small documents: take the end of the largest
-            index = np.argmax(sizes * keep)
-            if len(distinct) > 1:
-                share = room / sizes[index]
-            head = self.select(slice(index, index + 1)).head_bytes(1 - share)
-            copies = self.hashes == self.hashes[index]
-            train_ends[copies] = self.starts[copies] + head
-            val_starts[index] += head
-            held[index] = True
-        train = Split(self.path, self.starts[keep], train_ends[keep])
-        return train, Split(self.path, val_starts[held], self.ends[held])
+            return with_tail(self, kept, held, room, share)
+        return self.select(kept), self.select(held)

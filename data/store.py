@@ -5,7 +5,6 @@ import os
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -18,40 +17,22 @@ Piece = tuple[int, int, Ids]  # bytes of text, separators between documents, and
 THREADS = min(32, os.cpu_count() or 1)
 
 
-@dataclass
-class Stored:
-    tokens: int = 0
-    bytes: int = 0
-    documents: int = 1
-    hash: str = ""
-
-
 def dtype_of(tokenizer: Tokenizer) -> str:
     return "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
 
 
-def store(
-    path: Path, pieces: Iterator[Piece], total: int, tokenizer: Tokenizer, limit: int | None = None
-) -> Stored:
-    """Writes at most `limit` tokens. The pieces come from `total` bytes."""
-    stored, digest = Stored(), hashlib.sha256()
+def store(path: Path, pieces: Iterator[Piece], total: int, dtype: str) -> tuple[str, int, int]:
+    """Writes the tokens of `total` bytes. Gives their hash, and the bytes and documents in them."""
+    digest, text_bytes, documents = hashlib.sha256(), 0, 1
     with path.open("wb") as file, progress("tokenizing", total) as bar:
         for size, separators, ids in pieces:
-            bar.update(size)
-            if limit and stored.tokens + len(ids) > limit:
-                ids = ids[: limit - stored.tokens]
-                size = len(tokenizer.decode_bytes(ids))
-                separators = min(separators, ids.tolist().count(tokenizer.eot_id))
-            stored.tokens += len(ids)
-            stored.bytes += size
-            stored.documents += separators
-            data = ids.astype(dtype_of(tokenizer)).data
+            data = ids.astype(dtype).data
             file.write(data)
             digest.update(data)
-            if stored.tokens == limit:
-                break
-    stored.hash = digest.hexdigest()
-    return stored
+            bar.update(size)
+            text_bytes += size
+            documents += separators
+    return digest.hexdigest(), text_bytes, documents
 
 
 def encode(split: Split, tokenizer: Tokenizer) -> Iterator[Piece]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Generator
 
 from .config import DataConfig
-from .messages import DataError, Notes, no_text, say
+from .messages import DataError, Notes, say
 from .readers.folders import find_paths, list_files, read_files
 from .readers.splits import divide
 from .tokenizer import Ids, Tokenizer, chunks
@@ -37,14 +37,14 @@ def iter_text(path: str | os.PathLike[str]) -> Generator[str, None, None]:
                 yield gap + text
                 gap = line_end = piece[len(text) :]
         if not started:
-            raise no_text(str(path), notes)
+            raise notes.no_text(str(path))
         yield line_end
     except DataError as error:
         if re.search(r"data\.(column|encoding|header|delimiter|format)", str(error)):
-            error.args = (
+            raise type(error)(
                 f"{error} Only training has data.* settings: for this command, save the file as "
-                "UTF-8, with the text in a column called 'text' if it has columns.",
-            )
+                "UTF-8, with the text in a column called 'text' if it has columns."
+            ) from None
         raise
     finally:
         if started:

@@ -8,8 +8,6 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from .messages import DataError
-
 IGNORE = -1  # a target that does not count towards the loss
 Batch = tuple[NDArray[np.int64], NDArray[np.int64]]  # inputs and targets, each (rows, context)
 
@@ -17,8 +15,8 @@ Batch = tuple[NDArray[np.int64], NDArray[np.int64]]  # inputs and targets, each 
 class Task(Protocol):
     """All that the training loop asks of its data. A corpus is one task: predict the next token."""
 
-    def train_batch(self, seed: int, step: int, size: int, context: int, rows: slice) -> Batch:
-        """These rows of a step's batch. It keeps no state, so any device can start at any step."""
+    def train_batch(self, seed: int, step: int, size: int, context: int) -> Batch:
+        """A step's batch. It keeps no state, so any device can start at any step."""
 
     def val_rows(self, context: int) -> int:
         """How many rows there are to validate on."""
@@ -27,18 +25,14 @@ class Task(Protocol):
         """In a row past the last one, no target counts."""
 
 
-def train_batch(
-    tokens: NDArray[Any], seed: int, step: int, size: int, context: int, rows: slice = slice(None)
-) -> Batch:
+def train_batch(tokens: NDArray[Any], seed: int, step: int, size: int, context: int) -> Batch:
     """Each pass over the tokens visits its windows once, in an order of its own."""
-    if len(tokens) <= context:
-        raise DataError(f"A context of {context} needs {context + 1} tokens, not {len(tokens)}.")
     # One window fewer than would fit, so that each pass can move the windows' edges.
     windows = max(1, len(tokens) // context - 1)
     offsets = len(tokens) - windows * context
     starts = []
-    for row in range(size)[rows]:
-        epoch, index = divmod(step * size + row, windows)
+    for row in range(step * size, (step + 1) * size):
+        epoch, index = divmod(row, windows)
         # Seven random numbers for this pass.
         offset, *keys = struct.unpack("<7Q8x", hashlib.blake2b(f"{seed} {epoch}".encode()).digest())
         starts.append(offset % offsets + _permute(index, windows, keys) * context)

@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Iterator
-from typing import Any
 
 import pyarrow
 import pyarrow.parquet
@@ -10,8 +9,14 @@ import pyarrow.parquet
 from ..messages import DataError
 from .file import BLOCK, File
 
+UNIT = "row"
 
-def rows(file: File, kind: str) -> Iterator[Any]:
+
+def records(file: File, kind: str, *unused: object) -> Iterator[tuple[int, object]]:
+    return enumerate(rows(file, kind), 1)
+
+
+def rows(file: File, kind: str) -> Iterator[object]:
     with file.open() as source, tempfile.TemporaryFile() as copy:
         if not (file.path.is_file() and source.read(4) in (b"PAR1", b"ARRO", b"\xff" * 4)):
             copy.writelines(file.blocks())  # unpacked, since these formats are read out of order

@@ -2,26 +2,28 @@
 
 import csv
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from statistics import mode
 from typing import Any
 
-from ..config import DELIMITERS, DataConfig
+from ..config import DataConfig, require_one_of
 from ..messages import DataError, Notes
 from .file import File
 from .records import RECORD_LIMIT, Record, is_prose, names_text
 from .text import decode
 
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
-NAME_OF = {delimiter: name for name, delimiter in DELIMITERS.items()}
+UNIT = "line"
+COLUMN_LIMIT = 100_000
+DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|"}
 
 csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
 
 
 def records(file: File, kind: str, config: DataConfig, notes: Notes) -> Iterator[Record]:
-    usual = "\t" if kind == "tsv" else ","
+    usual = "tab" if kind == "tsv" else "comma"
     path, head = file.path, list(islice(lines(file, Notes()), 200))
 
     def rows(text: Iterable[str], **dialect: Any) -> Iterator[Row]:
@@ -29,30 +31,35 @@ def records(file: File, kind: str, config: DataConfig, notes: Notes) -> Iterator
         reader, start = csv.reader(text, **dialect), 1
         try:
             for cells in reader:
+                if len(cells) > COLUMN_LIMIT or sum(map(len, cells)) > RECORD_LIMIT:
+                    raise csv.Error(f"{len(cells)} fields are over a limit")
                 if any(map(str.strip, cells)):
                     yield start, cells
                 start = reader.line_num + 1
         except csv.Error as error:
             raise DataError(
                 f"{path}, line {start:,}: {error}. Is it truncated, or is a record over "
-                f'{RECORD_LIMIT:,} characters? Write a quote within quotes as "".'
+                f"{RECORD_LIMIT:,} characters or {COLUMN_LIMIT:,} columns? "
+                'Write a quote within quotes as "".'
             ) from None
 
-    def fit(delimiter: str) -> tuple[Any, ...]:
+    def fit(name: str) -> tuple[Any, ...]:
         """First a header that names the text, then rows of one width."""
-        sample = list(rows(head, delimiter=delimiter)) or [(1, ["?"])]
+        sample = list(rows(head, delimiter=DELIMITERS[name])) or [(1, ["?"])]
         _, header = find_header(sample, config)
         named = names_text(header, config.column)
         even = sum(len(cells) == len(header) for _, cells in sample) / len(sample)
-        return named, len(header) > 1 and (named or even > 0.5), even, delimiter == usual
+        return named, len(header) > 1 and (named or even > 0.5), even, name == usual
 
-    chosen = config.delimiter and DELIMITERS.get(config.delimiter, config.delimiter)
-    delimiter = chosen or max(DELIMITERS.values(), key=fit)
-    if not chosen and delimiter != usual:
-        how = f"split at each {NAME_OF[delimiter]}" if fit(delimiter)[1] else "read as one column"
+    name_of = {delimiter: name for name, delimiter in DELIMITERS.items()}
+    between = config.delimiter or max(DELIMITERS, key=fit)
+    between = name_of.get(between, between)
+    require_one_of("data.delimiter", between, *DELIMITERS)
+    if not config.delimiter and between != usual:
+        how = f"split at each {between}" if fit(between)[1] else "read as one column"
         notes.add(f"{how}; data.delimiter decides", path.name)
-    dialect: dict[str, Any] = {"delimiter": delimiter}
-    if delimiter == "\t":  # many programs write TSV with no quoting; only all of it can tell
+    dialect: dict[str, Any] = {"delimiter": DELIMITERS[between]}
+    if between == "tab":  # many programs write TSV with no quoting; only all of it can tell
         try:
             deque(rows(lines(file, Notes()), strict=True, **dialect), 0)
         except DataError as error:
@@ -78,11 +85,11 @@ def records(file: File, kind: str, config: DataConfig, notes: Notes) -> Iterator
         dialect["skipinitialspace"] = True
         header = dict(rows(head, **dialect)).get(line, header)
     names = [cell.strip() for cell in header[: reach(header)]]
-    for name in [n for n in names if names_text([n], config.column)] or filter(None, names):
-        if names.count(name) > 1:
-            raise DataError(f"{path}: {names.count(name)} columns are called {name!r}. Rename one.")
+    needed = [name for name in names if names_text([name], config.column)] or filter(None, names)
+    for name, count in Counter(needed).items():
+        if count > 1:
+            raise DataError(f"{path}: {count} columns are called {name!r}. Rename one.")
 
-    last = len(names) - 1
     for number, cells in rows(lines(file, notes), strict=True, **dialect):
         if number < line:
             notes.add("skipped {n} line{s} above the header; data.header decides", path.name)
@@ -91,13 +98,13 @@ def records(file: File, kind: str, config: DataConfig, notes: Notes) -> Iterator
         elif len(cells) < len(names) or any(map(str.strip, cells[len(header) :])):
             raise DataError(
                 f"{path}, line {number:,}: {len(cells)} field(s) in a table of {len(names)}. "
-                f"Is it truncated, or is a {NAME_OF[delimiter]} or a line break not in quotes? "
+                f"Is it truncated, or is a {between} or a line break not in quotes? "
                 "data.delimiter and data.header set the layout."
             )
         else:
-            if len(cells) > len(names) and reach(cells) > len(names):
-                cells[last] = delimiter.join(cells[last : reach(cells)])
-                where = f"{path.name}, line {number:,}"
+            if any(map(str.strip, cells[len(names) :])):  # under headings that are blank
+                last, where = len(names) - 1, f"{path.name}, line {number:,}"
+                cells[last] = DELIMITERS[between].join(cells[last : reach(cells)])
                 notes.add("joined what spills over in {n} row{s} to the last named column", where)
             yield number, dict(zip(names, cells, strict=False))
 

@@ -1,10 +1,14 @@
 """A file on disk or in a zip, and its bytes, whatever they are compressed with."""
 
+import hashlib
+import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from ..cache import cache_entry, digest
 from ..messages import DataError
 
 BLOCK = 1 << 20
@@ -63,3 +67,22 @@ class File(NamedTuple):
                 f"{self.path} unpacks to over the limit: {UNPACKED_LIMIT:,} bytes and "
                 f"{RATIO_LIMIT} times its size. If it is really text, unpack it first."
             )
+
+
+def content_hash(files: list[Path]) -> str:
+    """A hash of the files' bytes. They are read again only if one was touched."""
+
+    def compute() -> str:
+        hashes = []
+        for file in files:
+            with file.open("rb") as handle:
+                hashes.append(hashlib.file_digest(handle, "sha256").hexdigest())
+        return digest(hashes)
+
+    stamps = [(s.st_ino, s.st_size, s.st_mtime, s.st_ctime) for s in map(os.stat, files)]
+    # File clocks are coarse: a file written just now could change again and keep its stamp.
+    if any(abs(time.time() - changed) < 2 for *_, changed in stamps):
+        return compute()
+    key = digest(list(map(str, files)), stamps)
+    folder = cache_entry(f"stamps/{key}", lambda to: (to / "hash").write_text(compute()))
+    return (folder / "hash").read_text()

@@ -9,15 +9,17 @@ from itertools import chain
 from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
-from ..cache import content_hash, digest
+from ..cache import digest
 from ..config import DataConfig
-from ..documents import Document, Source
-from ..messages import DataError, Notes, no_text
-from .file import PACKED, File, format_of
-from .formats import read_file
+from ..messages import DataError, Notes, say
+from ..sources import Document, Source
+from . import read_file
+from .file import PACKED, File, content_hash, format_of
 from .splits import divide, names_of
 from .text import BinaryFile
 
+FILE_LIMIT = 5_000_000
+MEMBER_LIMIT = 1_000_000  # of one zip
 DEPTH_LIMIT = 200
 # What `save_to_disk` and `map` leave beside the rows.
 ARROW_EXTRAS = r"(state|dataset_info|dataset_dict)\.json$|cache-\w+\.arrow$"
@@ -29,15 +31,18 @@ def open_folder(pattern: str, config: DataConfig) -> Source:
     paths = find_paths(pattern, found)
     files = list_files(paths, config.encoding)
     train, val = divide(files, found) if config.find_splits else (files, [])
-    if val := [] if config.val_fraction else val:
+    if config.val_fraction:
+        val = []
+    elif val:
         found.add("found {n} file{s} of validation text", val[0].path.name, len(val))
+    say(*found.lines())  # not with the cached notes: a hidden file changes no key
     content, names = content_hash(paths), names_of(files)
 
     def source(files: list[File]) -> Source:
         key = digest(content, [names[file] for file in files])
         return Source(pattern, key, partial(read_files, files, config), files)
 
-    return source(train)._replace(val=source(val) if val else None, remarks=found.lines())
+    return source(train)._replace(val=source(val) if val else None)
 
 
 def find_paths(pattern: str, notes: Notes) -> list[Path]:
@@ -46,39 +51,37 @@ def find_paths(pattern: str, notes: Notes) -> list[Path]:
     # The longest part that exists is no glob, so a name with brackets is taken as it stands.
     base = next(filter(os.path.lexists, (path, *path.parents)))
     glob = path.relative_to(base).parts
-    files: dict[str, Path] = {}  # by real path
+    files: dict[Path, Path] = {}  # by real path
     seen, wants_hidden = set(), any(part.startswith(".") for part in glob)
 
-    def visit(item: Path, real: str, parts: tuple[str, ...]) -> None:
+    def visit(item: Path, parts: tuple[str, ...]) -> None:
         """`parts` is what is left of the glob. With none left, everything matches."""
+        if len(files) > FILE_LIMIT or len(item.parts) > DEPTH_LIMIT:
+            raise DataError(f"{pattern} has over {FILE_LIMIT:,} files or {DEPTH_LIMIT} levels.")
         if item.is_file():
             if parts in ((), ("**",)):
-                files.setdefault(real, item)
+                files.setdefault(item.resolve(), item)
         elif not item.is_dir():
             if item == base or format_of(item) != "text" or re.search(PACKED, item.name):
                 raise DataError(f"{item} is a broken link, or a loop of links. Mend or remove it.")
             notes.add("passed over {n} broken link{s}, loop{s} or special file{s}", item.name)
-        elif len(item.parts) > DEPTH_LIMIT:
-            raise DataError(f"{pattern} is over the limit of {DEPTH_LIMIT} levels of folders.")
-        elif (real, parts) not in seen:
+        elif (real := item.resolve(), parts) not in seen:
             seen.add((real, parts))
             if deep := parts[:1] == ("**",):
-                visit(item, real, parts[1:])
+                visit(item, parts[1:])
             for name in sorted(fnmatch.filter(os.listdir(item), parts[0] if parts else "*")):  # noqa: PTH208
                 child = item / name
-                target = os.path.realpath(child) if child.is_symlink() else real + os.sep + name
+                leads_up = child.is_dir() and real.is_relative_to(child.resolve())
                 if name.startswith(".") and not (wants_hidden and parts):
                     notes.add("passed over {n} hidden file{s} or folder{s}", name)
-                elif not (real + os.sep).startswith(
-                    target.rstrip(os.sep) + os.sep
-                ):  # a link back up is a loop
-                    visit(child, target, parts if deep else parts[1:])
+                elif not leads_up:
+                    visit(child, parts if deep else parts[1:])
 
-    visit(base, os.path.realpath(base), glob)
+    visit(base, glob)
     if not files:
         if glob:
             notes.add("no file or folder has or matches this name")
-        raise no_text(pattern, notes)
+        raise notes.no_text(pattern)
     return sorted(files.values(), key=lambda file: file.parts)
 
 
@@ -92,6 +95,8 @@ def list_files(paths: list[Path], encoding: str | None) -> list[File]:
         except (BadZipFile, NotImplementedError, ValueError) as error:
             next(archive.blocks(), None)  # names a Git LFS pointer as that
             raise DataError(f"{archive.path} is truncated or not a zip file: {error}.") from None
+        if len(listing) > MEMBER_LIMIT:
+            raise DataError(f"{archive.path} has over {MEMBER_LIMIT:,} files.")
         archive.check_size(sum(info.file_size for info in listing))
         for info in sorted(listing, key=lambda info: info.filename.split("/")):
             if not re.search(r"(^|/)(\.[^./]|__MACOSX/|$)", info.filename):

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..conversations import FIELDS, conversation_of, is_chat, turns_of
-from ..documents import Document
 from ..messages import DataError, Notes
+from ..sources import Document
 
 Record = tuple[int, Any]  # its line or row, and a mapping or a bare string
 

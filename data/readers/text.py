@@ -4,7 +4,7 @@ import codecs
 import io
 import re
 from collections.abc import Iterator
-from itertools import chain, pairwise
+from itertools import chain
 
 import chardet
 
@@ -20,16 +20,13 @@ class BinaryFile(DataError):
 
 def decode(file: File, notes: Notes) -> Iterator[str]:
     """The text in pieces, none of them empty. Every kind of line end becomes a line feed."""
-    settled, line = False, 1
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    blocks, line = file.blocks(), 1
+    head = next(blocks, b"")
     try:
-        for number, (block, ahead) in enumerate(pairwise(chain(file.blocks(), [b""]))):
-            # ASCII is alike in most encodings, so the first block with anything else settles it.
-            if number == 0 or not (settled or block.isascii()):
-                settled = not block.isascii()
-                encoding = encoding_of(file, block + ahead if settled else block, notes)
-                decoder = codecs.getincrementaldecoder(encoding)()
-            if text := newlines.decode(decoder.decode(block, not ahead), not ahead):
+        characters = codecs.getincrementaldecoder(encoding_of(file, head, notes))()
+        decoder = io.IncrementalNewlineDecoder(characters, translate=True)
+        for block in chain([head], blocks, [b""]):
+            if text := decoder.decode(block, final=not block):
                 line += text.count("\n")
                 yield text
     except UnicodeDecodeError as error:
@@ -39,42 +36,44 @@ def decode(file: File, notes: Notes) -> Iterator[str]:
             f"0x{error.object[error.start]:02X} does not fit ({error.encoding}). The file is "
             "damaged, is truncated or mixes encodings: mend it, or set data.encoding."
         ) from None
-    except UnicodeError as error:  # utf-16 or utf-32, with no mark to give the byte order
-        raise DataError(f"{file.path}: {error}. Add -le or -be to data.encoding.") from None
+    except (LookupError, UnicodeError) as error:  # utf-16 needs a mark to give the byte order
+        raise DataError(
+            f"{file.path}: {error}. Set data.encoding to a name such as utf-8, utf-16-le, "
+            "cp1252, cp1251, shift_jis or gb18030."
+        ) from None
 
 
-def encoding_of(file: File, data: bytes, notes: Notes) -> str:
-    # chardet weighs the start of what it is given, so that is where the evidence must be:
-    # the first byte beyond ASCII, or ISO-2022's first escape.
-    first = re.search(rb"[\x80-\xff]|\x1b\$", data)
-    sample = data[max(0, first.start() - 200) // 4 * 4 if first else 0 :][:32_000]
+def encoding_of(file: File, head: bytes, notes: Notes) -> str:
     found = chardet.detect(
-        sample,
+        head,
+        max_bytes=len(head) + 1,
         encoding_era=~chardet.EncodingEra.MAINFRAME,
         # Source code can pass for the first two, and the others would garble a later curly quote.
         exclude_encodings=["hz", "utf-7", "latin1", "latin9", "latin10"],
         compat_names=False,
     )["encoding"]
     encoding = found if found in MARKED else file.encoding or found or "utf-8"
+    encoding = encoding.replace("ascii", "utf-8")
 
     # Control characters, bytes that do not fit, or the spaces of UTF-16 read back to front.
-    text = sample[:4096].decode(encoding, "replace")
+    text = head[:4096].decode(encoding, "replace")
     if len(re.findall("[\0-\x08\x0e-\x1a\u2000\ufffd]", text)) > 1 + len(text) / 25:
         raise BinaryFile(
             f"{file.path} is binary, or text that was not recognised. Unpack it if it is an "
             "archive, save it as UTF-8, or set data.encoding."
         )
-    if not file.encoding and found not in MARKED:
-        refuse_damaged_utf8(data)
-    if text != sample[:4096].decode("utf-8", "replace") and encoding != "utf-8-sig":
+    if not encoding.startswith("utf-8"):
+        if not file.encoding and found not in MARKED:
+            refuse_damaged_utf8(head)
         notes.add(f"read {{n}} file{{s}} as {encoding}; data.encoding decides", file.path.name)
         notes.encodings.add(encoding)
     return encoding
 
 
 def refuse_damaged_utf8(data: bytes) -> None:
-    """chardet takes UTF-8 with a few damaged bytes for another encoding, and garbles it all."""
+    """chardet takes UTF-8 with a few damaged bytes, or many NULs, for another encoding."""
     marked, sound = (codecs.utf_8_decode(data, errors)[0] for errors in ("replace", "ignore"))
     damaged, accented = len(marked) - len(sound), len(sound) - len(sound.encode("ascii", "ignore"))
-    if damaged <= accented:
+    if accented >= max(1, damaged):
         codecs.utf_8_decode(data)  # raises at the first damaged byte, if there is one
+        raise UnicodeError("it seems to be UTF-8, but is full of NUL bytes")

@@ -31,7 +31,7 @@ class TrainBatches(Batches):
         size, context = settings.train.batch_size, settings.model.context
         pieces = hardware.ranks * hardware.accumulation
         for step in count(self.trainer.global_step):
-            batch = self.task.train_batch(settings.seed, step, size, context, slice(None))
+            batch = self.task.train_batch(settings.seed, step, size, context)
             inputs, targets = map(torch.from_numpy, batch)
             counted = max(1, int((batch[1] >= 0).sum()))
             if hardware.accelerator == "cuda":  # so that the copy to the card does not wait

@@ -41,5 +41,5 @@ def read(path, **settings):
     source = open_source(DataConfig(path=str(path), **settings))
     notes = Notes()
     found = ["".join(document) for document in source.read(notes)]
-    say(*source.remarks, *notes.lines())
+    say(*notes.lines())
     return found

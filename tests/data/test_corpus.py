@@ -273,7 +273,7 @@ def test_a_killed_job_leaves_no_bad_cache(tmp_path, cache):
         killed.kill()
     found = load(path)
     assert found.tokenizer.decode([*found.train, *found.val]) == prose(999)
-    assert not [*cache.rglob("*.partial"), *cache.rglob("*.spool")]
+    assert not list(cache.rglob("*.spool"))
 
 
 def test_of_two_jobs_one_prepares_and_one_waits(tmp_path, monkeypatch):
@@ -313,11 +313,6 @@ def test_each_yaml_file_selects_its_own_name(group, schema):
         (DataConfig, {"val_fraction": 0.0}),
         (DataConfig, {"val_fraction": float("nan")}),
         (DataConfig, {"max_tokens": 0}),
-        (DataConfig, {"encoding": "klingon"}),
-        (DataConfig, {"encoding": "base64"}),
-        (DataConfig, {"delimiter": "dash"}),
-        (DataConfig, {"format": "docx"}),
-        (DataConfig, {"header": -1}),
         (TokenizerConfig, {"kind": "words"}),
         (TokenizerConfig, {"vocab_size": 256}),
         (TokenizerConfig, {"kind": "char", "vocab_size": 500}),
@@ -326,3 +321,18 @@ def test_each_yaml_file_selects_its_own_name(group, schema):
 def test_an_impossible_setting_is_named(schema, settings):
     with pytest.raises(DataError, match=rf"\.{list(settings)[-1]}"):
         schema(**settings)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"encoding": "klingon"},
+        {"encoding": "base64"},
+        {"delimiter": "dash"},
+        {"format": "docx"},
+        {"header": -1},
+    ],
+)
+def test_an_impossible_setting_for_a_file_is_named(tmp_path, setting):
+    with pytest.raises(DataError, match=f"data.{next(iter(setting))}"):
+        load(write(tmp_path / "a.csv", "id,text\n1,Fine\n"), **setting)

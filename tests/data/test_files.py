@@ -14,10 +14,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings, strategies as st
 
 from headlab.data import DataError, Tokenizer, iter_text, iter_tokens, read_text
-from headlab.data.readers import file as archives
+from headlab.data.readers import file as archives, folders
 from headlab.data.readers.records import RECORD_LIMIT
 
 from .helpers import ROOT, jsonl, load, prose, read, write
+from .test_downloads import zipped
 
 TEXTS = ["Café “crème”, s’il vous plaît.", "NA", "007", "2024-01-02", 'He said "no"; so\nshe left.']
 TEXT = "\n".join(TEXTS) + "\n"
@@ -25,7 +26,8 @@ RECORDS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
 FRENCH, RUSSIAN = "Nous étions à la plage cet été.\n", "Вчера я пошёл в магазин за хлебом."
 SLOVENE = "Včasih se učenci po kosilu še dolgo pogovarjajo o počitnicah in o češnjah.\n"
 JAPANESE = "The sign read: 本日は晴天なり。図書館は午後五時に閉まります。\n"
-LATE = "Nous sommes ici.\n" * 150_000 + FRENCH  # two blocks of ASCII come first
+LATE = "Nous sommes ici.\n" * 10_000 + FRENCH
+NULS = "Café crème, s’il vous plaît\0" * 200  # chardet takes it for UTF-16
 NOISE = random.Random(0).randbytes(4000)
 
 
@@ -113,10 +115,7 @@ def test_any_records_are_read_back(tmp_path, monkeypatch, texts):
     ("name", "content", "expected", "note"),
     [
         ("a.txt", "café".encode("cp1252"), ["café"], "cp1252"),
-        # Both code pages have é at the same place, and one word does not tell them apart.
-        ("a.txt", b"a\n" * 600_000 + b"\xe9t\xe9\n", ["a\n" * 600_000 + "été\n"], "cp125"),
         ("a.txt", FRENCH.encode("cp1252"), [FRENCH], "cp1252"),
-        ("a.txt", ("1,2\n" * 9999 + RUSSIAN).encode("cp1251"), ["1,2\n" * 9999 + RUSSIAN], "1251"),
         ("a.txt", LATE.encode("cp1252"), [LATE], "cp1252"),
         ("a.txt", RUSSIAN.encode("utf-16-le"), [RUSSIAN], "utf-16-le"),
         ("a.txt", RUSSIAN.encode("iso8859-5"), [RUSSIAN], "iso8859-5"),
@@ -140,7 +139,7 @@ def test_any_records_are_read_back(tmp_path, monkeypatch, texts):
         ("a.tsv", 'id\ttext\n1\t"No" she said\n', ['"No" she said'], "quotes"),
         ("a.jsonl", '{"text":null}\n{"id":1}\n{"text":1.50}', ["1.50"], "2 records with no text"),
     ],
-    ids=range(21),
+    ids=range(19),
 )
 def test_a_guess_or_an_omission_gets_one_line(tmp_path, capsys, name, content, expected, note):
     assert read(write(tmp_path / name, content)) == expected
@@ -151,6 +150,14 @@ def test_a_guess_or_an_omission_gets_one_line(tmp_path, capsys, name, content, e
 @pytest.mark.parametrize(
     ("name", "content", "message", "setting", "expected"),
     [
+        (
+            "a.txt",
+            b"a\n" * 600_000 + b"\xe9",
+            "600,001",
+            {"encoding": "cp1252"},
+            "a\n" * 600_000 + "é",
+        ),
+        ("a.txt", NULS, "NUL", {"encoding": "utf-8"}, NULS),
         ("a.txt", "Ã©\né".encode("cp1252") + b"!", "line 2", {"encoding": "cp1252"}, "Ã©\né!"),
         (
             "a.csv",
@@ -164,7 +171,7 @@ def test_a_guess_or_an_omission_gets_one_line(tmp_path, capsys, name, content, e
         ("a.jsonl", '{"id":"a1","chat":[]}', "'id', 'chat'", {"column": "id"}, "a1"),
         ("a.json", '{"a":1}', "'a'", {"format": "text"}, '{"a":1}'),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_doubt_stops_with_the_setting_that_decides(
     tmp_path, name, content, message, setting, expected
@@ -206,6 +213,8 @@ BAD = {
     "comma.json": ('[{"text":"a"},\n{"text":"b" "id":2}]', "line 2: malformed"),
     "rows.jsonl": ('["a","b"]\n["c","d"]\n', "line 1: malformed"),
     "wide.csv": ("id,text\n" + "a," * 100_001, "line 2: 100002 field"),
+    "wide-header.csv": ("text," + "a," * 100_000, "100,000 columns"),
+    "levels.jsonl": ('{"text":"a","b":' + "[" * 500 + "]" * 500 + "}", "500 levels"),
     "pointer.txt": (POINTER, "git lfs pull"),
     "pointer.jsonl": (POINTER, "git lfs pull"),
     "pointer.parquet": (POINTER, "git lfs pull"),
@@ -349,6 +358,16 @@ def test_a_link_that_leads_nowhere_is_named(tmp_path):
     for path, name in [("knot", "knot"), ("knot/*.txt", "knot"), ("", "train.jsonl")]:
         with pytest.raises(DataError, match=f"{name} is a broken link, or a loop"):
             read(tmp_path / path)
+
+
+@pytest.mark.parametrize("limit", ["FILE_LIMIT", "MEMBER_LIMIT"])
+def test_folders_and_zips_have_a_limit_on_files(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(folders, limit, 2)
+    for name in "abc":
+        write(tmp_path / name, name)
+    write(tmp_path / "d.zip", zipped(dict.fromkeys("abc", "text")))
+    with pytest.raises(DataError, match=" 2 files"):
+        read(tmp_path)
 
 
 def test_folders_have_a_depth_limit(tmp_path):

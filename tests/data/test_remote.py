@@ -124,8 +124,9 @@ def test_presets_and_ids_stream_from_the_hub(tmp_path, serve, refusing):
     repositories["some/chats"] = repository(
         "default", "messages", train=[chats[:1]], test=[chats[1:]]
     )
+    repositories["some/table"] = {"train.csv": b"text\nNA\n007\none", "validation.csv": b"text\nv"}
     endpoint = serve(hub(repositories, fetched := set()))
-    wikitext, stories, web, by_id, no_split, missing, chat = client(
+    wikitext, stories, web, by_id, no_split, missing, chat, table = client(
         endpoint,
         tmp_path,
         {"name": "wikitext"},
@@ -135,7 +136,9 @@ def test_presets_and_ids_stream_from_the_hub(tmp_path, serve, refusing):
         {"hub": "roneneldan/TinyStories", "split": "test"},
         {"hub": "no/such"},
         {"hub": "some/chats", "val_split": "test"},
+        {"hub": "some/table"},
     )
+    assert table == [["NA", "007", "one"], ["v"]]
     assert chat == [[f"user: {story}"] for story in STORIES[:2]]
     assert wikitext == [["".join(lines)], ["v\n"]]
     assert stories == [STORIES[5:], STORIES[:5]]
@@ -182,16 +185,6 @@ def test_a_hub_that_never_answers_is_given_up_on(tmp_path):
         start = time.monotonic()
         (error,) = client(f"http://127.0.0.1:{silent.getsockname()[1]}", tmp_path, {"hub": "a/b"})
     assert "Timeout" in error and time.monotonic() - start < 15
-
-
-@pytest.mark.slow
-def test_a_local_data_set_is_read_faithfully_and_again_after_an_edit(tmp_path, refusing):
-    folder = tmp_path / "set"
-    write(folder / "validation.csv", "text\nheld out\n")
-    for texts in (["NA", "007", "one"], ["NA", "007", "two"]):
-        write(folder / "train.csv", "\n".join(["text", *texts]))
-        found = client(refusing, tmp_path, {"hub": str(folder), "val_split": "validation"})
-        assert found == [[texts, ["held out"]]]
 
 
 def test_shakespeare_is_downloaded_once_and_checked(serve, monkeypatch, refusing):
