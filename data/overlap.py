@@ -10,7 +10,7 @@ from .spool import SEPARATOR, Split
 
 SAMPLE_BYTES = 500_000
 PASSAGE = 96  # bytes: some twenty words, which writers seldom share by chance
-STRIDE = 32  # bytes between the passages of the training text that are looked up
+STRIDE = 16  # bytes between the passages of the training text that are looked up
 SHORT_DOCUMENT = 512  # characters
 # Lines of code and rows of tables recur by chance. Five words in a row, or Chinese, seldom do.
 PROSE = re.compile(r"(?:[^\W\d]\S{0,20} ){4}\w|[^\0-\x7f]{12}")
