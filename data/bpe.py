@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from .tokenizer import BYTE_OF, BYTES, EOT, Ids, Tokenizer, unspell
+from .tokenizer import BYTES, EOT, Ids, Tokenizer, unspell
 
 # GPT-2's own, because other runtimes know it by name. Saved tokenizers depend on it.
 PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -24,9 +24,9 @@ class BpeTokenizer(Tokenizer):
         from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
         learner = Tokenizer(models.BPE())
-        learner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        learner.pre_tokenizer = words = pre_tokenizers.ByteLevel(add_prefix_space=False)
         trainer = trainers.BpeTrainer(
-            vocab_size=vocab_size - 1, initial_alphabet=list(BYTE_OF), show_progress=False
+            vocab_size=vocab_size - 1, initial_alphabet=words.alphabet(), show_progress=False
         )
         learner.train_from_iterator(texts, trainer)
         return cls(_pack(BYTES + _in_order(learner.get_vocab())[256:]))

@@ -8,7 +8,7 @@ import tokenizers
 
 from .chat import Chat
 from .messages import DataError
-from .tokenizer import BYTE_OF, Ids, Tokenizer, lacks, unspell
+from .tokenizer import Ids, Tokenizer, lacks, spell, unspell
 
 
 class ImportedTokenizer(Tokenizer):
@@ -27,20 +27,19 @@ class ImportedTokenizer(Tokenizer):
         inner.no_padding()
         inner.no_truncation()
         inner.encode_special_tokens = True  # as ordinary text
-        self._vocab = inner.get_vocab()
-        self.eot_id, self.vocab_size = self._vocab[eot], max(self._vocab.values()) + 1
+        self.vocab: dict[str, int] = inner.get_vocab()
+        self.eot_id, self.vocab_size = self.vocab[eot], max(self.vocab.values()) + 1
         self.end_ids = (self.eot_id, *map(int, saved.get("end_ids", "").split()))
         added = inner.get_added_tokens_decoder()
         self.markers = [token.content for token in added.values() if token.special]
 
         decoder = str(inner.decoder)
-        self._byte_level, self._space_mark = "ByteLevel" in decoder, "▁" in decoder
-        if not (self._byte_level or self._space_mark or "Fuse" in decoder):
+        self._byte_level, self._space = "ByteLevel" in decoder, "▁" if "▁" in decoder else " "
+        if not re.search("ByteLevel|▁|Fuse", decoder):
             raise DataError("tokenizer.json is neither byte-level nor SentencePiece-style.")
-        self._missing_bytes = {byte for c, byte in BYTE_OF.items() if c not in self._vocab}
         self.tokens = [b""] * self.vocab_size
-        for token in self._vocab.keys() - {eot, *self.markers}:
-            index = self._vocab[token]
+        for token in self.vocab.keys() - {eot, *self.markers}:
+            index = self.vocab[token]
             self.tokens[index] = self._bytes_of(token, index in added)
 
         self._adds_space = self.decode_bytes(self._encode("a")) == b" a"
@@ -71,14 +70,13 @@ class ImportedTokenizer(Tokenizer):
 
     def require_known(self, text: str) -> None:
         """The library silently drops what it has no token for, or gives the unknown token."""
-        if "<0xFF>" in self._vocab or (self._byte_level and not self._missing_bytes):
+        if "<0xFF>" in self.vocab:  # it falls back on bytes
             return
         for character in sorted(set(text)):
+            spelled = character.replace(" ", self._space)
             if self._byte_level:
-                known = self._missing_bytes.isdisjoint(character.encode())
-            else:
-                known = character in self._vocab or (character == " " and self._space_mark)
-            if not known:
+                spelled = spell(character.encode())
+            if not all(part in self.vocab for part in spelled):
                 raise lacks(character, "Remove it from the text.")
 
     def _encode(self, text: str) -> list[int]:
@@ -90,4 +88,4 @@ class ImportedTokenizer(Tokenizer):
             return token.encode() if added else unspell(token)
         if re.fullmatch("<0x[0-9A-F]{2}>", token):
             return bytes.fromhex(token[3:5])
-        return (token.replace("▁", " ") if self._space_mark else token).encode()
+        return token.replace(self._space, " ").encode()

@@ -27,11 +27,11 @@ _CLASSES = {
     "huggingface": "imported:ImportedTokenizer",
 }
 
-# Hugging Face vocabularies spell each byte as a printable character.
-_PLAIN = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_MOVED = [byte for byte in range(256) if byte not in _PLAIN]
-BYTE_OF = {chr(b): b for b in _PLAIN} | {chr(256 + i): b for i, b in enumerate(_MOVED)}
-_CHARACTER_OF = {byte: character for character, byte in BYTE_OF.items()}
+# Hugging Face vocabularies spell each byte as a printable character: as in Latin-1, or else as
+# one of those that follow it.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_UNSPELLING = dict(enumerate(_UNPRINTABLE, 256))
+_SPELLING = {byte: character for character, byte in _UNSPELLING.items()}
 
 # Where to cut a long text, best first. No token spans the end of a word, so the first three
 # leave the ids as they were; the last only keeps a character whole.
@@ -100,10 +100,7 @@ class Tokenizer:
         """The text of a tokenizer.json that gives the same ids."""
         from .tokenizer_json import write
 
-        byte_level = self.kind != "char"
-        return write(
-            [*map(spell if byte_level else bytes.decode, self.tokens[:-1])], EOT, byte_level
-        )
+        return write(self)
 
     def to_dict(self) -> dict[str, Any]:
         """All that `from_dict` needs, as plain data. A run's data_hash covers it."""
@@ -128,9 +125,6 @@ class Tokenizer:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Tokenizer) and self.to_dict() == other.to_dict()
-
-    def __hash__(self) -> int:
-        return self.vocab_size
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizer.from_dict, (self.to_dict(),)
@@ -200,11 +194,11 @@ def chunks(parts: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def spell(token: bytes) -> str:
-    return token.decode("latin-1").translate(_CHARACTER_OF)
+    return token.decode("latin-1").translate(_SPELLING)
 
 
 def unspell(token: str) -> bytes:
-    return bytes([BYTE_OF[character] for character in token])
+    return token.translate(_UNSPELLING).encode("latin-1")
 
 
 def code_points(data: bytes) -> NDArray[np.uint32]:

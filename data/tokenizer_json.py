@@ -1,17 +1,22 @@
 """A tokenizer made here, as a Hugging Face tokenizer.json."""
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
+
+from .tokenizer import EOT, Tokenizer, spell
 
 
-def write(tokens: list[str], eot: str, byte_level: bool) -> str:
-    vocab = {token: index for index, token in enumerate([*tokens, eot])}
+def write(ours: Tokenizer) -> str:
+    byte_level = ours.kind != "char"
+    tokens = [spell(token) if byte_level else token.decode() for token in ours.tokens[:-1]]
+    vocab = {token: index for index, token in enumerate([*tokens, EOT])}
     merges = [_merge(token, vocab) for token in tokens if len(token) > 1]
-    tokenizer = Tokenizer(models.BPE(vocab, merges))
-    tokenizer.decoder = decoders.ByteLevel() if byte_level else decoders.Fuse()
+    theirs = tokenizers.Tokenizer(models.BPE(vocab, merges))
+    theirs.decoder = decoders.ByteLevel() if byte_level else decoders.Fuse()
     if byte_level:
-        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.add_special_tokens([eot])
-    return str(tokenizer.to_str())
+        theirs.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    theirs.add_special_tokens([EOT])
+    return str(theirs.to_str())
 
 
 def _merge(token: str, ranks: dict[str, int]) -> tuple[str, str]:

@@ -26,7 +26,7 @@ def load(model: StrPath) -> tuple[GPT, Tokenizer]:
     """A run's folder, a .ckpt file, or a Hugging Face folder or id: in eval mode, fp32, CPU."""
     path = find(model)
     if path is None:
-        from headlab.pretrained import load_pretrained
+        from headlab.pretrained.importing import load_pretrained
 
         loaded, tokenizer = load_pretrained(os.fspath(model))
         return require_finite(loaded, model), tokenizer
@@ -65,7 +65,7 @@ def describe(model: StrPath) -> tuple[ModelConfig, Tokenizer]:
     """What `load` would give, without reading the weights."""
     path = find(model)
     if path is None:
-        from headlab.pretrained import describe_pretrained
+        from headlab.pretrained.importing import describe_pretrained
 
         return describe_pretrained(os.fspath(model))
     saved = read_description(path)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from headlab.errors import UserError, terminal
+from headlab.errors import terminal
 from headlab.wording import note, quote, show, size
 
 from .common import add_model_argument, chosen_model, make_parser, print_json
@@ -20,24 +20,16 @@ def main() -> None:
     )
     args = parser.parse_args()
     from headlab.checkpoint import load  # these load torch, which --help does not need
-    from headlab.tools.export import export_gguf, export_huggingface
-    from headlab.tools.export.gguf import cache_flags
-    from headlab.tools.export.huggingface import require_unused
+    from headlab.tools.export.gguf import cache_flags, export_gguf
+    from headlab.tools.export.huggingface import export_huggingface
 
     out = Path(args.out).expanduser()
     form = args.format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")
-    if form == "hf":
-        require_unused(out)
-    elif out.exists():
-        raise UserError(f"{out} already exists. Give --out a new file, such as model.gguf")
-
     model, tokenizer = load(chosen_model(args.ckpt))
     (export_gguf if form == "gguf" else export_huggingface)(model, tokenizer, out, args.dtype)
     if tokenizer.kind == "char":
         note("Other tools drop characters that this tokenizer lacks, where headlab refuses them.")
-    if model.config.dropout and (form, model.config.block) != ("hf", "gpt2"):
-        note("Dropout, which acts only in training, has no place in this format.")
-    flags = cache_flags(model)
+    flags = cache_flags(model.config)
     if model.config.cache_bits:
         nearest = f"llama.cpp's nearest is {' '.join(flags)}, with a loss of its own"
         note(
@@ -49,11 +41,10 @@ def main() -> None:
         result = {"out": str(out), "format": form, "dtype": args.dtype, "bytes": written}
         print_json(result | ({"llama_cpp_flags": flags} if model.config.cache_bits else {}))
         return
-    show(f"Wrote {out} ({size(written)}, {args.dtype}). Try it:")
+    example = f"transformers.pipeline('text-generation', {str(out)!r})('The', max_new_tokens=50)"
     if form == "gguf":
-        print("  llama-completion -m", quote(out), *flags, '-p "The" -n 50')
-    else:
-        print(f"  transformers.pipeline('text-generation', {str(out)!r})('The', max_new_tokens=50)")
+        example = " ".join([f'llama-completion -m {quote(out)} -p "The" -n 50', *flags])
+    show(f"Wrote {out} ({size(written)}, {args.dtype}). Try it:\n  {example}")
 
 
 if __name__ == "__main__":

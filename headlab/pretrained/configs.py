@@ -3,7 +3,6 @@
 import copy
 import json
 import re
-from dataclasses import replace
 from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig
@@ -25,15 +24,16 @@ from .families import (
     SIZES,
     WINDOW,
     Family,
+    Settings,
     delta_sizes,
 )
 
-Settings = dict[str, Any]
 COUNTS = re.compile(r"(n|num|num_hidden|num_attention)_(layer|head)s?")
 
 
-def unsupported(feature: str, key: str, value: object, cure: str = "") -> UserError:
-    cure = cure or "Choose another model"
+def unsupported(
+    feature: str, key: str, value: object, cure: str = "Choose another model"
+) -> UserError:
     return UserError(
         f"headlab does not support {feature} ({key} is {json.dumps(value):.200}). {cure}"
     )
@@ -60,93 +60,74 @@ def language_model(settings: Settings) -> Settings:
             raise UserError("text_config must hold the text model's settings")
         tied = settings.get("tie_word_embeddings") or text.get("tie_word_embeddings", False)
         settings = settings | text | {"model_type": "qwen3_5_text", "tie_word_embeddings": tied}
-    elif not isinstance(name, str) or name not in FAMILIES:
+    elif str(name) not in FAMILIES:
         raise unsupported("this family", "model_type", name, f"It loads {', '.join(FAMILIES)}")
     return dict(their_config(settings).to_dict())
 
 
 def import_config(theirs: Settings) -> ModelConfig:
     """For what `language_model` returns."""
-    family = FAMILIES[theirs["model_type"]]
-    if "mla" in family.always:
-        refuse_other_mla(theirs)
-    refuse_other_arithmetic(theirs)
-    names = GPT2_SIZES if "gpt2" in family.always else SIZES
-    ours: Settings = {field: theirs.get(key) for field, key in names.items()}
-    ours["norm_eps"] = positive(theirs, names["norm_eps"])
-    ours["pattern"] = read_pattern(theirs, family, ours)
-    if "gpt2" in family.always:
-        return ModelConfig(**ours, block="gpt2")
-    if "mla" in family.always:
-        ours["head_dim"] = theirs["qk_nope_head_dim"]
-    config = ModelConfig(**ours, qkv_bias="qkv_bias" in family.always)
-    return with_rope(config, theirs["rope_parameters"], family)
-
-
-def positive(settings: Settings, key: str) -> float:
-    value: Any = settings.get(key)
-    if type(value) not in (int, float) or not 0 < value < 3e38:
-        raise UserError(f"{key} must be a number above 0 that fits fp32, not {json.dumps(value)}")
-    return float(value)
-
-
-def refuse_other_arithmetic(theirs: Settings) -> None:
     name = theirs["model_type"]
-    # A key of FIXED that is not the family's own is a leftover, which transformers ignores too.
-    rules = {key: rule for key, rule in FIXED.items() if hasattr(CONFIG_MAPPING[name], key)}
-    for key, (feature, values) in (rules | FIXED_IN_ALL).items():
-        native = (name, key) == ("deepseek_v3", "auto_map")  # that code is now transformers' own
-        if theirs.get(key) not in (None, {}, *values) and not native:
+    family = FAMILIES[name]
+    if name == "deepseek_v3":
+        refuse_other_mla(theirs)
+        # Its auto_map names code that is now transformers' own.
+        theirs = theirs | {"head_dim": theirs["qk_nope_head_dim"], "auto_map": None}
+    for key, (feature, *values) in (FIXED | FIXED_IN_ALL).items():
+        # A key of FIXED that is not the family's own is a leftover, which transformers ignores too.
+        applies = key in FIXED_IN_ALL or hasattr(CONFIG_MAPPING[name], key)
+        if applies and theirs.get(key) not in (None, {}, *values):
             raise unsupported(feature, key, theirs[key])
+    names = GPT2_SIZES if name == "gpt2" else SIZES
+    ours: Settings = {field: theirs.get(key) for field, key in names.items()}
+    ours["pattern"] = read_pattern(theirs, family, ours["layers"], ours["context"])
+    if name == "gpt2":
+        return ModelConfig(**ours, block="gpt2")
+    rope = theirs["rope_parameters"]
+    if (share := rope.get("partial_rotary_factor")) not in (None, 1):
+        if "rope_features" not in family.optional:
+            raise unsupported("partial RoPE in this family", "partial_rotary_factor", share)
+        ours["rope_features"] = int(ours["head_dim"] * float(share))
+    if rope["rope_type"] == "llama3" and "rope_scaling" in family.optional:
+        factor, low, high, original = (float(rope[key]) for key in ROPE_SCALING.values())
+        ours["rope_scaling"] = RopeScaling(factor, low, high, int(original))
+    # M-RoPE is of the default type: text has the same position on every axis, which is plain RoPE.
+    elif rope["rope_type"] != "default" or FULL in rope:
+        raise unsupported("this RoPE scaling", "rope_parameters", rope)
+    qkv_bias = "qkv_bias" in family.always
+    return ModelConfig(**ours, rope_base=float(rope["rope_theta"]), qkv_bias=qkv_bias)
 
 
 def refuse_other_mla(theirs: Settings) -> None:
     if (dense := theirs["first_k_dense_replace"] or 0) < theirs["num_hidden_layers"]:
         raise unsupported("mixture-of-experts layers", "first_k_dense_replace", dense)
-    if theirs["q_lora_rank"] is not None:
-        raise unsupported("compressed queries", "q_lora_rank", theirs["q_lora_rank"])
     for key, other in ("v_head_dim", "qk_nope_head_dim"), (SIZES["kv_heads"], SIZES["heads"]):
         if theirs[key] != theirs[other]:
             raise unsupported(f"MLA in which this differs from {other}", key, theirs[key])
 
 
-def with_rope(config: ModelConfig, rope: Settings, family: Family) -> ModelConfig:
-    scaled = rope.get("rope_type") == "llama3" and "rope_scaling" in family.optional
-    # M-RoPE gives a token of text the same position on every axis, which is plain RoPE.
-    known = {"rope_type", "type", "rope_theta", "partial_rotary_factor", *ROPE_SCALING.values()}
-    known |= {"mrope_section", "mrope_interleaved"}
-    if rope.keys() - known or not (scaled or rope.get("rope_type") == "default"):
-        raise unsupported("this RoPE scaling", "rope_parameters", rope)
-    config = replace(config, rope_base=positive(rope, "rope_theta"))
-    if rope.get(key := "partial_rotary_factor") not in (None, 1):
-        if "rope_features" not in family.optional:
-            raise unsupported("partial RoPE in this family", key, rope[key])
-        config = replace(config, rope_features=int(config.head_dim * positive(rope, key)))
-    if not scaled:
-        return config
-    factor, low, high, original = (positive(rope, key) for key in ROPE_SCALING.values())
-    return replace(config, rope_scaling=RopeScaling(factor, low, high, int(original)))
-
-
-def read_pattern(theirs: Settings, family: Family, ours: Settings) -> tuple[LayerSpec, ...]:
+def read_pattern(
+    theirs: Settings, family: Family, count: int, context: int
+) -> tuple[LayerSpec, ...]:
     if "mla" in family.always:
         return (LayerSpec("latent", {name: theirs[key] for name, key in LATENT.items()}),)
-    window, count = read_window(theirs, family, ours["context"]), ours["layers"]
+    window = theirs.get("sliding_window")
+    if window and window >= context:
+        window = None
+    if window and "window" not in family.optional:  # transformers applies it only with a cache
+        cure = f"In a local copy, remove it, or lower the model's context to {window}"
+        raise unsupported("a sliding window in this family", "sliding_window", window, cure)
     types = [WINDOW if window else FULL] * count
-    if "mix" in family.optional or "delta" in family.optional:
+    if "full_every" in family.optional or "delta" in family.optional:
         types = theirs["layer_types"]
     has_rope = theirs["no_rope_layers"] if "nope" in family.optional else [True] * count
-    if len(has_rope) < count:
-        raise UserError(f"no_rope_layers must have an entry for each of the {count} layers")
     layers = []
-    for name, rope in zip(types, has_rope, strict=False):
-        options: Settings = {key: True for key in ("qk_norm", "gate") if key in family.always}
-        if not rope:
-            options["nope"] = True
+    for name, rope in zip(types, has_rope[:count], strict=True):
+        options = {key: key in family.always for key in ("qk_norm", "gate")} | {"nope": not rope}
         if name == FULL:
             layers.append(LayerSpec("grouped", options))
         elif name == WINDOW and "window" in family.optional:
-            layers.append(LayerSpec("grouped", options | {"window": window}))
+            layers.append(LayerSpec("grouped", {**options, "window": window}))
         elif name == LINEAR and "delta" in family.optional:
             layers.append(LayerSpec("delta", delta_options(theirs)))
         else:
@@ -160,19 +141,9 @@ def shortest_repeat(layers: list[LayerSpec]) -> tuple[LayerSpec, ...]:
     return tuple(layers[:period])
 
 
-def read_window(theirs: Settings, family: Family, context: int) -> int | None:
-    if theirs.get("sliding_window") is None or positive(theirs, "sliding_window") >= context:
-        return None
-    window: int = theirs["sliding_window"]
-    if "window" not in family.optional:  # transformers applies it with a cache, and not without
-        cure = f"In a local copy, remove it, or lower the model's context to {window}"
-        raise unsupported("a sliding window in this family", "sliding_window", window, cure)
-    return window
-
-
 def delta_options(theirs: Settings) -> Settings:
     """Those that differ from what the layer would take anyway."""
     sizes = {name: theirs[key] for name, key in DELTA.items()}
-    heads, head_dim = theirs["num_attention_heads"], theirs["head_dim"]
-    usual = delta_sizes(heads, head_dim, {}) | {"key_heads": sizes["value_heads"]}
+    usual = delta_sizes(theirs["num_attention_heads"], theirs["head_dim"], {})
+    usual["key_heads"] = sizes["value_heads"]
     return {name: size for name, size in sizes.items() if size != usual[name]}

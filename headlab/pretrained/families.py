@@ -3,9 +3,10 @@
 Defaults and older spellings are not here: transformers' own config classes supply them.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+Settings = dict[str, Any]
 
 # Our name: theirs.
 SIZES = {
@@ -46,70 +47,54 @@ ROPE_SCALING = {  # of the type llama3
 }
 FULL, WINDOW, LINEAR = "full_attention", "sliding_attention", "linear_attention"  # in layer_types
 
-# Their key: what any other value would mean, and the values that headlab computes.
-FIXED: dict[str, tuple[str, list[Any]]] = {
-    "activation_function": ("this activation", ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"]),
-    "hidden_act": ("this activation", ["silu", "swish"]),
-    "scale_attn_weights": ("unscaled attention", [True]),
-    "scale_attn_by_inverse_layer_idx": ("attention scaled by depth", [False]),
-    "add_cross_attention": ("cross-attention", [False]),
-    "attention_bias": ("biases in Llama's block", [False]),
-    "mlp_bias": ("biases in Llama's block", [False]),
+# Their key: what any other value would mean, then the values that headlab computes.
+FIXED: Settings = {
+    "activation_function": ("this activation", "gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+    "hidden_act": ("this activation", "silu", "swish"),
+    "scale_attn_weights": ("unscaled attention", True),
+    "scale_attn_by_inverse_layer_idx": ("attention scaled by depth", False),
+    "add_cross_attention": ("cross-attention", False),
+    "attention_bias": ("biases in Llama's block", False),
+    "mlp_bias": ("biases in Llama's block", False),
+    "q_lora_rank": ("compressed queries",),
 }
-FIXED_IN_ALL: dict[str, tuple[str, list[Any]]] = {
-    "is_causal": ("attention that is not causal", [True]),
-    "use_bidirectional_attention": ("attention that is not causal", [False]),
-    "quantization_config": ("quantised weights", []),
-    "quantization": ("quantised weights", []),
-    "auto_map": ("custom model code", []),
-    "pruned_heads": ("pruned heads", []),
-}
-
-# How a model can differ from a plain Llama.
-FEATURES = {
-    "gpt2": "GPT-2's block",
-    "mla": "MLA",
-    "delta": "DeltaNet layers",
-    "window": "a window",
-    "mix": "full layers between the windowed ones",
-    "nope": "layers without RoPE",
-    "qk_norm": "QK-norm",
-    "gate": "a gate",
-    "qkv_bias": "biases on Q, K and V",
-    "rope_scaling": "RoPE scaling",
-    "rope_features": "partial RoPE",
+FIXED_IN_ALL: Settings = {
+    "is_causal": ("attention that is not causal", True),
+    "use_bidirectional_attention": ("attention that is not causal", False),
+    "quantization_config": ("quantised weights",),
+    "quantization": ("quantised weights",),
+    "auto_map": ("custom model code",),
+    "pruned_heads": ("pruned heads",),
 }
 
 
-@dataclass(frozen=True)
-class Family:
-    always: tuple[str, ...] = ()  # of FEATURES
-    optional: tuple[str, ...] = ()
-    architecture: str = ""  # its class in transformers
+class Family(NamedTuple):
+    """How it differs from a plain Llama, in features named after our settings.
+
+    `gpt2` is that block, and `full_every` is any mix of windowed and full layers.
+    """
+
+    always: Collection[str] = ()
+    optional: Collection[str] = ()
     gain_offset: float = 0.0  # its norms store the gain less this
 
-    def computes(self, features: set[str]) -> bool:
-        return set(self.always) <= features <= {*self.always, *self.optional}
 
-
-WINDOWS = ("window", "mix", "rope_scaling")
+WINDOWS = "window", "full_every", "rope_scaling"
 # By model_type. An export takes the first that computes the model.
 FAMILIES = {
-    "gpt2": Family(("gpt2",), (), "GPT2LMHeadModel"),
-    "llama": Family((), ("rope_scaling",), "LlamaForCausalLM"),
-    "mistral": Family((), ("window", "rope_scaling"), "MistralForCausalLM"),
-    "ministral": Family((), WINDOWS, "MinistralForCausalLM"),
-    "qwen2": Family(("qkv_bias",), WINDOWS, "Qwen2ForCausalLM"),
-    "qwen3": Family(("qk_norm",), WINDOWS, "Qwen3ForCausalLM"),
-    "smollm3": Family((), ("nope", *WINDOWS), "SmolLM3ForCausalLM"),
-    "qwen3_5_text": Family(
-        ("qk_norm", "gate"), ("delta", "rope_features", "rope_scaling"), "Qwen3_5ForCausalLM", 1.0
-    ),
-    "deepseek_v3": Family(("mla",), (), "DeepseekV3ForCausalLM"),
+    "gpt2": Family(["gpt2"]),
+    "llama": Family([], ["rope_scaling"]),
+    "mistral": Family([], ["window", "rope_scaling"]),
+    "ministral": Family([], WINDOWS),
+    "qwen2": Family(["qkv_bias"], WINDOWS),
+    "qwen3": Family(["qk_norm"], WINDOWS),
+    "smollm3": Family([], ["nope", *WINDOWS]),
+    "qwen3_5_text": Family(["qk_norm", "gate"], ["delta", "rope_features", "rope_scaling"], 1.0),
+    "deepseek_v3": Family(["mla"]),
 }
 
 
-def delta_sizes(heads: int, head_dim: int, options: Mapping[str, Any]) -> dict[str, Any]:
+def delta_sizes(heads: int, head_dim: int, options: Mapping[str, int]) -> Settings:
     """A DeltaNet layer's options, with the defaults filled in."""
     usual = {"value_heads": heads, "key_heads": options.get("value_heads", heads)}
-    return usual | {"key_dim": head_dim, "value_dim": head_dim, "conv_width": 4} | dict(options)
+    return {**usual, "key_dim": head_dim, "value_dim": head_dim, "conv_width": 4, **options}

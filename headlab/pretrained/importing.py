@@ -1,9 +1,7 @@
 """A Hugging Face model, as a GPT and its tokenizer."""
 
 import re
-from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,19 +10,17 @@ from torch import Tensor
 from headlab.data import Tokenizer
 from headlab.devices import require_memory
 from headlab.errors import UserError
-from headlab.model import GPT, ModelConfig, ModelError, count_parameters, skeleton
+from headlab.model import GPT, ModelConfig, count_parameters, skeleton
 
 from .configs import import_config, language_model
-from .families import FAMILIES
+from .families import FAMILIES, Settings
 from .source import MAX_TABLE_BYTES, Source, read_json
 from .tokens import read_tokenizer
-from .weights import Link, links
+from .weights import links
 
-# Constants that older versions of transformers saved with the weights.
-BUFFERS = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")
-# Qwen3.5's vision tower, and the layer that drafts tokens for speculative decoding.
-OTHER_MODELS = ("model.visual.", "model.mtp.")
-FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+# Constants that older versions of transformers saved with the weights, Qwen3.5's vision tower,
+# and its layer that drafts tokens for speculative decoding.
+UNUSED = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$|^model\.(visual|mtp)\.")
 
 
 def load_pretrained(folder_or_id: str) -> tuple[GPT, Tokenizer]:
@@ -39,17 +35,17 @@ def describe_pretrained(folder_or_id: str) -> tuple[ModelConfig, Tokenizer]:
     return describe(Source(folder_or_id))[:2]
 
 
-def describe(source: Source) -> tuple[ModelConfig, Tokenizer, dict[str, Any]]:
-    theirs = read_json(source.config_file())
+def describe(source: Source) -> tuple[ModelConfig, Tokenizer, Settings]:
+    theirs = source.config()
     try:
         theirs = language_model(theirs)
         config = import_config(theirs)
         parameters = count_parameters(config)
-    except (UserError, ModelError) as error:
-        raise UserError(f"cannot load {source.name}: in its config.json, {error}") from None
-    what = f"the {parameters:,} parameters of {source.name}, in fp32,"
-    require_memory(4 * parameters, torch.device("cpu"), what, "Choose a smaller model")
-    tokenizer = read_tokenizer(source, theirs)
+        what = f"its {parameters:,} parameters, in fp32,"
+        require_memory(4 * parameters, torch.device("cpu"), what, "Choose a smaller model")
+        tokenizer = read_tokenizer(source, theirs)
+    except (ValueError, TypeError, LookupError, OverflowError) as error:  # a file can hold anything
+        raise UserError(f"cannot load the settings of {source.name}: {error}") from None
     if tokenizer.vocab_size > config.vocab_size:
         raise UserError(
             f"the tokenizer of {source.name} has {tokenizer.vocab_size:,} tokens, but its "
@@ -74,11 +70,11 @@ def weight_files(source: Source) -> list[Path]:
     return [source.need(shard, "Its index lists it") for shard in sorted(set(shards.values()))]
 
 
-def read_weights(source: Source, config: ModelConfig, theirs: dict[str, Any]) -> dict[str, Tensor]:
-    interleaved = "latent" in config.kinds and bool(theirs.get("rope_interleave", True))
+def read_weights(source: Source, config: ModelConfig, theirs: Settings) -> dict[str, Tensor]:
+    interleaved = "latent" in config.kinds and theirs["rope_interleave"]
     offset = FAMILIES[theirs["model_type"]].gain_offset
     model = skeleton(config)
-    table, shapes = dict(links(model, interleaved, offset)), model.state_dict()
+    table, shapes = links(model, interleaved, offset), model.state_dict()
     stored = open_tensors(source, "transformer." if config.block == "gpt2" else "model.")
     if config.tie_embeddings and (head := stored.pop("lm_head.weight", None)) is not None:
         embedding = next(name for name, link in table.items() if link.ours == "embed.weight")
@@ -87,10 +83,21 @@ def read_weights(source: Source, config: ModelConfig, theirs: dict[str, Any]) ->
                 f"{source.name} ties its embeddings, but its lm_head.weight differs from "
                 f"{embedding}. Set tie_word_embeddings to false in its config.json"
             )
-    check_tensors(source, stored, table, shapes)
+    misfit = f"the weights of {source.name} do not fit its config.json"
+    cure = "Use a complete copy of a causal language model, not quantised"
+    if odd := stored.keys() ^ table.keys():
+        problem = "lacks" if min(odd) in table else "has no place for"
+        raise UserError(f"{misfit}: it {problem} {min(odd)}. {cure}")
     weights = {name: torch.empty(tensor.shape) for name, tensor in shapes.items()}
     for name, link in table.items():
-        link.write(weights, stored.pop(name))
+        tensor, wanted = stored.pop(name), link.read(shapes).shape
+        if not tensor.is_floating_point() or tensor.itemsize < 2:
+            raise UserError(f"{misfit}: {name} is {tensor.dtype}. {cure}")
+        if tensor.shape != wanted:
+            raise UserError(
+                f"{misfit}: {name} has shape {list(tensor.shape)}, not {list(wanted)}. {cure}"
+            )
+        link.write(weights, tensor)
     return weights
 
 
@@ -105,40 +112,10 @@ def open_tensors(source: Source, prefix: str) -> dict[str, Tensor]:
                     name = name.replace("model.language_model.", "model.")
                     if name in tensors:
                         raise UserError(f"{source.name} holds {name} twice. Use another copy")
-                    if not (BUFFERS.search(name) or name.startswith(OTHER_MODELS)):
+                    if not UNUSED.search(name):
                         tensors[name] = file.get_tensor(key)
         except SafetensorError as error:
             raise UserError(
                 f"{path} is truncated or damaged, or a Git LFS pointer ({error}). Fetch it again"
             ) from None
     return tensors
-
-
-def check_tensors(
-    source: Source, stored: dict[str, Tensor], table: dict[str, Link], shapes: dict[str, Tensor]
-) -> None:
-    problems = []
-    if missing := table.keys() - stored.keys():
-        problems.append(f"it lacks {some(missing)}")
-    if extra := stored.keys() - table.keys():
-        problems.append(f"it has no place for {some(extra)}")
-    for name in () if problems else table:
-        tensor, wanted = stored[name], table[name].read(shapes).shape
-        if tensor.dtype not in FLOATS:
-            raise UserError(
-                f"{name} of {source.name} is {tensor.dtype}, and headlab does not load quantised "
-                "weights. Use the original"
-            )
-        if tensor.shape != wanted:
-            problems.append(f"{name} has shape {list(tensor.shape)}, not {list(wanted)}")
-            break
-    if problems:
-        raise UserError(
-            f"the weights of {source.name} do not fit its config.json: {'; '.join(problems)}. "
-            "Use a complete copy of a causal language model"
-        )
-
-
-def some(names: Collection[str]) -> str:
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(sorted(names)[:3]) + more

@@ -10,6 +10,7 @@ from headlab.data.imported import ImportedTokenizer
 from headlab.data.tokenizer import EOT
 from headlab.errors import UserError
 
+from .families import Settings
 from .source import MAX_TABLE_BYTES, Source, read_json, read_limited
 
 FILES = [
@@ -22,14 +23,13 @@ FILES = [
 EXPORTED = ("bos_token", "eos_token", "pad_token")  # an export names all three
 
 
-def read_tokenizer(source: Source, config: dict[str, Any]) -> Tokenizer:
+def read_tokenizer(source: Source, config: Settings) -> Tokenizer:
     """What AutoTokenizer makes of the model's files, frozen into data that needs none of them."""
     theirs = auto_tokenizer(source)
     spec = json.loads(theirs.backend_tokenizer.to_str())
     templates = theirs.chat_template
-    templates = templates if isinstance(templates, dict) else {"default": templates}
-    if not all(isinstance(template, str | None) for template in templates.values()):
-        raise UserError(f"chat_template in the tokenizer_config.json of {source.name} is not text")
+    if not isinstance(templates, dict):
+        templates = {"default": templates}
     # A tokenizer's class may make up an <unk> or a <pad> that the model has no row for.
     spec["added_tokens"] = [
         token
@@ -40,7 +40,10 @@ def read_tokenizer(source: Source, config: dict[str, Any]) -> Tokenizer:
     added = {token["id"]: token["content"] for token in spec["added_tokens"]}
 
     generation = source.optional("generation_config.json")
-    ends = end_ids(source, config) + end_ids(source, read_json(generation) if generation else {})
+    ends: list[Any] = []
+    for file in config, read_json(generation) if generation else {}:
+        value = file.get("eos_token_id")
+        ends += value if isinstance(value, list) else [value]
     ends.append(theirs.eos_token_id)
     eot_id = next((index for index in ends if index in added), None)
     if eot_id is None:
@@ -96,33 +99,15 @@ def auto_tokenizer(source: Source) -> Any:
         ) from None
 
 
-def end_ids(source: Source, file: dict[str, Any]) -> list[int]:
-    value = file.get("eos_token_id")
-    ids: list[Any] = value if isinstance(value, list) else [value]
-    if not all(isinstance(index, int | None) for index in ids):
-        raise UserError(f"eos_token_id of {source.name} must be a token's id or a list of them")
-    return ids
-
-
 def named_id(tokenizer: Tokenizer, name: str) -> int:
     """The id of `bos_token` or the like. End-of-text stands in where the model has none."""
     if isinstance(tokenizer, ImportedTokenizer):
-        index = tokenizer.inner.token_to_id(tokenizer.named_tokens.get(name, ""))
-        return tokenizer.eot_id if index is None else int(index)
+        return tokenizer.vocab.get(tokenizer.named_tokens.get(name, ""), tokenizer.eot_id)
     return tokenizer.eot_id
 
 
-def special_ids(tokenizer: Tokenizer) -> dict[str, Any]:
-    """For an export's config.json and generation_config.json."""
-    ends = tokenizer.end_ids
-    return {
-        "bos_token_id": named_id(tokenizer, "bos_token"),
-        "eos_token_id": ends if len(ends) > 1 else ends[0],
-    }
-
-
 def tokenizer_files(tokenizer: Tokenizer, context: int) -> dict[str, str]:
-    settings = {
+    settings: Settings = {
         # The generic class runs tokenizer.json as it is. A family's own class would rebuild it.
         "tokenizer_class": "PreTrainedTokenizerFast",
         **dict.fromkeys(EXPORTED, tokenizer.saved.get("eot_token", EOT)),

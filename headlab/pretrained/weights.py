@@ -4,15 +4,15 @@ Each of their tensors is a choice of rows from one of ours, or from two for a ga
 reads those rows, and import writes them.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from headlab.model import GPT
+from headlab.model import GPT, Attention
 
 # Their module or parameter: ours, then the parts of it that theirs holds. * is the layer.
+# A row is skipped where the model has no such weight.
 LLAMA = {
     "model.embed_tokens": "embed",
     "model.layers.*.input_layernorm": "blocks.*.attn_norm",
@@ -21,14 +21,13 @@ LLAMA = {
     "model.layers.*.mlp.up_proj": "blocks.*.mlp.up up",
     "model.layers.*.mlp.down_proj": "blocks.*.mlp.down",
     "model.norm": "norm",
+    "lm_head": "head",
 }
 GROUPED = {
     "model.layers.*.self_attn.q_proj": "blocks.*.attn.qkv q",
     "model.layers.*.self_attn.k_proj": "blocks.*.attn.qkv k",
     "model.layers.*.self_attn.v_proj": "blocks.*.attn.qkv v",
     "model.layers.*.self_attn.o_proj": "blocks.*.attn.out",
-}
-QK_NORM = {
     "model.layers.*.self_attn.q_norm": "blocks.*.attn.q_norm",
     "model.layers.*.self_attn.k_norm": "blocks.*.attn.k_norm",
 }
@@ -60,18 +59,18 @@ GPT2 = {
     "transformer.h.*.mlp.c_fc": "blocks.*.mlp.up",
     "transformer.h.*.mlp.c_proj": "blocks.*.mlp.down",
     "transformer.ln_f": "norm",
+    "lm_head": "head",
 }
 ATTENTION = {"grouped": GROUPED, "latent": LATENT, "delta": DELTA}
 
 
-@dataclass(frozen=True)
-class Link:
+class Link(NamedTuple):
     ours: str
     rows: Tensor | slice
-    transposed: bool = False  # GPT-2's matrices are stored (inputs, outputs)
-    offset: float = 0.0  # theirs is ours less this
-    gate: str | None = None  # ours, whose rows follow those of each head's query in theirs
-    heads: int = 1
+    transposed: bool  # GPT-2's matrices are stored (inputs, outputs)
+    offset: float  # theirs is ours less this
+    gate: str | None  # ours, whose rows follow those of each head's query in theirs
+    heads: int
 
     def read(self, weights: dict[str, Tensor]) -> Tensor:
         rows = weights[self.ours][self.rows]
@@ -80,56 +79,45 @@ class Link:
             return torch.cat(parts, 1).view(-1, rows.size(1))
         if self.offset:
             return rows.float() - self.offset
-        return rows.T if self.transposed else rows
+        return rows.t() if self.transposed else rows
 
     def write(self, weights: dict[str, Tensor], theirs: Tensor) -> None:
-        rows = (theirs.T if self.transposed else theirs).float()
+        rows = (theirs.t() if self.transposed else theirs).float()
         if self.gate:
             rows, gate = rows.view(self.heads, 2, -1, rows.size(1)).transpose(0, 1).flatten(1, 2)
             weights[self.gate].copy_(gate)
-        weights[self.ours][self.rows] = rows + self.offset if self.offset else rows
+        weights[self.ours][self.rows] = rows + self.offset
 
 
-def entries(model: GPT) -> Iterator[tuple[str, str]]:
-    """The tables' rows for this model, with the layers filled in."""
-    config = model.config
-    block = GPT2 if config.block == "gpt2" else LLAMA
-    head = {} if config.tie_embeddings else {"lm_head": "head"}
-    yield from ((theirs, ours) for theirs, ours in (block | head).items() if "*" not in theirs)
+def links(model: GPT, interleaved: bool, gain_offset: float) -> dict[str, Link]:
+    """By their name. With `interleaved`, their RoPE pairs features 2i and 2i + 1."""
+    parameters, found = dict(model.named_parameters()), {}
     for layer, attention in enumerate(model.attentions):
-        table = block if block is GPT2 else block | ATTENTION[attention.kind]
-        for theirs, ours in (table | QK_NORM if hasattr(attention, "q_norm") else table).items():
-            if "*" in theirs:
-                yield theirs.replace("*", str(layer)), ours.replace("*", str(layer))
-
-
-def links(model: GPT, interleaved: bool, gain_offset: float = 0.0) -> Iterator[tuple[str, Link]]:
-    """Their name for each tensor. With `interleaved`, their RoPE pairs features 2i and 2i + 1."""
-    parameters = dict(model.named_parameters())
-    for theirs, entry in entries(model):
-        ours, *parts = entry.split()
-        rows = part_rows(model, ours, parts, interleaved) if parts else slice(None)
-        if ours in parameters:
-            yield theirs, Link(ours, rows)
-        elif parts == ["q"] and (gate := ours.replace("qkv", "gate.weight")) in parameters:
-            heads = len(parameters[gate]) // model.config.head_dim
-            yield f"{theirs}.weight", Link(f"{ours}.weight", rows, gate=gate, heads=heads)
-        else:
+        table = GPT2 if model.config.block == "gpt2" else LLAMA | ATTENTION[attention.kind]
+        for theirs, entry in table.items():
+            theirs = theirs.replace("*", str(layer))
+            ours, *parts = entry.replace("*", str(layer)).split()
+            rows: Tensor | slice = slice(None)
+            if parts:
+                rows = part_rows(attention, model.get_submodule(ours).parts, parts, interleaved)
             # DeltaNet's own norm stores the plain gain in every family.
-            offset = gain_offset if ours.endswith("norm") and "linear_attn" not in theirs else 0.0
-            for kind, _ in model.get_submodule(ours).named_parameters():
-                transposed = ".c_" in theirs and kind == "weight"
-                yield f"{theirs}.{kind}", Link(f"{ours}.{kind}", rows, transposed, offset)
+            offset = gain_offset if ours.endswith("norm") and "linear_attn" not in theirs else 0
+            gate = f"blocks.{layer}.attn.gate.weight" if parts == ["q"] and attention.gate else None
+            for suffix in "", ".weight", ".bias":
+                if ours + suffix in parameters:
+                    found[theirs + suffix] = Link(
+                        ours + suffix, rows, ".c_" in theirs, offset, gate, attention.heads
+                    )
+    return found
 
 
-def part_rows(model: GPT, module: str, parts: list[str], interleaved: bool) -> Tensor:
-    sizes: dict[str, int] = vars(model.get_submodule(module))["parts"]
+def part_rows(attention: Attention, sizes: Any, parts: list[str], interleaved: bool) -> Tensor:
+    """The rows of these parts, in a matrix whose parts have `sizes`, in the order of theirs."""
     rows = dict(zip(sizes, torch.arange(sum(sizes.values())).split([*sizes.values()]), strict=True))
-    latent = "latent" in model.config.kinds
-    rotary = ("q_rope", "k_rope") if latent else ("q", "k")
-    for part in rotary if interleaved else ():
-        if part in parts:
-            rows[part] = rows[part].view(-1, 2, model.attentions[0].rotary_dim // 2).mT.flatten()
+    latent = attention.kind == "latent"
+    for part in parts:
+        if interleaved and part in (("q_rope", "k_rope") if latent else ("q", "k")):
+            rows[part] = rows[part].view(-1, 2, attention.rotary_dim // 2).mT.flatten()
     # Theirs lays out one head's parts together. The latent and its key are one head.
-    heads = model.attentions[0].heads if latent and parts[0] in ("q", "k") else 1
+    heads = attention.heads if parts[0] in ("q", "k") and latent else 1
     return torch.cat([rows[part].view(heads, -1) for part in parts], 1).flatten()

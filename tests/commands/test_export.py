@@ -67,7 +67,7 @@ KILLS = """
 import itertools, os, signal, sys
 from headlab import checkpoint
 from headlab.commands import export
-import gguf, headlab.tools.export
+import gguf, headlab.tools.export.gguf, headlab.tools.export.huggingface
 for fatal in itertools.count():
     sys.argv[1:] = ["--ckpt", "runs/a", "--out", f"killed/{fatal}/{os.environ['OUT']}"]
     if (child := os.fork()) == 0:

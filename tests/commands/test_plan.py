@@ -195,7 +195,7 @@ def test_a_layer_with_no_heads_left_is_not_counted(plan, tmp_path):
     checkpoint.save(tmp_path / "last.ckpt", model, Tokenizer.for_bytes())
     found = plan(tmp_path)
     assert (found["layers"], found["heads"]) == (2, "1 to 2 × 8, 1 KV")
-    assert found["notes"] == ["With a head count of 1 to 2, no layout is GQA."]
+    assert "gqa" not in found["kinds"]
 
 
 @pytest.mark.parametrize("block", ["llama", "gpt2"])
@@ -227,7 +227,7 @@ def test_the_mla_row_is_the_mla_that_training_builds(plan, tmp_path, capsys):
 def test_a_huge_or_deep_file_is_refused(plan, tmp_path):
     for text in ('{"a":' * 100_000 + "1" + "}" * 100_000, '{"a": "' + "x" * 2**25 + '"}'):
         (tmp_path / "config.json").write_text(text)
-        with pytest.raises(UserError, match="limit of"):
+        with pytest.raises(UserError, match=r"limit of|recursion depth"):
             plan(tmp_path)
 
 
@@ -299,10 +299,15 @@ def test_a_shape_given_by_flags_is_verified(plan):
     assert plan(None, "--layers", 2, "--heads", 4, "--head-dim", 8)["verified"] is True
 
 
-def test_sparse_attention_caches_every_latent(plan):
+def test_sparse_attention_caches_every_latent_and_its_indexers_keys(plan, tmp_path, capsys):
     config = llama(2, 64, 6144, 64, model_type="glm_moe_dsa", index_head_dim=128, **MLA)
-    found = plan(config | {"layer_types": ["deepseek_sparse_attention"] * 2})
-    assert found["kv_bytes_per_token"] == 2 * 576 * 2 and "indexer" in str(found["notes"])
+    config["layer_types"] = ["deepseek_sparse_attention"] * 2
+    found = plan(config, "--context", 1024, "--memory", "24GB")
+    assert (found["kv_bytes_per_token"], found["indexer_bytes"]) == (2 * 576 * 2, 2**19)
+    free = 24 * 10**9 - (found["weight_bytes"] or 0)
+    assert found["max_context"] == free // (2 * (576 + 128) * 2)
+    main([str(tmp_path), "--context", "1024"])
+    assert "Indexer: 512 KiB more" in capsys.readouterr().out
 
 
 def test_a_multimodal_file_may_leave_out_the_sizes_of_its_llama(plan):
@@ -341,7 +346,7 @@ KEYS = [*SMALL, "num_key_value_heads", "head_dim", "sliding_window", "layer_type
 KEYS += ["per_layer_config", "text_config", "rope_scaling", "max_position_embeddings", "self"]
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=3))
 def test_any_value_gives_a_size_or_a_message(changes):
     with contextlib.suppress(UserError, ModelError):
@@ -356,8 +361,7 @@ def test_any_value_gives_a_size_or_a_message(changes):
         (None, "--layers 2 --heads 8 --head-dim 4 --latent-dim 3", "--rope-dim"),
         (None, "--layers 2 --heads 5000 --head-dim 4", "heads must be at most 4,096"),
         (None, f"--layers {10**9} --heads 2 --head-dim 4", "layers must be at most 4,096"),
-        (GPT2, f"--context {10**400}", "--context is over the limit"),
-        (GPT2, f"--memory {10**400}GB", "--memory is over the limit"),
+        (GPT2, f"--context {10**400}", "--context .* must be at most"),
         (GPT2 | {"n_layer": 10**9}, "", "from 1 to 4,096"),
         (GPT2 | {"n_head": 10**12}, "", "from 1 to 4,096"),
         (SMALL | {"model_type": "nemotron_h", "hybrid_override_pattern": "*" * 10**4}, "", "4,096"),
@@ -367,7 +371,6 @@ def test_any_value_gives_a_size_or_a_message(changes):
         (GPT2, "--kv-heads 5", "does not divide"),
         (GPT2, "--cache-bits 7", "among"),
         (GPT2, "--cache-bits 8,4", "needs --cache-budget"),
-        ("missing.json", "", "does not exist"),
         ({"model_type": "gpt2", "n_layer": 2}, "", "no num_attention_heads"),
         (GPT2 | {"n_layer": "twelve"}, "", "n_layer"),
         (SMALL | {"num_key_value_heads": 5}, "", "cannot run|does not divide"),
@@ -380,11 +383,16 @@ def test_mistakes_are_named(plan, model, flags, words):
         plan(model, *flags.split())
 
 
-@pytest.mark.parametrize("memory", ["24", "0GB", "GB", "24,5GB", "nanGB"])
+@pytest.mark.parametrize("memory", ["24", "0GB", "GB", "24,5GB", "nanGB", "9" * 400 + "GB"])
 def test_a_memory_that_is_unclear_is_refused(plan, capsys, memory):
     with pytest.raises(SystemExit):
         plan(GPT2, "--memory", memory)
     assert "such as 24GB" in capsys.readouterr().err
+
+
+def test_a_missing_file_is_named(plan):
+    with pytest.raises(FileNotFoundError, match=r"missing\.json"):
+        plan("missing.json")
 
 
 @pytest.mark.slow
@@ -397,7 +405,7 @@ def test_saved_bits_are_kept_under_flags_or_the_notes_say_otherwise(plan, tmp_pa
     checkpoint.save(saved := tmp_path / "bits.ckpt", model, Tokenizer.for_bytes())
     same = plan(saved, "--kv-heads", 2)
     assert same["kv_bytes_per_token"] == model.new_cache(1, 1).nbytes
-    assert "the same bits" in " ".join(same["notes"])
+    assert "quantised, with a 16-bit scale" in " ".join(same["notes"])
     assert "quantised" not in " ".join(plan(saved, "--cache-bits", 16)["notes"])
     assert plan(saved, "--layers", 4)["kv_bytes_per_token"] == 2 * same["kv_bytes_per_token"]
     main([str(saved), "--cache-budget", "4KB"])

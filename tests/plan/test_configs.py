@@ -2,12 +2,14 @@
 
 import copy
 import socket
+from argparse import Namespace
 
 import pytest
 import torch
 
 from headlab.errors import UserError
 from headlab.tools.plan.configs import from_config
+from headlab.tools.plan.planner import plan
 
 pytestmark = pytest.mark.slow  # it imports some thirty of transformers' families
 
@@ -91,8 +93,12 @@ def build(family, changes):
     return config.to_dict(), auto.from_config(config).eval()
 
 
+def planned(config, context=12):
+    return plan(from_config(config), Namespace(context=context, batch=1, dtype="bf16", memory=None))
+
+
 def allocated(model, context):
-    """The elements of the cache after that many tokens."""
+    """The bytes of a 16-bit cache after that many tokens."""
     with torch.no_grad():
         output = model(torch.arange(context)[None], use_cache=True)
     cache = output.get("past_key_values", output.get("cache_params"))
@@ -105,8 +111,8 @@ def allocated(model, context):
         elif hasattr(layer, "conv_states"):
             # Its convolution keeps one token more than the next step needs. The matrix is fp32.
             held += layer.conv_states[0][..., 1:].numel()
-            held += sum(4 * t.numel() for t in layer.recurrent_states.values() if t is not None)
-    return held
+            held += sum(2 * t.numel() for t in layer.recurrent_states.values() if t is not None)
+    return 2 * held
 
 
 @pytest.mark.parametrize("family", CASES)
@@ -117,9 +123,9 @@ def test_parameters_and_cache_are_those_of_the_real_model(family):
         if "layer_types" in written.keys() - changes.keys():  # older files give only the rule
             files.append({k: v for k, v in written.items() if k != "layer_types"} | changes)
         for config in files:
-            shape = from_config(config)
-            assert (shape.cache_bytes(12, 1), shape.unverified) == (allocated(model, 12), None)
-            assert "text_config" in changes or shape.params == model.num_parameters()
+            found = planned(config)
+            assert (found["kv_bytes"], found["verified"]) == (allocated(model, 12), True)
+            assert "text_config" in changes or found["params"] == model.num_parameters()
 
 
 def test_layers_that_read_an_earlier_cache_add_none():
@@ -128,19 +134,16 @@ def test_layers_that_read_an_earlier_cache_add_none():
     written, model = build(
         "gemma4_text", WINDOW | sizes | types | {"vocab_size_per_layer_input": 99}
     )
-    shape = from_config(written)
-    assert (shape.cache_bytes(12, 1), shape.params) == (
-        allocated(model, 12),
-        model.num_parameters(),
-    )
-    assert [layer.cost.borrowed for layer in shape.layers[-3:]] == [0, 2 * 2 * 12, 2 * 2 * 24]
+    found, last = planned(written), from_config(written).layers[-3:]
+    assert (found["kv_bytes"], found["params"]) == (allocated(model, 12), model.num_parameters())
+    assert [layer.borrowed for layer in last] == [0, 2 * 2 * 12, 2 * 2 * 24]
 
 
 def test_a_language_model_that_transformers_has_only_without_its_head():
     text = SMALL | SIZED | {"model_type": "qwen3_vl_text", "tie_word_embeddings": False}
-    shape = from_config({"model_type": "qwen3_vl", "text_config": text})
+    found = planned({"model_type": "qwen3_vl", "text_config": text})
     _, same = build("qwen3", SIZED)
-    assert (shape.cache_bytes(12, 1), shape.params) == (allocated(same, 12), same.num_parameters())
+    assert (found["kv_bytes"], found["params"]) == (allocated(same, 12), same.num_parameters())
 
 
 @pytest.mark.parametrize("family", ["rwkv", "minimax", "deepseek_v4", "bert", "t5", "vit"])
@@ -164,12 +167,21 @@ def test_measuring_a_family_that_looks_for_kernels_opens_no_connection(monkeypat
 def test_falcon_40b_shares_its_kv_heads_whatever_multi_query_says():
     # Not against the cache: transformers copies these KV heads out before it stores them.
     written, model = build("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2})
-    shape = from_config(written)
-    assert (shape.params, shape.layers[0].kv_heads) == (model.num_parameters(), 2)
+    found = planned(written)
+    assert (found["params"], found["heads"]) == (model.num_parameters(), "6 × 8, 2 KV")
 
 
 def test_an_expert_that_a_token_skips_costs_it_nothing():
-    few, many = (from_config(build("mixtral", GQA | {"num_local_experts": n})[0]) for n in (2, 5))
+    few, many = (planned(build("mixtral", GQA | {"num_local_experts": n})[0]) for n in (2, 5))
     routers = 6 * 3 * 48
-    assert few.rest.idle == 0 and many.params - many.rest.idle == few.params + routers
-    assert many.flops_per_token(9) == few.flops_per_token(9) + 2 * routers
+    assert few["active_params"] == few["params"] == many["active_params"] - routers
+    assert many["flops_per_token"] == few["flops_per_token"] + 2 * routers
+
+
+def test_the_keys_of_a_sparse_attentions_indexer_are_those_that_it_caches():
+    sparse = {"q_lora_rank": 14, "index_head_dim": 16, "index_n_heads": 2, "index_topk": 4}
+    written, model = build("glm_moe_dsa", MLA | sparse | {"indexer_types": ["full", "shared"] * 3})
+    with torch.no_grad():
+        cache = model(torch.arange(12)[None], use_cache=True).past_key_values
+    held = sum(keys.numel() for layer in cache.layers for keys in layer.compressed_states.values())
+    assert planned(written)["indexer_bytes"] == 2 * held == 2 * 3 * 12 * 16

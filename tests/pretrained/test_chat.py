@@ -15,7 +15,8 @@ from headlab.checkpoint import load
 from headlab.commands import convert
 from headlab.data import Tokenizer
 from headlab.errors import UserError
-from headlab.tools.export import export_gguf, export_huggingface
+from headlab.tools.export.gguf import export_gguf
+from headlab.tools.export.huggingface import export_huggingface
 from tests.data.test_chat import TURNS
 from tests.helpers import run_main
 from tests.training.support import refusal, run_script
@@ -65,7 +66,7 @@ def test_a_template_is_found_wherever_transformers_keeps_it(tmp_path):
     edit_json(settings, chat_template=several)
     assert load(tmp_path)[1].chat_template == "b"
     edit_json(settings, chat_template=3)
-    with pytest.raises(UserError, match=r"chat_template .* is not text"):
+    with pytest.raises(UserError, match="cannot load the settings"):
         load(tmp_path)
 
 

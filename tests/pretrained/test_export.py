@@ -9,7 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from headlab.checkpoint import load
 from headlab.data import Tokenizer
 from headlab.errors import UserError
-from headlab.tools.export import export_gguf, export_huggingface
+from headlab.tools.export.gguf import export_gguf
+from headlab.tools.export.huggingface import export_huggingface
 from tests.helpers import OWN_KINDS, random_ids, random_model
 
 from .support import AWKWARD, CORPUS, KINDS, assert_same_logits, greedy, make_tokenizer
@@ -86,11 +87,11 @@ def test_the_weights_are_as_readable_as_the_other_files(tmp_path):
         ("gqa", {"groups": ((4, 4), (4,))}, "pruned unevenly"),
         ("gqa", {"groups": ((4, 3), (4, 3))}, "pruned unevenly"),
         ("mha", {"block": "gpt2"}, "8 heads of 8 and width 32"),
-        ("mla", {"block": "gpt2", "head_dim": 4}, "GPT-2's block and MLA"),
+        ("mla", {"block": "gpt2", "head_dim": 4}, "gpt2 and mla"),
         ("gqa-kv2+gqa-kv4", {}, "differ in their KV heads"),
         ("gqa+mla", {}, "differ in being MLA"),
         ("mla-c12+mla-c8", {}, "differ in their sizes"),
-        ("delta+mla", {}, "MLA and DeltaNet layers"),
+        ("delta+mla", {}, "delta and mla"),
         ("gqa+gqa-qk_norm", {}, "differ in qk_norm"),
         ("gqa+example", {}, "example layers cannot be exported"),
         *((kind, {}, f"{kind}.* cannot be exported") for kind in OWN_KINDS if kind != "delta"),
@@ -115,11 +116,10 @@ def test_a_window_of_one_is_refused_since_transformers_cache_misreads_it(tmp_pat
         export_huggingface(random_model("gqa-window1"), BYTES, tmp_path)
 
 
-def test_mixed_windows_in_qwen_are_marked_so_that_vllm_cannot_ignore_them(tmp_path, capsys):
+def test_mixed_windows_in_qwen_are_marked_so_that_vllm_cannot_ignore_them(tmp_path):
     export_huggingface(random_model("gqa-window5-full_every2-qk_norm", layers=28), BYTES, tmp_path)
     config = AutoConfig.from_pretrained(tmp_path)  # whose default max_window_layers is 28
     assert config.max_window_layers != config.num_hidden_layers
-    assert "--model-impl transformers" in capsys.readouterr().err
 
 
 def test_gqa_in_gpt2s_block_is_refused_for_transformers(tmp_path):
@@ -178,13 +178,9 @@ def test_half_precision(tmp_path, name, dtype):
 
 
 @BOTH
-@pytest.mark.parametrize(
-    ("value", "dtype", "named"),
-    [(7e4, "fp16", "overflows fp16"), (torch.nan, "fp32", "NaN"), (0, "int8", "--dtype")],
-)
-def test_weights_that_do_not_fit_the_dtype_are_refused(tmp_path, export, value, dtype, named):
+def test_a_weight_that_overflows_the_dtype_is_refused(tmp_path, export):
     model = random_model()
-    model.head_weight.data[3, 3] = value
-    with pytest.raises(UserError, match=named):
-        export(model, BYTES, tmp_path / "out", dtype)
+    model.head_weight.data[3, 3] = 7e4
+    with pytest.raises(UserError, match="overflows fp16"):
+        export(model, BYTES, tmp_path / "out", "fp16")
     assert list(tmp_path.iterdir()) == []

@@ -20,7 +20,8 @@ from headlab.errors import UserError
 from headlab.model import LayerSpec, Layout, ModelConfig, RopeScaling
 from headlab.pretrained.configs import import_config, language_model
 from headlab.pretrained.families import FAMILIES
-from headlab.tools.export import export_gguf, export_huggingface
+from headlab.tools.export.gguf import export_gguf
+from headlab.tools.export.huggingface import export_huggingface
 from tests.helpers import random_ids, run_main
 from tests.training.support import summary, train, write_text
 
@@ -257,18 +258,23 @@ def windows(*sizes):
         ("grouped", {"share": 2}, {}, "attn.share cannot be exported"),
         ("grouped", {"sink": True}, {}, "attn.sink cannot be exported"),
         ("grouped", {"conv": 4}, {}, "attn.conv cannot be exported"),
-        ("grouped", {"nope": True, "qk_norm": True}, {}, "without RoPE and QK-norm"),
+        ("grouped", {"nope": True, "qk_norm": True}, {}, "nope and qk_norm"),
         ("delta", HYBRID | {"negative": True}, {}, "attn.negative cannot be exported"),
         *(
             ("latent", {name: True}, {}, f"attn.{name} cannot")
             for name in ("gate", "nope", "qk_norm")
         ),
         ("latent", {"window": 5}, {}, "attn.window cannot be exported"),
-        ("grouped", {"gate": True}, {}, "with a gate. Its qwen3.* also needs .*QK-norm"),
-        ("grouped", GATED | {"window": 5}, {}, "a window, QK-norm and a gate"),
-        ("delta", {"full_every": 2}, {}, "DeltaNet layers. .* also needs QK-norm and a gate"),
-        ("grouped", {"window": 5}, {"block": "gpt2", "head_dim": 4, "kv_heads": 8}, "and a window"),
-        ("grouped", {}, {"rope_features": 4}, "partial RoPE"),
+        ("grouped", {"gate": True}, {}, "with gate. Its qwen3.* also needs .*qk_norm"),
+        ("grouped", GATED | {"window": 5}, {}, "gate and qk_norm and window"),
+        ("delta", {"full_every": 2}, {}, "with delta. .* also needs gate and qk_norm"),
+        (
+            "grouped",
+            {"window": 5},
+            {"block": "gpt2", "head_dim": 4, "kv_heads": 8},
+            "gpt2 and window",
+        ),
+        ("grouped", {}, {"rope_features": 4}, "rope_features"),
         ("grouped", {}, windows(4, 8), "differ in the size of the window"),
     ],
 )
@@ -283,11 +289,11 @@ def test_a_layout_that_neither_tool_computes(tmp_path, export, kind, options, ch
     [
         ("delta", HYBRID | {"value_dim": 4}, {}, "key_dim = value_dim"),
         ("delta", {}, {}, "full layers at a regular interval"),
-        ("grouped", {"window": 5}, {}, "also needs full layers"),
-        ("grouped", GATED, {}, "also needs DeltaNet"),
-        ("grouped", {"nope": True}, {}, "layers without RoPE"),
+        ("grouped", {"window": 5}, {}, "also needs full_every"),
+        ("grouped", GATED, {}, "also needs delta"),
+        ("grouped", {"nope": True}, {}, "with nope"),
         ("delta", {}, {"pattern": (LayerSpec("grouped", GATED), LayerSpec("delta"))}, "regular"),
-        ("grouped", {"window": 5}, {"qkv_bias": True}, "a window and biases"),
+        ("grouped", {"window": 5}, {"qkv_bias": True}, "qkv_bias and window"),
     ],
 )
 def test_a_layout_that_only_llama_cpp_lacks(tmp_path, kind, options, changes, reason):

@@ -4,8 +4,7 @@ from gguf import GGUFReader
 from headlab.checkpoint import load
 from headlab.model import LayerSpec, RopeScaling
 from headlab.tools.compress.bits import with_cache_bits
-from headlab.tools.export import export_gguf
-from headlab.tools.export.gguf import cache_flags
+from headlab.tools.export.gguf import cache_flags, export_gguf
 from tests.helpers import random_model
 
 from . import llama_cpp
@@ -141,6 +140,9 @@ def test_it_takes_the_cache_flags_that_export_names(tmp_path, kind, bits):
     tokenizer, path = make_tokenizer("bytes"), tmp_path / "m.gguf"
     model = with_cache_bits(model_for(tokenizer, kind, head_dim=64), bits)
     export_gguf(model, tokenizer, path)
-    flags, request = cache_flags(model), {"prompt": "The", "n_predict": 4, "ignore_eos": True}
+    flags, request = (
+        cache_flags(model.config),
+        {"prompt": "The", "n_predict": 4, "ignore_eos": True},
+    )
     assert flags
     assert llama_cpp.complete(path, request | {"top_k": 1}, cache=flags)["tokens_predicted"] == 4

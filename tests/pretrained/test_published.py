@@ -13,7 +13,8 @@ from headlab.commands import evaluate
 from headlab.completion import Completions
 from headlab.data.bpe import BpeTokenizer
 from headlab.model import Sampling
-from headlab.tools.export import export_gguf, export_huggingface
+from headlab.tools.export.gguf import export_gguf
+from headlab.tools.export.huggingface import export_huggingface
 from tests.helpers import needs_gcc, random_model, run_main
 from tests.training.support import run_script
 
@@ -47,10 +48,11 @@ def test_logits(pair):
 
 def test_fifty_greedy_tokens(pair):
     prompt = pair.tokenizer.encode(PROMPT)
-    generated = pair.theirs.generate(torch.tensor([prompt]), max_new_tokens=50, do_sample=False)
-    expected = generated[0, len(prompt) :].tolist()
-    assert greedy(pair.model, pair.tokenizer, prompt, 50) == expected
-    assert greedy(pair.model, pair.tokenizer, prompt, 50, make_step=native.make_step) == expected
+    ours = greedy(pair.model, pair.tokenizer, prompt, 50)
+    with torch.no_grad():  # one pass gives transformers' choice after each of our tokens
+        logits = pair.theirs(torch.tensor([prompt + ours[:-1]])).logits
+    assert logits[0, -50:].argmax(-1).tolist() == ours
+    assert greedy(pair.model, pair.tokenizer, prompt, 50, make_step=native.make_step) == ours
 
 
 @needs_gcc

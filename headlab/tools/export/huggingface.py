@@ -3,17 +3,15 @@
 import json
 import math
 import shutil
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from headlab.data import Tokenizer
 from headlab.devices import DTYPES
 from headlab.errors import UserError
-from headlab.files import write_text
 from headlab.model import GPT, ModelConfig
 from headlab.pretrained.families import (
     DELTA,
@@ -23,63 +21,57 @@ from headlab.pretrained.families import (
     LINEAR,
     ROPE_SCALING,
     SIZES,
+    Settings,
 )
-from headlab.pretrained.tokens import named_id, special_ids, tokenizer_files
-from headlab.wording import note
+from headlab.pretrained.tokens import named_id, tokenizer_files
 
-from .layers import describe_layers
+from .layers import Layers
 from .tensors import cast, their_tensors
 
 WEIGHTS = "model.safetensors"
-# In the order that they appear. With config.json last, a part is never taken for a model.
-FILES = [
-    WEIGHTS,
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "generation_config.json",
-    "config.json",
-]
 # Inside the folder, which may be a mount point. It also marks what a killed export left.
 STAGING = ".export.partial"
 
 
 def export_huggingface(model: GPT, tokenizer: Tokenizer, folder: Path, dtype: str = "fp32") -> None:
     """Fill a new or empty folder. A failure leaves none of its files."""
-    require_unused(folder)
     config = export_config(model.config)
+    config["dtype"] = str(DTYPES[dtype]).removeprefix("torch.")
+    texts = json_files(config, tokenizer, model.config.context)
+    files = [WEIGHTS, *texts]  # with config.json last, a part is never taken for a model
+    staging = folder / STAGING
+    leftovers = [STAGING, *files] if staging.exists() else []
+    if folder.is_file() or any(path.name not in leftovers for path in folder.glob("*")):
+        raise UserError(f"{folder} already exists. Give --out a new or empty folder")
     offset = FAMILIES[config["model_type"]].gain_offset
     tensors = their_tensors(model, "rope_interleave" in config, offset)
     tensors = {name: cast(name, tensor, dtype) for name, tensor in tensors.items()}
-    config["dtype"] = str(DTYPES[dtype]).removeprefix("torch.")
-    texts = json_files(config, tokenizer, model.config.context)
-    created, staging = not folder.exists(), folder / STAGING
+    to_remove = staging if folder.exists() else folder
+    staging.mkdir(parents=True, exist_ok=True)
     try:
-        clear(folder)
-        staging.mkdir(parents=True)
         save_file(tensors, staging / WEIGHTS, {"format": "pt"})
         for name, text in texts.items():
-            write_text(staging / name, text + "\n")
+            (staging / name).write_text(text + "\n", "utf-8")
         shutil.copymode(staging / "config.json", staging / WEIGHTS)  # it starts out private
-        for name in FILES:
+        for name in files:
             (staging / name).replace(folder / name)
-        staging.rmdir()
-    except BaseException as error:
-        with suppress(OSError):
-            clear(folder)
-            if created:
-                folder.rmdir()
-        if isinstance(error, SafetensorError):
-            raise OSError(f"could not write {folder / WEIGHTS}: {error}") from error
-        raise
+        to_remove = staging
+    except (OSError, SafetensorError) as error:
+        raise OSError(f"could not write {folder}: {error}") from error
+    finally:
+        shutil.rmtree(to_remove)
 
 
-def export_config(config: ModelConfig) -> dict[str, Any]:
-    layers = describe_layers(config)
+def export_config(config: ModelConfig) -> Settings:
+    layers = Layers(config)
     config, name = layers.config, layers.choose("transformers", FAMILIES)
     if name == "llama" and config.width % config.heads:
         name = "mistral"  # LlamaConfig refuses such a width. With no window it is the same network.
     family, keys = FAMILIES[name], GPT2_SIZES if name == "gpt2" else SIZES
-    theirs: dict[str, Any] = {"architectures": [family.architecture], "model_type": name}
+    theirs: Settings = {
+        "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[name]],
+        "model_type": name,
+    }
     theirs |= {key: getattr(config, field) for field, key in keys.items()}
     theirs |= {(DELTA | LATENT)[option]: size for option, size in layers.sizes.items()}
     if name == "gpt2":
@@ -104,60 +96,39 @@ def export_config(config: ModelConfig) -> dict[str, Any]:
         theirs["sliding_window"] = layers.window
     if name in ("qwen2", "qwen3", "smollm3"):
         # Unless max_window_layers differs from the depth, vLLM's Qwen ignores mixed windows.
+        # With this value it refuses them.
         theirs |= {"use_sliding_window": bool(layers.window), "max_window_layers": 0}
-    if name in ("qwen2", "qwen3") and "mix" in layers.features:
-        note("vLLM's own Qwen has no mixed windows. Serve this with --model-impl transformers.")
-    if "mix" in family.optional or "delta" in family.optional:
+    if "full_every" in family.optional or "delta" in family.optional:
         theirs["layer_types"] = layers.types
     if "nope" in family.optional:
-        theirs["no_rope_layers"] = list(map(int, layers.has_rope))  # 1 where a layer has RoPE
+        theirs["no_rope_layers"] = layers.has_rope  # 1 where a layer has RoPE
         theirs["pad_token_id"] = None  # the default lies outside a small vocabulary
     if set(layers.types) == {LINEAR}:
         theirs["use_cache"] = False  # transformers' cache fails with no attention layer
-    rope = rope_settings(config)
-    if "rope_features" not in family.optional:
-        del rope["partial_rotary_factor"]
-    return (
-        theirs
-        | rope
-        | {"hidden_act": "silu", "num_key_value_heads": config.kv_heads or config.heads}
-    )
-
-
-def rope_settings(config: ModelConfig) -> dict[str, Any]:
-    """As transformers 4 spells them, which 5 reads too."""
-    share = config.rotary_dim / config.head_dim
-    if int(config.head_dim * share) < config.rotary_dim:  # as transformers rounds it
-        share = math.nextafter(share, 1)
-    rope: dict[str, Any] = {"rope_theta": float(config.rope_base), "partial_rotary_factor": share}
+    # RoPE is spelled as in transformers 4, which 5 reads too.
+    theirs["rope_theta"] = float(config.rope_base)
+    if "rope_features" in family.optional:
+        share = config.rotary_dim / config.head_dim
+        if int(config.head_dim * share) < config.rotary_dim:  # as transformers rounds it
+            share = math.nextafter(share, 1)
+        theirs["partial_rotary_factor"] = share
     if config.rope_scaling:
-        scaling = {key: getattr(config.rope_scaling, name) for name, key in ROPE_SCALING.items()}
-        rope["rope_scaling"] = {"rope_type": "llama3", **scaling}
-    return rope
+        scaling = {key: getattr(config.rope_scaling, field) for field, key in ROPE_SCALING.items()}
+        theirs["rope_scaling"] = {"rope_type": "llama3", **scaling}
+    return theirs | {"hidden_act": "silu", "num_key_value_heads": config.kv_heads or config.heads}
 
 
-def require_unused(folder: Path) -> None:
-    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
-    unfinished = STAGING in names and names <= {STAGING, *FILES}
-    if folder.is_file() or (names and not unfinished):
-        raise UserError(f"{folder} already exists. Give --out a new or empty folder")
-
-
-def clear(folder: Path) -> None:
-    """Remove an unfinished export, its mark last."""
-    if (folder / STAGING).exists():
-        for name in reversed(FILES):
-            (folder / name).unlink(missing_ok=True)
-        shutil.rmtree(folder / STAGING)
-
-
-def json_files(config: dict[str, Any], tokenizer: Tokenizer, context: int) -> dict[str, str]:
-    special = special_ids(tokenizer)
-    generation = special | {"pad_token_id": named_id(tokenizer, "pad_token")}
-    if "use_cache" in config:
-        generation["use_cache"] = config["use_cache"]
-    if padding := list(range(tokenizer.vocab_size, config["vocab_size"])):
-        generation["suppress_tokens"] = padding
+def json_files(config: Settings, tokenizer: Tokenizer, context: int) -> dict[str, str]:
+    ends = tokenizer.end_ids
+    special = {
+        "bos_token_id": named_id(tokenizer, "bos_token"),
+        "eos_token_id": ends if len(ends) > 1 else ends[0],
+    }
+    generation = special | {
+        "pad_token_id": named_id(tokenizer, "pad_token"),
+        "use_cache": config.get("use_cache", True),
+        "suppress_tokens": list(range(tokenizer.vocab_size, config["vocab_size"])) or None,
+    }
     return tokenizer_files(tokenizer, context) | {
         "generation_config.json": json.dumps(generation, indent=2),
         "config.json": json.dumps(config | special, indent=2),

@@ -1,14 +1,13 @@
 """A model's layers in the terms that other tools have, and which of their classes fits them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from headlab.errors import UserError
-from headlab.model import ModelConfig
+from headlab.model import LayerSpec, ModelConfig
 from headlab.pretrained.families import (
     DELTA,
-    FEATURES,
     FULL,
     LATENT,
     LINEAR,
@@ -22,80 +21,72 @@ KNOWN = {"grouped": ("window", "qk_norm", "gate", "nope"), "latent": LATENT, "de
 SEE_DOCS = "docs/pretrained.md lists the layouts that can be exported"
 
 
-@dataclass(frozen=True)
 class Layers:
-    config: ModelConfig  # with the heads that pruning has left
-    types: list[str]  # as in layer_types
-    has_rope: list[bool]
-    window: int | None
-    sizes: dict[str, int]  # of MLA or of DeltaNet, if it has either
-    features: set[str]  # of FEATURES
+    def __init__(self, config: ModelConfig) -> None:
+        specs = [config.spec(layer) for layer in range(config.layers)]
+        self.types = [layer_type(spec, config.context) for spec in specs]  # as in layer_types
+        self.has_rope = [int(not spec.options.get("nope")) for spec in specs]
+        softmax = [spec for spec in specs if spec.kind != "delta"]
+        mla = alike("being MLA", (spec.kind == "latent" for spec in softmax))
+        windows = (spec.options.get("window", config.context) for spec in specs)
+        self.window = alike("the size of the window", (n for n in windows if n < config.context))
+        present = {
+            "gpt2": config.block == "gpt2",
+            "mla": mla,
+            "delta": LINEAR in self.types,
+            "window": self.window,
+            "full_every": self.window and FULL in self.types,
+            "nope": not all(self.has_rope),
+            "qkv_bias": softmax and config.qkv_bias and not config.bias,
+            "rope_scaling": config.rope_scaling,
+            "rope_features": config.rope_features,
+        }
+        for option in "qk_norm", "gate":
+            # With linear layers alone, what a class does in its other layers does not matter.
+            present[option] = not softmax or alike(option, (s.options.get(option) for s in softmax))
+        self.features = {name for name, value in present.items() if value}
+        sizes = [spec.options for spec in specs if spec.kind == ("latent" if mla else "delta")]
+        if not mla:
+            sizes = [delta_sizes(config.heads, config.head_dim, options) for options in sizes]
+        self.sizes = alike("their sizes", sizes) or {}  # of MLA or of DeltaNet
+
+        what = "their heads (it was pruned unevenly)" if config.groups else "their KV heads"
+        groups = (config.group_sizes(n) for n, name in enumerate(self.types) if name != LINEAR)
+        group = alike(what, groups) or [config.heads]
+        alike(what, group)
+        # With the heads that pruning has left.
+        self.config = replace(config, heads=sum(group), kv_heads=len(group), groups=None)
+        if present["gpt2"] and sum(group) * config.head_dim != config.width:
+            raise UserError(
+                "other tools' GPT-2 needs heads × head_dim = width. This model has "
+                f"{sum(group)} heads of {config.head_dim} and width {config.width}"
+            )
 
     def choose(self, tool: str, offered: dict[str, Family]) -> str:
         """The first of a tool's classes that computes these layers."""
+        hint = ""
         for name, family in offered.items():
-            if family.computes(self.features):
-                return name
-        reason = f"{tool} has nothing that computes a model with {in_words(self.features)}"
-        for name, family in offered.items():
-            if family.computes(self.features | set(family.always)):
-                reason += f". Its {name} also needs {in_words(set(family.always) - self.features)}"
-                break
-        raise UserError(f"{reason}. {SEE_DOCS}")
-
-
-def in_words(features: set[str]) -> str:
-    *others, last = (words for name, words in FEATURES.items() if name in features)
-    return f"{', '.join(others)} and {last}" if others else last
-
-
-def describe_layers(config: ModelConfig) -> Layers:
-    specs = [config.spec(layer) for layer in range(config.layers)]
-    for spec in specs:
-        if spec.kind not in KNOWN:
-            raise UserError(f"{spec.kind} layers cannot be exported. {SEE_DOCS}")
-        if unknown := set(spec.options) - set(KNOWN[spec.kind]):
-            raise UserError(
-                f"attn.{min(unknown)} cannot be exported: other tools would compute this model's "
-                f"{spec.kind} layers without it. {SEE_DOCS}"
-            )
-    softmax = [spec for spec in specs if spec.kind != "delta"]
-    linear = [spec.options for spec in specs if spec.kind == "delta"]
-    latent = [spec.options for spec in softmax if spec.kind == "latent"]
-    alike("being MLA", (spec.kind for spec in softmax))
-    windows = [spec.options.get("window", config.context) for spec in specs]
-    types = [WINDOW if window < config.context else FULL for window in windows]
-    types = [LINEAR if s.kind == "delta" else name for s, name in zip(specs, types, strict=True)]
-    has_rope = [not spec.options.get("nope") for spec in specs]
-    present = {
-        "gpt2": config.block == "gpt2",
-        "mla": latent,
-        "delta": linear,
-        "window": WINDOW in types,
-        "mix": WINDOW in types and FULL in types,
-        "nope": not all(has_rope),
-        "qkv_bias": softmax and config.qkv_bias and not config.bias,
-        "rope_scaling": config.rope_scaling,
-        "rope_features": config.rope_features,
-    }
-    for option in "qk_norm", "gate":
-        # With linear layers alone, what a class does in its other layers does not matter.
-        present[option] = not softmax or alike(option, (s.options.get(option) for s in softmax))
-    sizes = latent or [delta_sizes(config.heads, config.head_dim, options) for options in linear]
-    config = with_remaining_heads(config)
-    if config.block == "gpt2" and config.heads * config.head_dim != config.width:
+            if self.features <= {*family.always, *family.optional}:
+                if not (needed := set(family.always) - self.features):
+                    return name
+                hint = hint or f" Its {name} also needs {' and '.join(sorted(needed))}."
         raise UserError(
-            f"other tools' GPT-2 needs heads × head_dim = width. This model has {config.heads} "
-            f"heads of {config.head_dim} and width {config.width}"
+            f"{tool} has nothing that computes a model with "
+            f"{' and '.join(sorted(self.features))}.{hint} {SEE_DOCS}"
         )
-    return Layers(
-        config,
-        types,
-        has_rope,
-        alike("the size of the window", (window for window in windows if window < config.context)),
-        dict(alike("their sizes", sizes) or {}),
-        {name for name, value in present.items() if value},
-    )
+
+
+def layer_type(spec: LayerSpec, context: int) -> str:
+    if spec.kind not in KNOWN:
+        raise UserError(f"{spec.kind} layers cannot be exported. {SEE_DOCS}")
+    if unknown := spec.options.keys() - KNOWN[spec.kind]:
+        raise UserError(
+            f"attn.{min(unknown)} cannot be exported: other tools would compute this model's "
+            f"{spec.kind} layers without it. {SEE_DOCS}"
+        )
+    if spec.kind == "delta":
+        return LINEAR
+    return WINDOW if spec.options.get("window", context) < context else FULL
 
 
 def alike(what: str, values: Iterable[Any]) -> Any:
@@ -104,11 +95,3 @@ def alike(what: str, values: Iterable[Any]) -> Any:
     if any(value != first for value in others):
         raise UserError(f"this model's layers differ in {what}, and the format has one for all")
     return first
-
-
-def with_remaining_heads(config: ModelConfig) -> ModelConfig:
-    softmax = (layer for layer in range(config.layers) if config.spec(layer).kind != "delta")
-    what = "their heads (it was pruned unevenly)" if config.groups else "their KV heads"
-    groups = alike(what, map(config.group_sizes, softmax)) or (config.heads,)
-    alike(what, groups)
-    return replace(config, heads=sum(groups), kv_heads=len(groups), groups=None)

@@ -9,7 +9,7 @@ from headlab.pretrained.weights import links
 
 
 def their_tensors(model: GPT, interleaved: bool, gain_offset: float = 0.0) -> dict[str, Tensor]:
-    table, ours = dict(links(model, interleaved, gain_offset)), model.state_dict()
+    table, ours = links(model, interleaved, gain_offset), model.state_dict()
     taken = {name for link in table.values() for name in (link.ours, link.gate)}
     # An edit to model/ can add weights without adding an option.
     if left := [name for name, _ in model.named_parameters() if name not in taken]:
@@ -18,14 +18,10 @@ def their_tensors(model: GPT, interleaved: bool, gain_offset: float = 0.0) -> di
 
 
 def cast(name: str, tensor: Tensor, dtype: str) -> Tensor:
-    if dtype not in DTYPES:
-        raise UserError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
     stored = tensor.to("cpu", DTYPES[dtype]).contiguous()
     if not stored.isfinite().all():
-        if not tensor.isfinite().all():
-            raise UserError(f"{name} holds NaN or infinity. Export an earlier checkpoint")
         raise UserError(
             f"{name} reaches {tensor.abs().max():.4g}, which overflows {dtype}. "
-            f"Use --dtype {'bf16 or fp32' if dtype == 'fp16' else 'fp32'}"
+            "Use --dtype bf16 or fp32"
         )
     return stored

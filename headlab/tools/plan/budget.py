@@ -1,15 +1,17 @@
 """The layouts that fit a cache budget, and the study that chooses among the best of them."""
 
 import math
+from argparse import Namespace
 from bisect import bisect_right
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from headlab.model import Layout, divisors
-from headlab.tools.tables import Table, format_table
+from headlab.model import Layout, ModelConfig, divisors
+from headlab.tools.sizes import parse_size
+from headlab.tools.tables import format_table
 from headlab.tools.target import Size, Target
 from headlab.wording import command_line, size
+
+from .planner import Report
 
 FAMILIES = ("plain", "latent", "window", "hybrid", "shared")  # a study takes the first few that fit
 CANDIDATES = 4
@@ -28,7 +30,7 @@ VARIANTS = [
 
 
 def layouts(target: Target, window: int | None) -> dict[Layout, str | None]:
-    """Each with its family."""
+    """Each with its family, from the largest cache down."""
     shape = target.size
     window = window or shape.context // WINDOWS_IN_CONTEXT
     bases = {f"gqa-kv{kv_heads}": "plain" for kv_heads in reversed(divisors(shape.heads))}
@@ -39,7 +41,8 @@ def layouts(target: Target, window: int | None) -> dict[Layout, str | None]:
             if shape.layers >= layers and ("window" not in name or 0 < window < shape.context):
                 found[name.format(base=base, window=window)] = family
     found |= {"delta": None, largest_latent(target): "latent"}
-    return {shape.parse(name): family for name, family in found.items()}
+    parsed = {shape.parse(name): family for name, family in found.items()}
+    return dict(sorted(parsed.items(), key=lambda item: -target.cache_bytes(item[0])))
 
 
 def largest_latent(target: Target) -> str:
@@ -68,12 +71,12 @@ def choose(target: Target, window: int | None) -> tuple[Size, list[Layout]]:
 
     def best(small: Size) -> list[Layout]:
         found: dict[str | None, Layout] = {}
-        for layout in sorted(listed, key=target.cache_bytes, reverse=True):
-            if target.cache_bytes(layout) <= room and listed[layout] not in found:
+        for layout, family in listed.items():
+            if target.cache_bytes(layout) <= room and family not in found:
                 there = shape.carry(layout, small)
                 fits = target.cache_bytes(small.carry(there, shape)) <= room  # after rounding
                 if fits and window_of(there) >= min(LEAST_WINDOW, window_of(layout)):
-                    found[listed[layout]] = layout
+                    found[family] = layout
         return [found[family] for family in FAMILIES if family in found][:CANDIDATES]
 
     # As few heads as keep every candidate's ratio of KV heads to heads.
@@ -87,50 +90,59 @@ def choose(target: Target, window: int | None) -> tuple[Size, list[Layout]]:
     return small, [mha, *(layout for layout in chosen if layout != mha)] if chosen else []
 
 
-def fit(
-    target: Target, bits: Sequence[int | None], window: int | None, typed: str
-) -> dict[str, Any]:
-    """The study is for the fewest of `bits`. `typed` is the budget as the user wrote it."""
-    shape, rows = target.size, []
-    for at in (replace(target, cache_bits=n) for n in bits):
-        found = [(at.cache_bytes(layout), layout.short_name) for layout in layouts(at, window)]
-        rows += [
-            {"name": name, "cache_bits": at.cache_bits, "kv_bytes": n, "fits": n <= at.cache_budget}
-            for n, name in sorted(found, key=lambda entry: -entry[0])
-        ]
-    target = replace(target, cache_bits=min(filter(None, bits), default=None))
-    small, chosen = choose(target, window)
-    names = [shape.carry(layout, small).short_name for layout in chosen]
-    settings = {"layout": ",".join(names), "heads": small.heads}
-    settings |= {f"model.{key}": getattr(small, key) for key in ("layers", "width", "context")}
-    remembered = vars(shape) | {"cache_budget": typed}
-    remembered |= {k: v for k, v in vars(target).items() if v != getattr(Target, k, v)}
-    settings |= {f"target.{key}": value for key, value in remembered.items()}
+def fit(config: ModelConfig, bits: list[int | None], flags: Namespace) -> Report:
+    """The study is for the fewest of `bits`."""
+    shape = Size(config.layers, config.width, config.heads, config.head_dim, flags.context)
+    room, rows = parse_size(flags.cache_budget), []
+    targets = {count: Target(shape, room, flags.batch, flags.dtype, count) for count in bits}
+    for count, target in targets.items():
+        for layout in layouts(target, flags.window):
+            name, needed = layout.short_name, target.cache_bytes(layout)
+            rows.append(
+                {"name": name, "cache_bits": count, "kv_bytes": needed, "fits": needed <= room}
+            )
+    target = targets[min(filter(None, bits), default=None)]
+    small, chosen = choose(target, flags.window)
+    command = [
+        "study=budget",
+        f"layout={','.join(shape.carry(layout, small).short_name for layout in chosen)}",
+        f"heads={small.heads}",
+        f"model.layers={small.layers}",
+        f"model.width={small.width}",
+        f"model.context={small.context}",
+        *(f"target.{key}={value}" for key, value in vars(shape).items()),
+        f"target.cache_budget={flags.cache_budget}",
+    ]
+    for key in "batch", "dtype", "cache_bits":
+        if (value := getattr(target, key)) != getattr(Target, key):  # the default
+            command.append(f"target.{key}={value}")
     return {
-        "cache_budget": target.cache_budget,
+        "cache_budget": room,
         "layouts": rows,
         "candidates": [layout.short_name for layout in chosen[1:]],
-        "command": ["study=budget", *(f"{k}={v}" for k, v in settings.items())] if chosen else None,
+        "command": command if chosen else None,
     }
 
 
-def as_text(found: dict[str, Any], typed: str) -> str:
+def as_text(found: Report, typed: str) -> str:
     budget, rows = f"{typed} ({size(found['cache_budget'])})", found["layouts"]
     if not (fitting := [row for row in rows if row["fits"]]):
         least = min(rows, key=lambda row: row["kv_bytes"])
         needed = size(least["kv_bytes"])
         return f"No layout fits {budget}: the smallest, {least['name']}, needs {needed}."
-    table: Table = {"Layout": [row["name"] for row in fitting]}
-    if any(row["cache_bits"] for row in rows):
-        table["Bits"] = [str(row["cache_bits"]) for row in fitting]
-    table["Cache"] = [size(row["kv_bytes"]) for row in fitting]
-    parts = [f"{len(fitting)} of {len(rows)} layouts fit a cache of {budget}:", format_table(table)]
-    if not found["command"]:
-        parts.append("None of them sees the whole context, so there is no study to suggest.")
-    else:
-        parts.append(
+    table = {
+        "Layout": [row["name"] for row in fitting],
+        "Bits": [str(row["cache_bits"]) for row in fitting],
+        "Cache": [size(row["kv_bytes"]) for row in fitting],
+    }
+    if not rows[0]["cache_bits"]:
+        del table["Bits"]
+    advice = "None of them sees the whole context, so there is no study to suggest."
+    if found["command"]:
+        advice = (
             f"This compares {', '.join(found['candidates'])} with MHA,\n"
-            "on a small model with the same ratios, and ends in a recommendation:"
+            "on a small model with the same ratios, and ends in a recommendation:\n\n"
+            f"    {command_line('train', *found['command'])}"
         )
-        parts.append(f"    {command_line('train', *found['command'])}")
-    return "\n\n".join(parts)
+    heading = f"{len(fitting)} of {len(rows)} layouts fit a cache of {budget}:"
+    return f"{heading}\n\n{format_table(table)}\n\n{advice}"

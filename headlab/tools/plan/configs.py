@@ -7,6 +7,7 @@ and what its cache then holds is the cost. A folder's own code never runs.
 import math
 import re
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -16,13 +17,13 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from headlab.errors import UserError
-from headlab.model import Cost, LayerSpec, ModelConfig
+from headlab.model import LayerSpec, ModelConfig
 from headlab.model.errors import LIMITS
-from headlab.pretrained import read_config
-from headlab.pretrained.configs import Settings, shortest_repeat, their_config
-from headlab.pretrained.families import DELTA, LATENT
+from headlab.pretrained.configs import shortest_repeat, their_config
+from headlab.pretrained.families import DELTA, LATENT, Settings
+from headlab.pretrained.source import Source, read_json
 
-from .shape import Layer, Parameters, Shape, from_model, kind_of
+from .shape import UNVERIFIED, Layer, Parameters, Shape, count, from_model, kind_of
 
 TEXT_MODELS = ("thinker_config", "text_config", "llm_config", "language_config")
 # A multimodal model's file may leave even these to the defaults. In another, that is a mistake.
@@ -45,7 +46,8 @@ class WithoutValues(TorchDispatchMode):
 
 
 def from_file(model: str) -> Shape:
-    settings = read_config(model)
+    is_file = model.lower().endswith(".json")
+    settings = read_json(Path(model).expanduser()) if is_file else Source(model).config()
     try:
         return from_config(settings)
     except (ValueError, AttributeError, LookupError) as error:  # families spell things many ways
@@ -56,11 +58,11 @@ def from_file(model: str) -> Shape:
 
 
 def from_config(settings: Settings) -> Shape:
-    notes, doubts, needed = [], [], [*FOR_CACHE, *FOR_WEIGHTS]
+    notes, needed = [], [*FOR_CACHE, *FOR_WEIGHTS]
     for key in TEXT_MODELS:
         if isinstance(settings.get(key), dict):
             if not is_known(settings):
-                doubts.append("transformers does not know the model round this language model")
+                notes.append(f"{UNVERIFIED}, since transformers knows only its language model.")
             elif "model_type" not in settings[key]:
                 settings = their_config(settings).to_dict()  # which names it
             notes.append(f"Only the language model under {key} is counted.")
@@ -73,15 +75,13 @@ def from_config(settings: Settings) -> Shape:
     model, cache = run_one_token(config)
     layers, specs, inside = read_layers(model, cache)
     if "sliding_window" not in own_keys(config) and settings.get("sliding_window"):
-        doubts.append(f"{config.model_type} has no sliding_window of its own")
-    if getattr(config, "index_head_dim", None):
-        doubts.append("the keys of the sparse attention's indexer are not counted")
+        notes.append(f"{UNVERIFIED}, since {config.model_type} has no sliding_window of its own.")
     if settings.get("quantization_config"):
         notes.append("The model is quantised, and its weights are sized here at --dtype.")
     if missing:
         notes.append(f"Parameters and FLOPs are not counted: the file gives no {missing[0]}.")
     rest = None if missing else count_rest(model, inside)
-    first = max(layers, key=lambda layer: layer.cost.per_token > 0)
+    first = max(layers, key=lambda layer: layer.per_token > 0)
     biases = [name for name, p in model.named_parameters() if p in inside and ".bias" in name]
     nearest = ModelConfig(
         vocab_size=1,
@@ -95,7 +95,8 @@ def from_config(settings: Settings) -> Shape:
         qkv_bias=any("q_proj" in name for name in biases),
     )
     context = getattr(config, "max_position_embeddings", None)
-    return Shape(tuple(layers), nearest, rest, context, tuple(notes), " and ".join(doubts) or None)
+    indexer = sum(t.size(-1) for held in cache.layers for t in stored(held, "compressed_states"))
+    return Shape(layers, nearest, rest, context, notes, indexer)
 
 
 def is_known(settings: Settings) -> bool:
@@ -165,47 +166,65 @@ def read_layers(model: Any, cache: Any) -> tuple[list[Layer], list[LayerSpec], s
             source = max(n for n in range(lenders) if types[n] == types[index])
         spec, layer = measure(model.config.per_layer_config[source], cache.layers[source])
         if source != index:
-            layer = layer.with_cost(per_token=0, borrowed=layer.cost.per_token)
-        layers.append(replace(layer, params=Parameters.of(parameters)))
+            layer = replace(layer, per_token=0, borrowed=layer.per_token)
+        layers.append(replace(layer, params=count(parameters)))
         specs.append(spec)
     if len(layers) < sum(type(held).__name__ != "DummyLayer" for held in cache.layers):
         raise UserError("plan cannot tell which modules are its attention")
     return layers, specs, set().union(*owned.values())
 
 
+def stored(held: Any, name: str) -> list[torch.Tensor]:
+    """What one layer's part of the cache keeps under this name, beside its keys and values."""
+    return [tensor for tensor in getattr(held, name, {}).values() if tensor is not None]
+
+
 def measure(config: Any, held: Any) -> tuple[LayerSpec, Layer]:
     """From one layer's part of the cache. The parameters are left for the caller."""
     # transformers keeps one token more of a convolution than the next step needs.
-    state = [t[..., 1:] for t in getattr(held, "conv_states", {}).values() if t is not None]
-    state += [t for t in getattr(held, "recurrent_states", {}).values() if t is not None]
+    state = [t[..., 1:] for t in stored(held, "conv_states")] + stored(held, "recurrent_states")
     fp32 = sum(t.numel() for t in state if t.dtype == torch.float32)
-    cost = Cost(fixed=sum(t.numel() for t in state), fixed_fp32=fp32, flops_per_token=6 * fp32)
-    heads, none = getattr(config, "num_attention_heads", 1), Parameters(0, 0)
+    heads = getattr(config, "num_attention_heads", 1)
+    layer = Layer(
+        kind="recurrent",
+        heads=heads,
+        head_dim=config.hidden_size // heads,
+        params=Parameters(0, 0),
+        fixed=count(state).total,
+        fixed_fp32=fp32,
+        flops_per_token=6 * fp32,
+    )
     if state and getattr(held, "keys", None) is None:
         if not hasattr(config, DELTA["value_heads"]):
-            layer = Layer("recurrent", heads, None, config.hidden_size // heads, cost, none)
             return LayerSpec("delta"), layer
         spec = LayerSpec("delta", {name: getattr(config, key) for name, key in DELTA.items()})
         alone = ModelConfig(1, 1, 1, 1, heads=1, head_dim=2, pattern=(spec,))
         return spec, from_model(alone).layers[0]
-    if held.keys is None or any(getattr(held, "compression_tails", {})):
+    if held.keys is None or stored(held, "compression_tails"):
         raise UserError("its cache is of a kind that plan does not know")
-    _, kv_heads, _, head_dim = held.keys.shape
-    value_dim, window = held.values.size(3), getattr(held, "sliding_window", None)
-    cost = replace(cost, window=window)
-    options = {"window": window} if window else {}
+    options: Settings = {"window": getattr(held, "sliding_window", None)}
     if getattr(config, "kv_lora_rank", None):
         sizes = {name: getattr(config, key) for name, key in LATENT.items()}
-        cached, head_dim = sum(sizes.values()), config.qk_nope_head_dim
-        pair = 2 * heads * (head_dim + config.qk_rope_head_dim + config.v_head_dim)
-        cost = replace(cost, per_token=cached, flops_per_pair=pair, vector=cached)
-        return LayerSpec("latent", options | sizes), Layer("mla", heads, None, head_dim, cost, none)
-    if getattr(config, "new_decoder_architecture", False):  # Falcon caches a copy for each head
-        kv_heads = config.num_kv_heads
-    both, vector = head_dim + value_dim, math.gcd(head_dim, value_dim)
-    cost = replace(cost, per_token=kv_heads * both, flops_per_pair=2 * heads * both, vector=vector)
-    spec = LayerSpec("grouped", options, kv_heads)
-    return spec, Layer(kind_of(spec, heads, None), heads, kv_heads, head_dim, cost, none)
+        spec, kv_heads = LayerSpec("latent", options | sizes), None
+        per_token = vector = sum(sizes.values())
+        head_dim = config.qk_nope_head_dim
+        both = head_dim + config.qk_rope_head_dim + config.v_head_dim  # a head's key and value
+    else:
+        _, kv_heads, _, head_dim = held.keys.shape
+        if getattr(config, "new_decoder_architecture", False):  # Falcon caches a copy for each head
+            kv_heads = config.num_kv_heads
+        spec, both = LayerSpec("grouped", options, kv_heads), head_dim + held.values.size(3)
+        per_token, vector = kv_heads * both, math.gcd(head_dim, both)
+    return spec, replace(
+        layer,
+        **options,
+        kind=kind_of(spec, heads, None),
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        per_token=per_token,
+        vector=vector,
+        flops_per_pair=2 * heads * both,
+    )
 
 
 def count_rest(model: Any, inside: set[nn.Parameter]) -> Parameters:
@@ -216,5 +235,5 @@ def count_rest(model: Any, inside: set[nn.Parameter]) -> Parameters:
     for name, weight in model.named_parameters():
         if re.search(r"\.experts\.\D", name):  # stacked, with one for each expert
             idle += (len(weight) - model.config.num_experts_per_tok) * weight[0].numel()
-    multiplied = Parameters.of(rest - tables).multiplied + head - idle
-    return Parameters(Parameters.of(rest).total + untied, multiplied, idle)
+    multiplied = count(rest - tables).multiplied + head - idle
+    return Parameters(count(rest).total + untied, multiplied, idle)

@@ -1,113 +1,108 @@
 """What a shape needs at a context and batch, and what fits a memory, beside the other kinds."""
 
+from argparse import Namespace
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 from headlab.tools.tables import Table, count, format_table
 from headlab.tools.target import ITEM_BYTES
 from headlab.wording import size
 
-from .shape import KINDS, Shape
+from .shape import KINDS, UNVERIFIED, Layer, Shape
 
+Report = dict[str, Any]  # as --json prints it
 ENDLESS = 2**40  # tokens
 
 
-@dataclass(frozen=True)
-class Load:
-    context: int
-    batch: int
-    dtype: str
-    memory: int | None
-
-
-def needs(shape: Shape, load: Load) -> dict[str, Any]:
-    element = ITEM_BYTES[load.dtype]
-    weights = shape.params and shape.params * element
-    row = shape.cache_bytes(load.context, element)
+def needs(shape: Shape, flags: Namespace) -> Report:
+    element, layers = ITEM_BYTES[flags.dtype], shape.layers
+    params = active = flops = None
+    if rest := shape.rest:
+        params = rest.total + sum(layer.params.total for layer in layers)
+        active = params - rest.idle
+        flops = 2 * rest.multiplied
+        flops += sum(2 * layer.params.multiplied + layer.flops(flags.context) for layer in layers)
+    weights = params and params * element
     found = {
         "kind": shape.kind,
         "heads": head_layout(shape),
-        "params": shape.params,
-        "active_params": shape.params and shape.rest and shape.params - shape.rest.idle,
-        "flops_per_token": shape.flops_per_token(load.context),
+        "params": params,
+        "active_params": active,
+        "flops_per_token": flops,
         "weight_bytes": weights,
-        "kv_bytes_per_token": sum(a.cost.packed(a.cost.per_token, element) for a in shape.layers),
+        "kv_bytes_per_token": sum(layer.packed(layer.per_token, element) for layer in layers),
         "state_bytes_per_row": shape.cache_bytes(0, element),
-        "kv_bytes": row * load.batch,
+        "kv_bytes": shape.cache_bytes(flags.context, element) * flags.batch,
+        "indexer_bytes": shape.indexer * element * flags.context * flags.batch,
     }
-    if load.memory is None:
+    if not flags.memory:
         return found
-    free = load.memory - (weights or 0)
+
+    def row_bytes(context: int) -> int:
+        return shape.cache_bytes(context, element) + shape.indexer * element * context
+
+    free, row = flags.memory - (weights or 0), row_bytes(flags.context)
     # Windows bend the line of cache against context, and can level it off.
-    longest = bisect_right(
-        range(1, ENDLESS + 1), free, key=lambda n: shape.cache_bytes(n, element) * load.batch
-    )
+    longest = bisect_right(range(1, ENDLESS + 1), free // flags.batch, key=row_bytes)
     return found | {
-        "fits": row * load.batch <= free,
+        "fits": row * flags.batch <= free,
         "max_batch": max(0, free // row) if row else None,
         "max_context": longest if longest < ENDLESS else None,
     }
 
 
-def span(values: Iterable[int | None]) -> str:
-    """As in "4" or "1 to 4", over the layers that have any."""
-    found = sorted(set(filter(None, values)) or {0})
-    return f"{found[0]} to {found[-1]}" if len(found) > 1 else str(found[0])
+def span(layers: list[Layer], name: str) -> str:
+    """A size such as "4" or "1 to 4", over the layers that have it. Empty if none does."""
+    sizes = {getattr(layer, name) for layer in layers} - {0, None}
+    return f"{min(sizes)} to {max(sizes)}" if len(sizes) > 1 else "".join(map(str, sizes))
 
 
 def head_layout(shape: Shape) -> str:
-    layers = [layer for layer in shape.layers if layer.heads]
-    layers = [layer for layer in layers if layer.kind != "delta"] or layers
-    heads = f"{span(layer.heads for layer in layers)} × {span(layer.head_dim for layer in layers)}"
-    if any(layer.kv_heads for layer in layers):
-        return f"{heads}, {span(layer.kv_heads for layer in layers)} KV"
-    if not any(layer.cost.per_token for layer in layers):
-        return heads
-    return f"{heads}, {span(layer.cost.per_token for layer in layers)} cached"
+    layers = [layer for layer in shape.layers if layer.kind != "delta"] or shape.layers
+    heads = f"{span(layers, 'heads')} × {span(layers, 'head_dim')}"
+    if kv_heads := span(layers, "kv_heads"):
+        return f"{heads}, {kv_heads} KV"
+    return f"{heads}, {cached} cached" if (cached := span(layers, "per_token")) else heads
 
 
 def layout_notes(shape: Shape) -> list[str]:
     counts: Counter[str] = Counter()
-    for cost in (layer.cost for layer in shape.layers):
-        if cost.borrowed:
+    for layer in shape.layers:
+        if layer.borrowed:
             counts["read an earlier layer's cache. In the other rows none do"] += 1
-        elif cost.window:
-            counts[f"keep only the last {cost.window:,} tokens"] += 1
-        elif cost.fixed and not cost.per_token:
+        elif layer.window:
+            counts[f"keep only the last {layer.window:,} tokens"] += 1
+        elif layer.fixed and not layer.per_token:
             counts["are linear or recurrent. Their state does not grow"] += 1
+        if layer.bits:
+            counts["are quantised, with a 16-bit scale for each 32 elements, in all rows"] += 1
     return [f"{n} of {len(shape.layers)} layers {what}." for what, n in counts.items()]
 
 
-def plan(shape: Shape, load: Load) -> dict[str, Any]:
+def plan(shape: Shape, flags: Namespace) -> Report:
     shapes = {kind: shape if kind == shape.kind else shape.as_kind(kind) for kind in KINDS}
-    notes = [*layout_notes(shape), *shape.notes]
-    if shape.unverified:
-        notes.insert(0, f"Warning: not verified, since {shape.unverified}.")
-    if missing := [kind.upper() for kind, found in shapes.items() if not found]:
-        heads = span(layer.heads for layer in shape.layers)
-        notes.append(f"With a head count of {heads}, no layout is {' or '.join(missing)}.")
-    if shape.context and load.context > shape.context:
-        notes.append(f"The model was made for a context of {shape.context:,}.")
-    if load.memory is not None:
+    notes = layout_notes(shape) + shape.notes
+    if flags.memory:
         weights = "the weights and the cache" if shape.rest else "the cache alone, not the weights"
         notes.append(f"The memory holds {weights}. Activations and the runtime come on top.")
         notes.append("Max batch is at this context, and max context is at this batch.")
-    return needs(shape, load) | {
+    return needs(shape, flags) | {
         "layers": sum(layer.heads > 0 for layer in shape.layers),
-        "context": load.context,
-        "batch": load.batch,
-        "dtype": load.dtype,
-        "memory_bytes": load.memory,
-        "kinds": {kind: needs(found, load) for kind, found in shapes.items() if found},
-        "verified": not shape.unverified,
+        "context": flags.context,
+        "batch": flags.batch,
+        "dtype": flags.dtype,
+        "memory_bytes": flags.memory,
+        # With few heads a kind can turn into another, as GQA with two heads is MQA.
+        "kinds": {kind: needs(made, flags) for kind, made in shapes.items() if kind in made.kind},
+        "verified": not any(note.startswith(UNVERIFIED) for note in notes),
         "notes": notes,
+        "layouts": [],  # these two are for a cache budget
+        "command": None,
     }
 
 
-def as_text(found: dict[str, Any]) -> str:
+def as_text(found: Report) -> str:
     own, rows = found["kind"], found["kinds"]
     rows = rows if own in rows else {own: found} | rows
 
@@ -139,11 +134,8 @@ def as_text(found: dict[str, Any]) -> str:
         f"Cache:   {size(found['kv_bytes'])} for a batch of {found['batch']:,} at a context of "
         f"{found['context']:,} ({found['kv_bytes_per_token']:,} bytes per token{fixed})"
     )
+    if indexer := found["indexer_bytes"]:
+        lines.append(f"Indexer: {size(indexer)} more, for the keys of its sparse attention")
     if memory := found["memory_bytes"]:
-        fit = f"this {'fits' if found['fits'] else 'does not fit'} {size(memory)}"
-        if (found["weight_bytes"] or 0) > memory:
-            fit = f"the weights alone do not fit {size(memory)}"
-        lines.append(f"Memory:  {fit}")
-    return "\n\n".join(
-        filter(None, ["\n".join(lines), format_table(table, ["Heads"]), "\n".join(found["notes"])])
-    )
+        lines.append(f"Memory:  this {'fits' if found['fits'] else 'does not fit'} {size(memory)}")
+    return "\n".join([*lines, "", format_table(table, ["Heads"]), "", *found["notes"]]).rstrip()

@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from dataclasses import replace
-from pathlib import Path
 
 from headlab import checkpoint
 from headlab.errors import UserError
@@ -14,53 +13,40 @@ from .shape import Shape, from_model, with_layout
 SIZES = ("layers", "width", "heads", "kv_heads", "head_dim", "latent_dim", "rope_dim")
 
 
-def read_shape(model: str) -> Shape:
-    path = Path(model).expanduser()
-    if path.suffix.lower() == ".json":
-        if not path.is_file():
-            raise UserError(f"{path} does not exist. Give a config.json, or a model's folder or id")
-    elif found := checkpoint.find(model):
-        return from_model(checkpoint.read_config(found))
+def read_shape(flags: Namespace) -> Shape:
+    shape = from_name(flags.model) if flags.model else from_sizes(flags)
+    if not (flags.layout or any(getattr(flags, name) for name in SIZES)):
+        return shape
+    old, config = shape.config, changed_config(shape.config, flags)
+    new = from_model(config)
+    if (config.layers, config.width) == (old.layers, old.width):
+        new.rest, new.notes = shape.rest, []
+    if from_model(with_layout(old, old.layout)).layers != shape.layers or shape.indexer:
+        name = config.layout.short_name
+        shape.notes.append(f"The flags replace the model's layers with headlab's {name}.")
+    return replace(new, context=shape.context, notes=shape.notes + new.notes)
+
+
+def from_name(model: str) -> Shape:
+    if not model.lower().endswith(".json") and (path := checkpoint.find(model)):
+        return from_model(checkpoint.read_config(path))
     from .configs import from_file  # only this needs transformers
 
     return from_file(model)
 
 
-def from_flags(flags: Namespace) -> Shape:
+def from_sizes(flags: Namespace) -> Shape:
+    """Plain MHA, which the other flags then change."""
     if not (flags.layers and flags.heads and (flags.width or flags.head_dim)):
         raise UserError(
             "give a MODEL or a config.json, or --layers, --heads and one of --width and --head-dim"
         )
     width = flags.width or flags.heads * flags.head_dim
-    plain = ModelConfig(1, 1, flags.layers, width, heads=flags.heads, head_dim=flags.head_dim)
-    shape = replace(rebuilt(changed_config(plain, flags)), context=None)
-    if flags.width:
-        return shape
-    note = "Parameters and FLOPs are not counted: they need --width or a MODEL."
-    return replace(shape, rest=None, notes=(note,))
-
-
-def rebuilt(config: ModelConfig) -> Shape:
-    """A vocabulary of 1 stands for one that is not known."""
-    if config.vocab_size > 1:
-        return from_model(config)
-    note = "Parameters and FLOPs are those of headlab's blocks, without the embeddings."
-    return replace(from_model(config, embeddings=False), notes=(note,))
-
-
-def changed(shape: Shape, flags: Namespace) -> Shape:
-    """A model under the flags that were given."""
-    if not (flags.layout or any(getattr(flags, name) for name in SIZES)):
-        return shape
-    old, config = shape.config, changed_config(shape.config, flags)
-    new = rebuilt(config)
-    if (config.layers, config.width) == (old.layers, old.width):
-        new = replace(new, rest=shape.rest, notes=())
-    if from_model(with_layout(old, old.layout)).layers != shape.layers:
-        note = f"The flags replace the model's layers with headlab's {config.layout.short_name}."
-        new = replace(new, notes=(note, *new.notes))
-    notes = shape.notes + new.notes
-    return replace(new, context=shape.context, notes=notes, unverified=shape.unverified)
+    config = ModelConfig(1, 1, flags.layers, width, heads=flags.heads, head_dim=flags.head_dim)
+    shape = from_model(config)
+    if not flags.width:
+        shape.rest, shape.notes = None, ["Parameters and FLOPs need --width or a MODEL."]
+    return shape
 
 
 def changed_config(old: ModelConfig, flags: Namespace) -> ModelConfig:
@@ -77,17 +63,15 @@ def changed_config(old: ModelConfig, flags: Namespace) -> ModelConfig:
         config = replace(config, width=width, mlp_width=DERIVED)
     if flags.layout:
         return with_layout(config, layout).with_layout(layout)
-    pattern = tuple(changed_layer(spec, old, flags, layout) for spec in old.pattern)
-    return with_layout(config, replace(layout, pattern=pattern))
-
-
-def changed_layer(spec: LayerSpec, old: ModelConfig, flags: Namespace, asked: Layout) -> LayerSpec:
-    """A layer keeps its kind and options, unless the flags ask for MLA in place of it, or back."""
-    kv_heads = spec.kv_heads or old.kv_heads
-    kv_heads = flags.kv_heads or (asked.heads if kv_heads == old.heads else kv_heads)
-    if (flags.latent_dim and spec.kind != "delta") or (flags.kv_heads and spec.kind == "latent"):
-        (new,) = asked.pattern
-        known = attention_class(new.kind).layer_options()
-        kept = {name: value for name, value in spec.options.items() if name in known}
-        spec = LayerSpec(new.kind, kept | dict(new.options))
-    return replace(spec, kv_heads=kv_heads)
+    # A layer keeps its kind and options, unless the flags ask for MLA in place of it, or back.
+    pattern, asked = [], layout.pattern[0]
+    known = attention_class(asked.kind).layer_options()
+    for spec in old.pattern:
+        kv_heads = spec.kv_heads or old.kv_heads
+        kv_heads = flags.kv_heads or (heads if kv_heads == old.heads else kv_heads)
+        to_mla = flags.latent_dim and spec.kind != "delta"
+        if to_mla or (flags.kv_heads and spec.kind == "latent"):
+            kept = {name: value for name, value in spec.options.items() if name in known}
+            spec = LayerSpec(asked.kind, {**kept, **asked.options})
+        pattern.append(replace(spec, kv_heads=kv_heads))
+    return with_layout(config, replace(layout, pattern=tuple(pattern)))
