@@ -19,6 +19,7 @@ from headlab.model.fast.step import StaticStep
 from headlab.tools import speed
 from headlab.tools.studies import throughput
 from tests.helpers import ALL_KINDS, KINDS, random_ids, random_model, run_main
+from tests.studies.folders import timed
 from tests.training.support import SMALL, column, summary, train, write_text
 
 DEVICE = os.environ.get("HEADLAB_TEST_DEVICE", "cuda")
@@ -163,9 +164,10 @@ def test_a_study_is_timed_by_the_graph_unless_a_kind_cannot_be(monkeypatch):
     monkeypatch.setattr(throughput, "CONTEXTS", (128, 512))
     monkeypatch.setattr(throughput, "ROUNDS", 1)
     for other, decoder in [("mla", speed.CUDA_GRAPH), ("recurrent", speed.EAGER)]:
-        models = {kind: random_model(kind) for kind in ("mha", other)}
-        found = throughput.decode_speeds(models, torch.device(DEVICE))
-        assert (found.decoder, found.failures, found.batch) == (decoder, {}, throughput.CARD_BATCH)
+        found = timed([random_model("mha"), random_model(other)], torch.device(DEVICE))
+        (note,) = found.notes
+        assert f" {throughput.CARD_BATCH} rows" in note and note.endswith(f"by {decoder}.")
+        assert all(group.decode_speed for group in found.groups)
 
 
 @card_only

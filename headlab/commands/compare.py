@@ -1,18 +1,11 @@
 """Group runs by their settings, say whether the groups really differ, and write a report."""
 
 import argparse
-import math
 from pathlib import Path
 
 from headlab.errors import terminal
 
 from .common import make_parser
-
-
-def nats(text: str) -> float:
-    if not 0 <= float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"must be 0 or more, not {text!r}")
-    return float(text)
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -29,7 +22,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     )
     add(
         "--margin",
-        type=nats,
+        type=float,
         help="a gap in nats per token that is too small to matter (default: the study's, or 0.02)",
     )
     add("--out", help="the report's folder (default: DIR/report; for several, runs/<time>-compare)")

@@ -152,7 +152,8 @@ def test_folders_without_results_are_refused(tmp_path):
         main([str(tmp_path)])
     with pytest.raises(UserError, match="does not exist"):
         main([str(tmp_path / "typo")])
-    with pytest.raises(SystemExit):
+    write_run(tmp_path, "mha", 1, 3.0)
+    with pytest.raises(UserError, match="0 or more"):
         main([str(tmp_path), "--margin", "nan"])
     assert not (tmp_path / "report").exists()
 

@@ -8,7 +8,7 @@ import yaml
 from headlab.commands.plan import main
 from headlab.model import GPT, Layout, ModelConfig
 from headlab.run_folder import flatten
-from headlab.tools.studies.comparison import at_target
+from headlab.tools.studies.comparison import layout_at_target
 from headlab.tools.studies.plan import StudyPlan
 from tests.training.support import planned
 
@@ -54,11 +54,13 @@ def test_the_printed_study_holds_layouts_that_fit_and_remembers_the_target(plan,
     }
     target = StudyPlan(target=given).read_target()
     runs = planned(*found["command"], "seed=0")
-    mha, *others = (at_target(flatten(asdict(run)), target) for run in runs)
-    assert mha.layout.startswith("mha") and len(others) >= 2 and all(other.fits for other in others)
+    mha, *others = (layout_at_target(flatten(asdict(run)), target) for run in runs)
+    assert mha.short_name.startswith("mha") and len(others) >= 2
+    assert all(target.cache_bytes(other) <= target.cache_budget for other in others)
     if asked == ASKED:
-        assert [other.layout for other in others] == found["candidates"]
-        assert (others[0].layout, others[0].cache_bytes) == ("gqa-kv2", 24 * 2 * 2 * 64 * 8192 * 2)
+        assert [other.short_name for other in others] == found["candidates"]
+        assert others[0].short_name == "gqa-kv2"
+        assert target.cache_bytes(others[0]) == 24 * 2 * 2 * 64 * 8192 * 2
 
 
 @pytest.mark.parametrize(("window", "trained"), [(2048, ["window8"]), (256, [])])

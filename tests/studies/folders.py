@@ -6,7 +6,8 @@ from pathlib import Path
 
 import yaml
 
-from headlab.tools.studies.comparison import compare
+from headlab.tools.studies import throughput
+from headlab.tools.studies.comparison import Comparison
 from headlab.tools.studies.runs import Run, find_runs, problem_of
 
 KV_HEADS = {"gqa": 2, "mqa": 1, "mla": None}
@@ -43,7 +44,7 @@ def fake_run(attn, seed, loss, *, settings=None, folder="run", **summary):
         "val_hash": "text",
         "command": ["-m", "attn=mha,gqa", "seed=0,1,2"],
     } | summary
-    return Run(Path(folder), config, summary, problem_of(summary))
+    return Run(Path(folder), config, summary, problem_of(config, summary))
 
 
 def write_run(parent, attn, seed, loss, *, name=None, **changes):
@@ -70,4 +71,12 @@ def write_group(parent, attn, losses, **changes):
 
 
 def compared(*folders, baseline=None, margin=None):
-    return compare(find_runs(folders), baseline, margin)
+    return Comparison(find_runs(folders), baseline, margin)
+
+
+def timed(models, device):
+    """A comparison whose groups, in order, decoded as these models."""
+    runs = [fake_run("mha", 0, 3.0, settings={"model.layers": n + 1}) for n in range(len(models))]
+    result = Comparison(runs)
+    throughput.time_decoding(result, dict(zip(result.groups, models, strict=True)), device)
+    return result

@@ -10,7 +10,7 @@ from headlab import checkpoint
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.model import GPT, LayerSpec, cache_bytes
-from headlab.tools.studies.comparison import compare
+from headlab.tools.studies.comparison import Comparison
 from headlab.tools.studies.reruns import commands
 from headlab.tools.studies.tables import as_json
 from tests.helpers import ROOT, random_model
@@ -45,12 +45,19 @@ def warned(result, words):
             [("mla", {"layout": name}) for name in ("3xdelta+mla", "mha-nope", "mha-conv4-sink")],
             ["mha-conv4-sink", "mha-nope", "3xdelta+mla"],
         ),
+        (
+            [
+                ("gqa", {"model.name": name, "model.layers": n})
+                for name, n in (("tiny", 2), ("tiny", 4), ("small", 4))
+            ],
+            ["model=small layers=4", "model=tiny layers=2", "model=tiny layers=4"],
+        ),
         ([("mqa", {"attn.window": n}) for n in (8, None)], ["mqa", "mqa-window8"]),
         ([("gqa", {"init": f"/{n}/run"}) for n in "ab"], ["init=/a/run", "init=/b/run"]),
     ],
 )
 def test_names_show_what_differs_in_natural_order(given, names):
-    result = compare([fake_run(kind, 0, 3.0, settings=own) for kind, own in given], None, 0.02)
+    result = Comparison([fake_run(kind, 0, 3.0, settings=own) for kind, own in given], None, 0.02)
     assert [group.name for group in result.groups] == names
     assert result.baseline is result.groups[0]
 
@@ -77,7 +84,7 @@ def test_pairing_finds_a_gap_that_the_seeds_spread_would_hide(tmp_path):
     write_group(tmp_path, "mha", BASE)
     write_group(tmp_path, "mqa", WORSE)
     base, mqa = compared(tmp_path).groups
-    assert mqa.loss.mean < base.loss.interval[1]
+    assert mqa.loss.mean < base.loss.mean + base.loss.half_width
     assert (base.verdict, mqa.verdict) == ("baseline", "worse")
     assert [group.verdict for group in compared(tmp_path, baseline="MQA").groups] == [
         "better",
@@ -223,11 +230,12 @@ def test_the_commands_are_for_exactly_the_open_groups(tmp_path):
     sweep("attn=gqa,mla", {"gqa": NOISY, "mla": NOISY})
     assert [words[:2] for words in arguments(tmp_path)[0]] == [
         ["-m", "attn=mha"],
-        ["-m", "attn=gqa,mla"],
+        ["-m", "attn=gqa"],
+        ["-m", "attn=mla"],
     ]
 
 
-def test_groups_that_no_lists_can_hold_get_a_command_each(tmp_path):
+def test_a_command_keeps_every_swept_key_in_its_folders_names(tmp_path):
     typed = ["-m", "attn=mha,mqa", "model.layers=2,4"]
     for kind, layers, losses in ("mha", 2, BASE), ("mha", 4, WORSE), ("mqa", 4, NOISY):
         swept, settings = {"attn": kind, "model.layers": str(layers)}, {"model.layers": layers}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from headlab.errors import UserError
-from headlab.tools.studies.comparison import compare
+from headlab.tools.studies.comparison import Comparison
 from headlab.tools.studies.decision import decide, extra_training
 from headlab.tools.studies.measure import recall_against_loss
 from headlab.tools.studies.plan import StudyPlan
@@ -25,7 +25,7 @@ def decided(budget, **gaps):
         for seed, luck in enumerate(LUCK)
     ]
     plan = StudyPlan(target=budget and TARGET | {"cache_budget": budget})
-    return compare(runs, None, None, plan)
+    return Comparison(runs, None, None, plan)
 
 
 @pytest.mark.parametrize(
@@ -57,10 +57,10 @@ def test_candidates_get_seeds_until_they_are_told_apart():
         return [fake_run(kind, seed, loss) for seed, loss in enumerate(losses)]
 
     every = runs("mha", [1, 1, 1]) + runs("gqa", [3, 3.03, 3]) + runs("mqa", [3.03, 3, 3.01])
-    assert not compare(every, None, None, StudyPlan(12)).open_pairs
-    result = compare(every, None, None, StudyPlan(12, target=TARGET | {"cache_budget": "1GB"}))
+    assert not Comparison(every, None, None, StudyPlan(12)).open_pairs
+    result = Comparison(every, None, None, StudyPlan(12, target=TARGET | {"cache_budget": "1GB"}))
     assert not result.open_pairs  # MHA fits, and has beaten both
-    result = compare(every, None, None, StudyPlan(12, target=TARGET | {"cache_budget": "300MB"}))
+    result = Comparison(every, None, None, StudyPlan(12, target=TARGET | {"cache_budget": "300MB"}))
     assert [(a.name, b.name) for a, b in result.open_pairs] == [("gqa-kv2", "mqa")]
     assert decide(result).text.startswith("No decision yet. Still open: gqa-kv2 against mqa.")
     assert as_json(result)["recommendation"] is None
@@ -75,7 +75,7 @@ def test_a_group_that_stopped_on_lucky_seeds_is_not_taken():
         for kind, gap, seeds in (("mha", 0, 12), ("gqa", 0.025, 12), ("mqa", 0.04, 5))
         for seed in range(seeds)
     ]
-    result = compare(runs, None, None, StudyPlan(12))
+    result = Comparison(runs, None, None, StudyPlan(12))
     assert decide(result).text.startswith("Take mha") and all(g.on_frontier for g in result.groups)
     assert "the best smaller one, gqa-kv2" in decide(result).text
 
@@ -95,12 +95,11 @@ def test_the_extra_training_follows_the_curve(tmp_path):
 def test_recall_that_disagrees_with_the_loss_is_warned_of(gap, far, warned):
     result = decided(None, mha=0, mqa=gap)
     for group, score in zip(result.groups, (0.3, far), strict=True):
-        group.recall_by_distance = {
-            8: {seed: 0.6 - score + seed / 100 for seed in range(3)},  # the mean hides it
-            64: {seed: score * (1 + seed / 100) for seed in range(3)},
+        group.recalls = {  # the mean over the two distances hides it
+            seed: {8: 0.6 - score + seed / 100, 64: score * (1 + seed / 100)} for seed in range(3)
         }
     found = list(recall_against_loss(result))
-    assert [warned in line and "64 tokens back" in line for line in found] == [True] * bool(warned)
+    assert [warned in line and "longest" in line for line in found] == [True] * bool(warned)
 
 
 def ladder(gap_at, seeds=5, seed=0):
@@ -131,7 +130,7 @@ def ladder(gap_at, seeds=5, seed=0):
     ],
 )
 def test_a_ladder_compares_within_sizes_and_finds_the_trend(first, step, expected):
-    result = compare(ladder(lambda n: first + step * n), None, None)
+    result = Comparison(ladder(lambda n: first + step * n), None, None)
     assert [g.baseline.name for g in result.groups[:4]] == 2 * ["mha width=32"] + 2 * [
         "mha width=64"
     ]
@@ -144,12 +143,12 @@ def test_a_ladder_compares_within_sizes_and_finds_the_trend(first, step, expecte
 
 
 def test_a_ladders_baseline_can_be_named_at_one_size():
-    result = compare(ladder(lambda n: 0.01 * n), "mqa width=32")
-    assert result.baseline.name == "mqa width=256" and result.trends[0].name == "mha"
+    result = Comparison(ladder(lambda n: 0.01 * n), "mqa width=32")
+    assert result.baseline.name == "mqa width=256" and result.trends[0].largest.layout_name == "mha"
 
 
 def test_a_flat_gap_seldom_shows_a_trend():
-    trends = [compare(ladder(lambda n: 0.03, 3, s)).trends[0] for s in range(100)]
+    trends = [Comparison(ladder(lambda n: 0.03, 3, s)).trends[0] for s in range(100)]
     assert sum(trend.direction != "no trend" for trend in trends) <= 10
 
 
@@ -164,7 +163,7 @@ def runs_of(kind, losses, lr=0.01):
 
 
 def budgeted(runs):
-    result = compare(runs, plan=StudyPlan(target=TARGET | {"cache_budget": "1GB"}))
+    result = Comparison(runs, plan=StudyPlan(target=TARGET | {"cache_budget": "1GB"}))
     return result, as_json(result)
 
 
@@ -174,12 +173,21 @@ def test_nothing_is_recommended_while_a_verdict_is_open(seeds):
     result, found = budgeted(runs)
     assert found["decision"].startswith("No decision yet") and found["recommendation"] is None
     assert "seed=" in commands(result, [], [])[0]
-    assert decide(compare(runs)).choice is None
+    assert decide(Comparison(runs)).choice is None
 
 
 def test_runs_that_all_diverged_decide_nothing():
     with pytest.raises(UserError, match=r"(?s)no decision.*diverged: its loss rose from 10 to 400"):
-        compare(runs_of("mha", [400, 401, 402]) + runs_of("mqa", [900, 901, 902]))
+        Comparison(runs_of("mha", [400, 401, 402]) + runs_of("mqa", [900, 901, 902]))
+
+
+@pytest.mark.parametrize(
+    ("init", "ended", "diverged"),
+    [("gpt2", 3.002, False), ("gpt2", 3.04, False), ("gpt2", 3.06, True), (None, 3.002, True)],
+)
+def test_a_fine_tune_has_diverged_only_if_its_loss_clearly_rose(init, ended, diverged):
+    run = fake_run("mha", 0, ended, settings={"init": init}, initial_loss=3.0)
+    assert run.problem.startswith("diverged") if diverged else not run.problem
 
 
 @pytest.mark.parametrize("bad", [None, 11.0])

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from headlab.errors import UserError
-from headlab.tools.studies.comparison import compare
+from headlab.tools.studies.comparison import Comparison
 from headlab.tools.studies.plan import StudyPlan
 from tests.studies.folders import compared, fake_run, write_group
 
@@ -15,21 +15,17 @@ MEASURED = (0.009, 0.009, 0.016, 0.026)  # from run to run, and no part of it pa
 
 def study(noise, gaps=(0,) * 4, margin=0.02):
     """`noise` is (kinds, seeds). Returns the last comparison, and the count of runs."""
-    plan, seeds, open_kinds = StudyPlan(12, margin), dict.fromkeys(KINDS, 0), KINDS
-    losses = (3 + np.array(gaps)[:, None] + noise).tolist()
+    plan, open_kinds = StudyPlan(12, margin), KINDS
+    losses = dict(zip(KINDS, (3 + np.array(gaps)[:, None] + noise).tolist(), strict=True))
+    own_runs = {kind: [] for kind in KINDS}
     for count in plan.analyses:
-        seeds |= dict.fromkeys(open_kinds, count)
-        runs = [
-            fake_run(kind, seed, own[seed])
-            for kind, own in zip(KINDS, losses, strict=True)
-            for seed in range(seeds[kind])
-        ]
-        result = compare(runs, None, None, plan)
-        if not (
-            open_kinds := {
-                group.settings["attn.kind"] for pair in result.open_pairs for group in pair
-            }
-        ):
+        for kind in open_kinds:
+            seeds = range(len(own_runs[kind]), count)
+            own_runs[kind] += [fake_run(kind, seed, losses[kind][seed]) for seed in seeds]
+        runs = [run for kind in KINDS for run in own_runs[kind]]
+        result = Comparison(runs, plan=plan)
+        open_kinds = {group.settings["attn.kind"] for pair in result.open_pairs for group in pair}
+        if not open_kinds:
             break
     return result, len(runs)
 

@@ -6,15 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from headlab.model import GPT, attention_class
+from headlab.model import attention_class
 from headlab.model.generate import GRAPH_TOKENS
 from headlab.tools import speed
 from headlab.tools.studies import throughput
-from headlab.tools.studies.comparison import compare
-from headlab.tools.studies.measure import measure_speeds
 from headlab.tools.studies.recall import distances, recall
 from tests.helpers import KINDS, fake_cards, needs_gcc, random_ids, random_model
-from tests.studies.folders import fake_run
+from tests.studies.folders import timed
 
 VOCABULARY = 100_000
 CPU = torch.device("cpu")
@@ -88,7 +86,7 @@ def test_timed_steps_decode_one_token_a_row_against_a_full_cache(kind, block, mo
 
 
 def decode_speeds(*kinds):
-    return throughput.decode_speeds({kind: random_model(kind) for kind in kinds}, CPU)
+    return timed([random_model(kind) for kind in kinds], CPU)
 
 
 @needs_gcc
@@ -102,23 +100,25 @@ def test_all_models_are_timed_on_one_decoder(monkeypatch):
         return eager_step(model, cache)
 
     monkeypatch.setattr(speed, "eager_step", noting)
-    assert decode_speeds("mha", "mla").decoder == "the C step"
+    assert decode_speeds("mha", "mla").notes[0].endswith("by the C step.")
     assert ran == set()
-    assert decode_speeds("mha", "recurrent", "alternate").decoder == "PyTorch"
+    assert decode_speeds("mha", "recurrent", "alternate").notes[0].endswith("by PyTorch.")
     assert ran == {"mha", "recurrent", "alternate"}
 
 
 def test_models_take_turns_and_one_slow_round_is_ignored(monkeypatch):
     order = []
 
-    def timed(model, context, batch, eager):
+    def time_steps(model, context, batch, eager):
         order.append(model.config.layout.kind)
         return speed.Timing(0, 1.0 if len(order) == 3 else 1e6 / context, 0, "PyTorch")
 
-    monkeypatch.setattr(throughput, "time_steps", timed)
-    speeds = decode_speeds("mha", "mqa").speeds
+    monkeypatch.setattr(throughput, "time_steps", time_steps)
+    mha, mqa = decode_speeds("mha", "mqa").groups
     assert order == ["mha", "mqa"] * (len(order) // 2)
-    assert speeds["mha"] == speeds["mqa"] == {n: 1e6 / n for n in throughput.CONTEXTS}
+    assert (
+        mha.decode_by_context == mqa.decode_by_context == {n: 1e6 / n for n in throughput.CONTEXTS}
+    )
 
 
 @pytest.mark.parametrize("reach", [0, 60])
@@ -133,12 +133,10 @@ def test_a_kind_of_the_users_that_fails_is_a_warning(monkeypatch, reach):
         return mix(self, x, span, state)
 
     monkeypatch.setattr(attention_class("recurrent"), "mix", limited)
-    result = compare([fake_run("mha", 0, 3.0), fake_run("mqa", 0, 3.0)])
-    models = dict(zip(result.groups, map(random_model, ("recurrent", "mqa")), strict=True))
-    measure_speeds(result, models, CPU)
-    assert [list(group.decode_by_context) for group in models] == [[], [16, 64]]
+    result = decode_speeds("recurrent", "mqa")
+    assert [list(group.decode_by_context) for group in result.groups] == [[], [16, 64]]
     (warning,), (note,) = result.warnings, result.notes
-    assert "mha" in warning and "IndexError('past my table')" in warning
+    assert "layers=1" in warning and "IndexError('past my table')" in warning
     assert "8 rows at a context of 64, timed now on cpu" in note
 
 

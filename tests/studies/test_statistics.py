@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from headlab.tools.studies.comparison import compare
+from headlab.tools.studies.comparison import Comparison
 from headlab.tools.studies.statistics import Difference, difference
 from tests.studies.folders import fake_run
 
@@ -20,7 +20,7 @@ def simulate(rng, noise=EVEN, gaps=(0,) * 4, seeds=(range(3),) * 4, rates=(0.01,
         for seed in own
         for lr in rates
     ]
-    return compare(runs, None, margin).groups
+    return Comparison(runs, None, margin).groups
 
 
 NO_DIFFERENCE = {
@@ -66,7 +66,8 @@ def test_a_gap_just_outside_the_margin_is_seldom_called_equivalent():
 def test_the_paired_interval_is_scipys_at_the_shared_level():
     a, b = np.random.default_rng(3).normal(3, 0.1, (2, 5))
     gap = difference(dict(enumerate(a)), dict(reversed(list(enumerate(b)))), 0.05 / 4, 0)
-    assert gap.interval == pytest.approx(stats.ttest_rel(a, b).confidence_interval(1 - 0.05 / 4))
+    interval = gap.mean - gap.half_width, gap.mean + gap.half_width
+    assert interval == pytest.approx(stats.ttest_rel(a, b).confidence_interval(1 - 0.05 / 4))
 
 
 def test_without_shared_seeds_the_interval_holds_welchs():
@@ -75,7 +76,7 @@ def test_without_shared_seeds_the_interval_holds_welchs():
     welch = stats.ttest_ind(a, b, equal_var=False)
     assert not gap.pairs
     assert gap.mean / gap.half_width * stats.t.ppf(0.975, 2) == pytest.approx(welch.statistic)
-    assert gap.interval[0] < welch.confidence_interval().low
+    assert gap.mean - gap.half_width < welch.confidence_interval().low
 
 
 def test_the_level_is_shared_among_all_groups_and_all_pairs_of_rates():
@@ -92,11 +93,11 @@ def test_the_level_is_shared_among_all_groups_and_all_pairs_of_rates():
         (0.018, 0.005, "worse"),
         (0.0, 0.021, "inconclusive"),
         (0.0, 0.0, "equivalent"),
-        (5.0, None, "inconclusive"),
+        (5.0, np.inf, "inconclusive"),
     ],
 )
 def test_verdicts(mean, half_width, expected):
-    assert Difference(mean, half_width, {}, None, 3, 0.05, 0.02).verdict == expected
+    assert Difference(mean, half_width, {}, 0.0, 3, 0.05, 0.02).verdict == expected
 
 
 @pytest.mark.parametrize("baseline", [{0: 3.0}, {0: 3.0, 1: 3.0, 2: 3.0}, {1: 3.0, 2: 3.0}])

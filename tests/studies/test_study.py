@@ -35,7 +35,7 @@ def test_a_study_adds_seeds_for_the_open_groups_alone(small, tmp_path, capsys):
         ("inconclusive", 4),
     ]
     printed = capsys.readouterr().out
-    assert "up to 12 runs" in printed and "2 of 2 done" in printed and " left" in printed
+    assert "up to 12 runs" in printed and "2 of 2 done" in printed
     assert "No decision yet" in printed and "max_seeds=" in printed
     assert not compared(tmp_path / "s").warnings
     train(*words)

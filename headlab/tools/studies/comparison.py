@@ -1,9 +1,8 @@
 """From run folders to verdicts."""
 
 import math
-from collections.abc import Sequence
-from itertools import combinations
-from statistics import median
+from dataclasses import replace
+from itertools import chain, combinations
 from typing import Any
 
 from headlab.errors import UserError
@@ -11,89 +10,134 @@ from headlab.model import Layout
 from headlab.tools.target import Size, Target
 
 from . import fairness
-from .groups import AtTarget, Group, differing, group_runs, is_ladder
+from .groups import Group, differing, group_runs, is_ladder
 from .names import find_group, name_and_sort
-from .plan import StudyPlan, read_plans
-from .results import Comparison, Pair
+from .plan import StudyPlan, read_plan
 from .runs import Run
-from .statistics import ALPHA, difference, estimate
+from .statistics import ALPHA, Difference, difference, estimate
 from .trends import find_trends
 
 SIZE_KEYS = ("model.layers", "model.width", "heads", "head_dim", "model.context")
+Pair = tuple[Group, Group]
 
 
-def compare(
-    runs: Sequence[Run],
-    baseline: str | None = None,
-    margin: float | None = None,
-    plan: StudyPlan | None = None,
-) -> Comparison:
-    """`margin` is in nats per token. It and `plan` default to those of the runs' study."""
-    require_comparable(runs)
-    plan = plan or read_plans({run.folder.parent for run in runs})
-    margin = plan.margin if margin is None else margin
-    every = group_runs(runs)
-    left_out = {run: run.problem for run in runs if run.problem}
-    for group in every:
-        left_out |= group.left_out
-    edges = every
-    if len(every) == 1:  # with nothing else to compare, the learning rates are the groups
-        (only,) = every
-        every = [Group(only.settings, [r for r in only.tried if r.lr == lr]) for lr in only.by_lr]
-        only.name = "This sweep"
-    name_and_sort(every)
-    groups = [group for group in every if group.runs]
-    set_baselines(groups, baseline)
-    base = groups[-1].baseline
+class Comparison:
+    """The groups of some runs, and the gaps between them.
 
-    metric = "val_loss"
-    if tokenizers_differ(groups):
-        metric, margin = "val_bpb", margin * bits_per_nat(base)
-    target = plan.read_target()
-    for group in groups:
-        group.loss = estimate(group.values(metric).values())
-        group.train_speed = speed_alone(group)
-        group.at_target = at_target(group.first.config, target) if target else None
-    without_result = [group for group in every if not group.runs]
-    result = Comparison(groups, without_result, base, metric, margin, plan, left_out)
-    judge(result)
-    lowest = math.inf
-    for group in sorted(result.peers, key=lambda group: (group.cache, group.paired_loss)):
-        group.on_frontier = group.paired_loss < lowest
-        lowest = min(lowest, group.paired_loss)
-    result.trends = find_trends(result)
-    result.warnings = [*fairness.warnings(result), *fairness.learning_rates(edges)]
-    return result
+    `margin` is in nats per token. It and `plan` default to those of the runs' study.
+    """
 
+    decode_context: int | None = None  # of the groups' decode_speed
 
-def judge(result: Comparison) -> None:
-    """Each group against its baseline, and the candidates against each other where it matters."""
+    def __init__(
+        self,
+        runs: list[Run],
+        baseline: str | None = None,
+        margin: float | None = None,
+        plan: StudyPlan | None = None,
+    ) -> None:
+        require_comparable(runs)
+        plan = plan or read_plan(run.folder.parent for run in runs)
+        self.plan = plan if margin is None else replace(plan, margin=margin)
+        self.target = plan.read_target()
 
-    def add(pair: Pair, comparisons: int) -> None:
-        group, other = pair
-        own, theirs = group.values(result.metric), other.values(result.metric)
+        every = by_settings = group_runs(runs)
+        if len(every) == 1:  # with nothing else to compare, the learning rates are the groups
+            (only,) = every
+            only.name = "This sweep"
+            by_rate = ([run for run in only.tried if run.lr == lr] for lr in only.by_lr)
+            every = [Group(only.layout, only.settings, tried) for tried in by_rate]
+        name_and_sort(every)
+        self.groups = groups = [group for group in every if group.runs]
+        self.without_result = [group for group in every if not group.runs]
+        set_baselines(groups, baseline)
+        self.baseline = groups[-1].baseline  # in a ladder, that of the largest size
+        self.peers = [group for group in groups if group.baseline is self.baseline]
+
+        self.metric, self.unit, self.margin = "val_loss", "nats per token", self.plan.margin
+        if tokenizers_differ(groups):
+            self.metric, self.unit = "val_bpb", "bits per byte"
+            self.margin *= bits_per_nat(self.baseline)
+        for group in groups:
+            group.losses = group.values(self.metric)
+            group.loss = estimate(group.losses.values())
+            group.label, group.cache = group.name, group.summary["kv_cache_bytes"]
+            if self.target:
+                layout = layout_at_target(group.first.config, self.target)
+                group.label, group.cache = layout.short_name, self.target.cache_bytes(layout)
+                group.fits = group.cache <= self.target.cache_budget
+        self.candidates = [group for group in self.peers if group.fits]
+
+        self.gaps: dict[Pair, Difference] = {}  # the first minus the second
+        self.judge()
+        self.trends = find_trends(groups, self.baseline, plan)
+        self.left_out = {run: run.problem for run in runs if run.problem}  # with the reasons
+        for group in by_settings:
+            self.left_out |= group.left_out
+        self.warnings = [
+            *fairness.warnings(groups, plan.analyses),
+            *fairness.unequal_terms(self.peers, self.metric),
+            *fairness.learning_rates(by_settings),
+        ]
+        self.notes: list[str] = []  # how the checkpoints were measured
+
+    def judge(self) -> None:
+        """Each group against its baseline, and candidates against each other where it matters."""
+        others = [group for group in self.groups if group.baseline is not group]
+        rivals = list(combinations([group for group in others if group in self.candidates], 2))
+        both = len(others) + len(rivals)
+        for group in others:
+            group.gap = self.add_gap(group, group.baseline, both if self.target else len(others))
+        for pair in rivals:  # without a budget, the baseline is the one to match until it is beaten
+            if self.target or any(group.verdict == "better" for group in pair):
+                self.add_gap(*pair, both)
+        for group in self.peers:
+            group.on_frontier = not any(
+                other.cache <= group.cache and other.paired_loss < group.paired_loss
+                for other in self.peers
+            )
+
+    def add_gap(self, group: Group, other: Group, comparisons: int) -> Difference:
         # Bonferroni's shares. Any pair of learning rates might have been picked as the best.
         comparisons *= len(group.by_lr) * len(other.by_lr)
-        alpha = ALPHA * result.plan.share(min(len(own), len(theirs))) / comparisons
-        result.gaps[pair] = gap = difference(own, theirs, alpha, result.margin)
+        alpha = ALPHA * self.plan.share(min(len(group.runs), len(other.runs))) / comparisons
+        self.gaps[group, other] = gap = difference(group.losses, other.losses, alpha, self.margin)
         # The seeds that failed might have been a group's worst, so without them it can only lose.
         if (group.lost_runs and gap.verdict != "worse") or (
             other.lost_runs and gap.verdict != "better"
         ):
             gap.verdict, gap.seeds_needed = "inconclusive", None
+        return gap
 
-    pairs = [(group, group.baseline) for group in result.groups if group.baseline is not group]
-    rivals = list(combinations([g for g in result.candidates if g is not result.baseline], 2))
-    both = len(pairs) + len(rivals)
-    for pair in pairs:
-        add(pair, both if result.plan.target else len(pairs))
-        pair[0].gap = result.gaps[pair]
-    for pair in rivals:  # without a budget, the baseline is the one to match until it is beaten
-        if result.plan.target or any(group.verdict == "better" for group in pair):
-            add(pair, both)
+    @property
+    def unbeaten(self) -> list[Group]:
+        """The candidates that are not clearly worse than another."""
+        beaten = {
+            group if gap.verdict == "worse" else other
+            for (group, other), gap in self.gaps.items()
+            if gap.verdict in ("better", "worse") and {group, other}.issubset(self.candidates)
+        }
+        return [group for group in self.candidates if group not in beaten] or self.candidates
+
+    @property
+    def open_pairs(self) -> list[Pair]:
+        """Unsettled: a group against its baseline, or two unbeaten candidates."""
+        unbeaten = set(self.unbeaten)
+        return [
+            (group, other)
+            for (group, other), gap in self.gaps.items()
+            if gap.verdict == "inconclusive"
+            and (other is group.baseline or {group, other} <= unbeaten)
+        ]
+
+    @property
+    def spoiled(self) -> bool:
+        """Whether runs are missing that could change the decision. More seeds would not help."""
+        in_play = [*self.unbeaten, *chain(*self.open_pairs)]
+        return bool(self.without_result) or any(group.lost_runs for group in in_play)
 
 
-def require_comparable(runs: Sequence[Run]) -> None:
+def require_comparable(runs: list[Run]) -> None:
     texts = {run.summary.get("val_hash"): run for run in runs if not run.problem}
     if not texts:
         listed = "".join(f"\n  {run}: {run.problem}" for run in runs)
@@ -109,7 +153,7 @@ def require_comparable(runs: Sequence[Run]) -> None:
         )
 
 
-def set_baselines(groups: Sequence[Group], wanted: str | None) -> None:
+def set_baselines(groups: list[Group], wanted: str | None) -> None:
     """In a ladder, each size has its own. Unless another is wanted, it is the first group."""
     ladder = is_ladder(groups)
     if ladder:  # a name such as "mqa width=32" stands for that layout at every size
@@ -119,27 +163,18 @@ def set_baselines(groups: Sequence[Group], wanted: str | None) -> None:
         group.baseline = find_group(peers, wanted) if wanted else peers[0]
 
 
-def speed_alone(group: Group) -> float | None:
-    """The median over the runs that had the machine to themselves."""
-    alone = [run.summary for run in group.runs.values() if run.summary.get("workers", 1) == 1]
-    speeds = [speed for summary in alone if (speed := summary.get("tokens_per_second"))]
-    return median(speeds) if speeds else None
-
-
-def at_target(config: dict[str, Any], target: Target) -> AtTarget:
+def layout_at_target(config: dict[str, Any], target: Target) -> Layout:
     here = Size(*(config[key] for key in SIZE_KEYS))
-    layout = here.carry(Layout.from_settings(config), target.size)
-    needed = target.cache_bytes(layout)
-    return AtTarget(layout.short_name, needed, needed <= target.cache_budget)
+    return here.carry(Layout.from_settings(config), target.size)
 
 
 def bits_per_nat(group: Group) -> float:
     """Bits per byte, for each nat per token."""
-    loss, bits = group.first.summary["val_loss"], group.first.summary["val_bpb"]
+    loss, bits = group.summary["val_loss"], group.summary["val_bpb"]
     return float(bits / loss) if loss else 1.0
 
 
-def tokenizers_differ(groups: Sequence[Group]) -> bool:
+def tokenizers_differ(groups: list[Group]) -> bool:
     keys, ratios = differing(groups), [bits_per_nat(group) for group in groups]
     # One setting can still give two tokenizers: BPE learnt from other text, or `init`.
     unlike = "data_hash" in keys and not math.isclose(min(ratios), max(ratios), rel_tol=1e-6)

@@ -7,9 +7,9 @@ from statistics import fmean, linear_regression
 from headlab.tools.tables import count
 from headlab.wording import size
 
+from .comparison import Comparison, Pair
 from .fairness import failure, joined
 from .groups import Group
-from .results import Comparison
 
 
 @dataclass
@@ -35,7 +35,7 @@ def decide(result: Comparison) -> Decision:
 
 
 def decide_by_loss(result: Comparison) -> Decision:
-    target, unbeaten = result.plan.read_target(), result.unbeaten
+    target, unbeaten = result.target, result.unbeaten
     if not target and len(result.peers) < 2:
         return Decision("")
     if overfit := [group.name for group in result.peers if group.overfit]:
@@ -64,24 +64,25 @@ def decide_by_loss(result: Comparison) -> Decision:
         cure = f"About {max(needed)} seeds in all should settle it: run the commands below."
         if math.inf in needed:
             cure = "That would take over 1,000 seeds: try a wider --margin."
-        pairs = joined(f"{a.name} against {b.name}" for a, b in behind)
-        if len(behind) > 3:
-            pairs = f"{len(behind)} comparisons"
+        pairs = named(behind) if len(behind) <= 3 else f"{len(behind)} comparisons"
         return Decision(f"No decision yet. Still open: {pairs}. {cure}")
 
     cache = f"of {budget}"
     if not target:
         cache = f"for {choice.settings['model.context']:,} tokens"
-    summary = choice.first.summary
     text = (
         f"Take {label(choice)}: its cache is {size(choice.cache)} {cache}, and "
-        f"{loss_cost(result, choice)}. That is from models of {count(summary['params'])} "
-        f"parameters trained on {count(summary['tokens'])} tokens."
+        f"{loss_cost(result, choice)}. That is from models of {count(choice.summary['params'])} "
+        f"parameters trained on {count(choice.summary['tokens'])} tokens."
     )
     for trend in result.trends:
         if trend.direction != "no trend":
-            text += f" The gap of {trend.name} {trend.direction} with size."
+            text += f" The gap of {trend.largest.layout_name} {trend.direction} with size."
     return Decision(text, choice, settled=True)
+
+
+def named(pairs: list[Pair]) -> str:
+    return joined(f"{group.name} against {other.name}" for group, other in pairs)
 
 
 def label(group: Group) -> str:
@@ -111,7 +112,7 @@ def extra_training(result: Comparison, group: Group, gap: float) -> float | None
     """As a share of the group's tokens, from its loss against log tokens late in training."""
     slopes = []
     for run in group.runs.values():
-        curve = run.validation_curve(result.metric.replace("_", "/"))
+        curve = run.validation_curve(result.metric)
         late = {math.log(x): y for x, y in curve.items() if x and 2 * x >= max(curve)}
         if len(late) > 1:
             slopes.append(linear_regression(list(late), list(late.values())).slope)

@@ -1,9 +1,8 @@
 """What makes a comparison unfair, or its gaps something other than they seem."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from .groups import Group, differing
-from .results import Comparison
 
 SPEED_KEYS = (
     "compile",
@@ -14,9 +13,8 @@ SPEED_KEYS = (
 )
 
 
-def warnings(result: Comparison) -> Iterator[str]:
-    analyses = result.plan.analyses
-    for group in result.groups:
+def warnings(groups: list[Group], analyses: list[int]) -> Iterator[str]:
+    for group in groups:
         if run := group.overfit:
             yield (
                 f"{group.name} overfits: seed {run.seed} read its text {run.summary['passes']:.3g} "
@@ -37,12 +35,11 @@ def warnings(result: Comparison) -> Iterator[str]:
                 f"{group.name} and {base.name} have different seeds: "
                 f"their difference {how if gap.pairs else 'is not paired'}."
             )
-    if analyses and any(gap.seeds not in analyses for gap in result.gaps.values()):
+    if analyses and any(g.gap and g.gap.seeds not in analyses for g in groups):
         yield (
             f"The study planned its analyses at {joined(analyses)} seeds. One at another count, "
             "as here, adds to the chance of a false verdict."
         )
-    yield from unequal_terms(result)
 
 
 def failure(group: Group) -> str:
@@ -56,22 +53,20 @@ def joined(values: Iterable[object]) -> str:
     return ", ".join(map(str, values))
 
 
-def unequal_terms(result: Comparison) -> Iterator[str]:
+def unequal_terms(groups: list[Group], metric: str) -> Iterator[str]:
     def extremes(key: str, tolerance: float) -> str | None:
-        figures = {group.name: group.first.summary[key] for group in result.peers}
-        low, high = min(figures, key=figures.__getitem__), max(figures, key=figures.__getitem__)
-        if figures[high] > figures[low] * tolerance:
-            return f"from {figures[low]:,} ({low}) to {figures[high]:,} ({high})"
-        return None
+        figures = [(group.summary[key], group.name) for group in groups]
+        (low, least), (high, most) = min(figures), max(figures)
+        return f"from {low:,} ({least}) to {high:,} ({most})" if high > low * tolerance else None
 
-    varied = differing(result.peers)
+    varied = differing(groups)
     if found := extremes("tokens", 1):
         yield f"Unequal training budgets: {found} tokens. A gap may be due to that."
     if found := extremes("params", 1.01):
         other_causes = any(key.startswith(("model.", "tokenizer.", "init")) for key in varied)
         cure = "" if other_causes else " match=params makes them equal."
         yield f"Unequal parameter counts: {found}. A gap may be due to that.{cure}"
-    if result.metric == "val_bpb":
+    if metric == "val_bpb":
         yield (
             "The tokenizers differ, so losses are in bits per byte. Figures per token, recall "
             "among them, do not compare, and equal token budgets cover unequal amounts of text."
@@ -80,28 +75,23 @@ def unequal_terms(result: Comparison) -> Iterator[str]:
         yield "The contexts differ, and each run was validated in windows of its own context."
     machines = {
         (run.summary.get("device"), *map(run.config.get, SPEED_KEYS))
-        for group in result.groups
+        for group in groups
         for run in group.runs.values()
     }
     if len(machines) > 1:
         yield "The runs differ in device or speed settings, so training speeds do not compare."
 
 
-def learning_rates(groups: Sequence[Group]) -> Iterator[str]:
-    counts = set()
+def learning_rates(groups: list[Group]) -> Iterator[str]:
     for group in groups:
         if not group.runs:
             continue
-        failed = {run.lr for run in group.failures}
-        if dropped := sorted(failed - group.by_lr.keys()):
+        if dropped := sorted(group.failed_rates - group.by_lr.keys()):
             yield f"{group.name} failed at train.lr={joined(dropped)}, so that rate is dropped."
-        tried = sorted({*group.by_lr, *failed})  # a rate that failed is a worse neighbour too
-        counts.add(len(tried))
+        tried = sorted({*group.by_lr, *group.failed_rates})  # one that failed counts as worse
         if len(tried) > 1 and group.lr not in tried[1:-1]:
             beyond = "lower" if group.lr == tried[0] else "higher"
             yield (
                 f"{group.name} is best at the edge of its learning rates, {group.lr:g}. "
                 f"Try a {beyond} train.lr."
             )
-    if len(counts) > 1:
-        yield "Some groups tried more learning rates than others, which favours them."

@@ -1,7 +1,6 @@
 """A group's name shows what sets it apart, as in gqa-kv2, mha-h16 or mqa layers=6."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import PurePath
@@ -9,11 +8,12 @@ from typing import Any
 
 from headlab.errors import UserError
 from headlab.model import Layout
+from headlab.wording import printable
 
 from .groups import LAYOUT_KEYS, Group, differing, is_ladder
 
 ORDER = {"mha": 0, "gqa": 1, "mqa": 2, "mla": 3}  # other kinds come after these
-# A key that begins as on the left goes unsaid if one that begins as on the right accounts for it.
+# A key that begins as on the left goes unsaid if one that begins as on the right differs too.
 FOLLOWS: dict[str, str | tuple[str, ...]] = {
     "model.": ("model.name", "init"),
     "model.mlp_width": "model.width",
@@ -30,12 +30,13 @@ FOLLOWS: dict[str, str | tuple[str, ...]] = {
 def name_and_sort(groups: list[Group]) -> None:
     keys, ladder = differing(groups), is_ladder(groups)
     unsaid = (*LAYOUT_KEYS, "train.steps") if ladder else LAYOUT_KEYS  # its steps follow its size
-    main = [key for key in keys if not key.startswith(unsaid) and not follows(key, keys, groups)]
+    others = [key for key in keys if not key.startswith(unsaid)]
+    main = [key for key in others if not follows(key, keys)]
     for group in groups:
-        group.layout_name = layout_name(group, keys)
+        group.layout_name = printable(layout_name(group, keys))
     with_layout = not main or len({group.layout_name for group in groups}) > 1
     # The shortest names that tell all groups apart. Two paths can end alike.
-    for said, whole_paths in (main, False), (main, True), (keys, True):
+    for said, whole_paths in (main, False), (others, False), (main, True), (keys, True):
         for group in groups:
             words = [word(key, group.settings.get(key), said, whole_paths) for key in said]
             group.name = " ".join([group.layout_name, *words] if with_layout else words)
@@ -46,20 +47,16 @@ def name_and_sort(groups: list[Group]) -> None:
         groups.sort(key=lambda group: group.size)
 
 
-def follows(key: str, keys: Sequence[str], groups: Sequence[Group]) -> bool:
-    def variants(*names: str) -> int:
-        return len({tuple(map(group.settings.get, names)) for group in groups})
-
+def follows(key: str, keys: list[str]) -> bool:
     return any(
-        other != key and other.startswith(leaders) and variants(other, key) == variants(other)
+        key.startswith(start) and other != key and other.startswith(leaders)
         for start, leaders in FOLLOWS.items()
-        if key.startswith(start)
         for other in keys
     )
 
 
-def layout_name(group: Group, keys: Sequence[str]) -> str:
-    stored: str = group.first.summary.get("head_config", group.settings["attn.kind"])
+def layout_name(group: Group, keys: list[str]) -> str:
+    stored: str = group.summary.get("head_config", group.settings["attn.kind"])
     if not group.layout:
         return stored
     name = short_name(group.layout, "heads" in keys, "head_dim" in keys)
@@ -77,7 +74,7 @@ def short_name(layout: Layout, with_heads: bool, with_head_dim: bool) -> str:
     return f"{kind}-h{layout.heads}{dash}{rest}" if with_heads else layout.short_name
 
 
-def word(key: str, value: Any, keys: Sequence[str], whole_paths: bool) -> str:
+def word(key: str, value: Any, keys: list[str], whole_paths: bool) -> str:
     section, _, last = key.rpartition(".")
     if last in ("name", "kind"):
         key = section
@@ -85,7 +82,7 @@ def word(key: str, value: Any, keys: Sequence[str], whole_paths: bool) -> str:
         key = last
     if isinstance(value, str) and not whole_paths:
         value = PurePath(value.removesuffix("/last.ckpt")).name
-    return f"{key}={'none' if value is None else value}"
+    return printable(f"{key}={'none' if value is None else value}")
 
 
 def natural(name: str) -> list[str | float]:
@@ -94,7 +91,7 @@ def natural(name: str) -> list[str | float]:
     return [float(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
 
 
-def find_group(groups: Sequence[Group], wanted: str) -> Group:
+def find_group(groups: list[Group], wanted: str) -> Group:
     """By its name, or by words that fit it alone, such as gqa or heads=8."""
     words = set(wanted.lower().split())
     found = [group for group in groups if group.name == wanted]
@@ -107,6 +104,6 @@ def find_group(groups: Sequence[Group], wanted: str) -> Group:
 
 
 def aliases(group: Group) -> set[str]:
-    kind, full_name = group.settings["attn.kind"], group.first.summary.get("head_config")
+    kind, full_name = group.settings["attn.kind"], group.summary.get("head_config")
     settings = " ".join(f"{key}={value}" for key, value in group.settings.items())
     return set(f"{group.name} {kind} attn={kind} {full_name} {settings}".lower().split())

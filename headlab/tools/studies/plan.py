@@ -9,7 +9,6 @@ from typing import Any
 
 from headlab.errors import UserError
 from headlab.model import CACHE_BITS, UNQUANTISED
-from headlab.run_folder import read_mapping
 from headlab.tools.sizes import parse_size
 from headlab.tools.target import ITEM_BYTES, Size, Target
 
@@ -54,7 +53,7 @@ class StudyPlan:
         if type(given.get("width")) is type(given.get("heads")) is int:
             given.setdefault("head_dim", given["width"] // max(1, given["heads"]))
         for key in (*TARGET_SIZES, "batch"):
-            most = {"layers": 2**12, "heads": 2**12}.get(key, 2**26)
+            most = 4096 if key in ("layers", "heads") else 2**26
             if not (type(given.get(key)) is int and 1 <= given[key] <= most):
                 raise UserError(
                     f"target.{key} must be a count from 1 to {most:,}. "
@@ -69,17 +68,12 @@ class StudyPlan:
         return Target(Size(*map(given.pop, TARGET_SIZES)), budget, **given)
 
 
-def read_plans(folders: Iterable[Path]) -> StudyPlan:
-    """Of several studies: the most seeds, and the margin and target only where they agree."""
-    plans = []
+def read_plan(folders: Iterable[Path]) -> StudyPlan:
+    """That of the first folder which holds a study."""
     for file in (folder / FILE for folder in folders):
         try:
             if file.exists():
-                plans.append(StudyPlan(**read_mapping(file, json.loads)))
+                return StudyPlan(**json.loads(file.read_bytes()))
         except (TypeError, ValueError) as error:
-            cause = str(error).removeprefix(f"{file} ")
-            raise UserError(f"{file}: {cause}. Remove it, and repeat the study's command") from None
-    seeds = max((plan.max_seeds or 0 for plan in plans), default=0) or None
-    terms = [(plan.margin, plan.target) for plan in plans]
-    agreed = terms and terms.count(terms[0]) == len(terms)
-    return StudyPlan(seeds, *terms[0]) if agreed else StudyPlan(seeds)
+            raise UserError(f"{file}: {error}. Remove it, and repeat the study's command") from None
+    return StudyPlan()

@@ -4,8 +4,6 @@ import csv
 import re
 import time
 from base64 import b64encode
-from collections.abc import Mapping, Sequence
-from io import StringIO
 from json import dumps
 from pathlib import Path
 from typing import Any
@@ -14,15 +12,14 @@ import jinja2
 
 from headlab.errors import UserError
 from headlab.files import write_text
-from headlab.wording import printable, short_path, show
+from headlab.wording import note, printable, short_path, show
 
 from . import reruns, tables
-from .charts import Chart, draw_charts
-from .comparison import compare
+from .charts import draw_charts
+from .comparison import Comparison
 from .decision import decide
 from .groups import differing
 from .measure import measure
-from .results import Comparison
 from .runs import find_runs
 
 PAGE = "report.html"
@@ -36,7 +33,7 @@ RUN_FIGURES = ("val_loss", "val_bpb", "tokens", "tokens_per_second", "workers")
 
 
 def compare_folders(
-    folders: Sequence[Path],
+    folders: list[Path],
     baseline: str | None = None,
     margin: float | None = None,
     out: str | None = None,
@@ -46,7 +43,7 @@ def compare_folders(
 ) -> None:
     """All that `headlab compare` does. The arguments are its own."""
     folders = [folder.expanduser() for folder in folders]
-    result = compare(find_runs(folders), baseline, margin)
+    result = Comparison(find_runs(folders), baseline, margin)
     usual, title = folders[0] / "report", folders[0].resolve().name
     if len(folders) > 1:
         usual = Path("runs", time.strftime("%Y%m%d-%H%M%S-compare"))
@@ -66,8 +63,6 @@ def compare_folders(
     else:
         show(f"{tables.as_text(result, commands)}\n\nReport: {short_path(folder / PAGE)}")
     if wandb:
-        from .publish import log_to_wandb
-
         log_to_wandb(result, charts, folder, title)
 
 
@@ -77,13 +72,12 @@ def claim(folder: Path) -> None:
     earlier = page.is_file() and page.read_bytes().startswith(HEAD)
     if folder.is_file() or (any(folder.glob("*")) and not earlier):
         raise UserError(f"{folder} is not an earlier report. Give --out a new or empty folder")
-    if not earlier:  # marked at once, so that one which is cut short can be replaced too
-        folder.mkdir(parents=True, exist_ok=True)
-        page.write_bytes(HEAD)
+    folder.mkdir(parents=True, exist_ok=True)
+    page.write_bytes(HEAD)  # at once, so that a report which is cut short can be replaced too
 
 
 def write_report(
-    result: Comparison, charts: Sequence[Chart], commands: Sequence[str], title: str, folder: Path
+    result: Comparison, charts: dict[Path, str], commands: list[str], title: str, folder: Path
 ) -> None:
     runs = [
         {"group": group.name, "lr": run.lr, "seed": run.seed}
@@ -93,9 +87,8 @@ def write_report(
         for by_seed in group.by_lr.values()
         for run in by_seed.values()
     ]
-    varied = differing(result.groups)
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    template = jinja2.Template(
+        Path(__file__).with_name("report.html.jinja").read_text("utf-8"),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -103,7 +96,7 @@ def write_report(
         # A macro's output is Markup, whose line breaks are the page's own.
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    page = environment.get_template("report.html.jinja").render(
+    page = template.render(
         result=result,
         title=title,
         decision=decide(result).text,
@@ -111,7 +104,7 @@ def write_report(
         commands=commands,
         charts=charts,
         b64encode=b64encode,
-        varied=varied,
+        varied=differing(result.groups),
         runs=runs,
     )
     write_text(folder / PAGE, page)
@@ -119,15 +112,45 @@ def write_report(
     write_csv(folder / "runs.csv", runs)
 
 
-def write_csv(path: Path, records: Sequence[Mapping[str, Any]]) -> None:
+def write_csv(path: Path, records: list[dict[str, Any]]) -> None:
     def cell(value: Any) -> Any:
         if not isinstance(value, str):
             return value
         # A spreadsheet would run text that begins like a formula.
         return re.sub(r"^(?=\s*[=+\-@])", "'", printable(value))
 
-    text = StringIO()
-    writer = csv.writer(text)
-    writer.writerow(records[0])
-    writer.writerows(map(cell, row.values()) for row in records)
-    write_text(path, text.getvalue())
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([records[0], *(map(cell, row.values()) for row in records)])
+
+
+def log_to_wandb(result: Comparison, charts: dict[Path, str], folder: Path, title: str) -> None:
+    """As one more run, in the group of the runs that it compares."""
+    import wandb  # slow, and most comparisons do without it
+
+    from headlab.training.tracking import finish_run, start_run
+
+    config = result.groups[-1].first.config
+    modes = {run.config.get("wandb.mode") for group in result.groups for run in group.tried}
+    logged = start_run(
+        # If any run was kept from W&B, its results are not uploaded now, either.
+        mode=config["wandb.mode"] if modes <= {"auto", "online"} else "offline",
+        project=config.get("wandb.project"),
+        entity=config.get("wandb.entity"),
+        group=config.get("wandb.group") or title,
+        name="comparison",
+        job_type="compare",
+        folder=folder,
+        config={"baseline": result.baseline.name, "metric": result.metric, "margin": result.margin},
+    )
+    try:
+        records = [tables.record(group) for group in result.groups]
+        table = wandb.Table(list(records[0]), [list(row.values()) for row in records])
+        images = {png.stem: wandb.Image(png, caption=text) for png, text in charts.items()}
+        logged.log({"comparison": table, **images})
+        logged.summary["verdicts"] = {group.name: group.verdict for group in result.groups}
+        logged.summary["decision"] = decide(result).text
+        logged.summary["warnings"] = result.warnings
+        where = f"offline, in {short_path(folder / 'wandb')}" if logged.offline else "online"
+        note(f"Logged the comparison to the W&B group {logged.group} ({where})")
+    finally:
+        finish_run(logged)

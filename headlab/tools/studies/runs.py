@@ -2,8 +2,7 @@
 
 import json
 import math
-import os
-from collections.abc import Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,8 +18,8 @@ from headlab.wording import short_path
 
 NUMBERS = ("seed", "train.lr", "heads", "head_dim", "model.width", "model.layers", "model.context")
 RESULTS = ("val_loss", "val_bpb", "params", "tokens", "kv_cache_bytes")
-OVERFIT_RISE = 0.05  # nats above its best, for a run that has read its text more than once
-MANY_PASSES, OVERFIT_GAP = 4, 0.5  # or so many passes, and so many nats above the training loss
+CLEAR_RISE = 0.05  # nats. The validation loss of a trained model wanders by less
+MANY_PASSES, OVERFIT_GAP = 4, 0.5  # passes over the text, and nats above the training loss
 
 
 @dataclass(eq=False)
@@ -41,17 +40,13 @@ class Run:
     def lr(self) -> float:
         return float(self.config["train.lr"])
 
-    @property
-    def failed(self) -> bool:
-        """Unlike a pause or a kill, a failure may be the fault of the run's settings."""
-        return self.problem.startswith(("failed", "diverged"))
-
     def section(self, name: str) -> dict[str, Any]:
         """The settings that begin with `name`, such as "train.", without it."""
         return {k.removeprefix(name): v for k, v in self.config.items() if k.startswith(name)}
 
     def curve(self, column: str, by: str = "tokens") -> dict[int, float]:
-        """A column of metrics.csv by tokens trained on. Empty if it cannot be read."""
+        """A column of metrics.csv, such as val/loss or val_loss. Empty if it cannot be read."""
+        column = column.replace("_", "/")
         try:
             rows = RunFolder(self.folder).read_metrics()
             return {int(row[by]): float(row[column]) for row in rows if row.get(column)}
@@ -72,36 +67,48 @@ class Run:
             return False
         losses = list(self.validation_curve().values()) or [last]
         trained = list(self.curve("train/loss").values())[-3:] or [last]
-        rose = losses[-1] > min(losses) + OVERFIT_RISE
+        rose = losses[-1] > min(losses) + CLEAR_RISE
         return rose or (passes > MANY_PASSES and last > max(trained) + OVERFIT_GAP)
 
     @property
     def left_schedule(self) -> bool:
         """Whether its logged rates are not its settings', as after resuming with more steps."""
+        if not self.config.get("resume"):
+            return False
         train = SimpleNamespace(**self.section("train."))
-        return bool(self.config.get("resume")) and any(
+        return any(
             not math.isclose(rate, learning_rate(train, step), rel_tol=1e-4)
             for step, rate in self.curve("train/lr", by="step").items()
         )
 
 
-def find_runs(folders: Sequence[Path]) -> list[Run]:
+def find_runs(folders: list[Path]) -> list[Run]:
     """Every run in or under the folders, once, however many paths lead to it."""
     load_plugins()
-    runs: dict[Path, RunFolder] = {}
+    paths: dict[Path, Path] = {}
     for folder in folders:
-        found = find_run_folders(folder.absolute())
+        found = list(run_folders(folder.absolute(), []))
         if not found:
             raise UserError(
                 f"{folder} {'holds no runs' if folder.exists() else 'does not exist'}. "
                 "Give the `out` folder of a run or of a sweep"
             )
-        for run in found:
-            runs.setdefault(run.path.resolve(), run)
-    return [read_run(run) for run in runs.values()]
+        for path in found:
+            paths.setdefault(path.resolve(), path)
+    return list(map(read_run, paths.values()))
 
 
-def read_run(folder: RunFolder) -> Run:
+def run_folders(folder: Path, above: list[Path]) -> Iterator[Path]:
+    children = {path.name: path for path in sorted(folder.glob("[!.]*"))}
+    if "config.yaml" in children and children.keys() & {"summary.json", "metrics.csv"}:
+        yield folder
+    elif folder.resolve() not in above:  # a link may lead back up
+        for child in children.values():
+            yield from run_folders(child, [*above, folder.resolve()])
+
+
+def read_run(path: Path) -> Run:
+    folder = RunFolder(path)
     try:
         config, summary = migrate.run_settings(folder.read_settings()), folder.read_summary()
         if not summary:
@@ -110,18 +117,18 @@ def read_run(folder: RunFolder) -> Run:
             if not isinstance(config.get(key), int | float):
                 raise UserError(f"config.yaml has no number for {key}")
     except UserError as error:
-        return Run(folder.path, {}, {}, str(error).replace(f"{folder.path}/", ""))
+        return Run(path, {}, {}, str(error).replace(f"{path}/", ""))
     if summary.get("initial_loss") is None:
         model = None
         with suppress(OSError, ValueError):
-            model = checkpoint.read_config(folder.path / "last.ckpt")
+            model = checkpoint.read_config(path / "last.ckpt")
         config, summary = migrate.run_results(config, summary, model)
     # Lists become text, since groups are found by hashing their settings.
     config |= {k: json.dumps(v, default=str) for k, v in config.items() if isinstance(v, list)}
-    return Run(folder.path, config, summary, problem_of(summary))
+    return Run(path, config, summary, problem_of(config, summary))
 
 
-def problem_of(summary: dict[str, Any]) -> str:
+def problem_of(config: dict[str, Any], summary: dict[str, Any]) -> str:
     status = str(summary.get("status"))
     if status != "finished":
         cause = str(summary.get("error") or "").partition("\n")[0]
@@ -131,19 +138,7 @@ def problem_of(summary: dict[str, Any]) -> str:
         if not isinstance(value, int | float) or not 0 <= value < math.inf:
             return f"failed: its {key} is {value}"
     began, ended = summary["initial_loss"], summary["val_loss"]
-    if began and ended > began:
+    # A new model has far to fall. A fine-tune may begin at its best, and end a little above it.
+    if began and ended > began + (CLEAR_RISE if config.get("init") else 0):
         return f"diverged: its loss rose from {began:.4g} to {ended:.4g}"
     return ""
-
-
-def find_run_folders(top: Path) -> list[RunFolder]:
-    found, seen = [], set()
-    for name, children, files in os.walk(top, followlinks=True):
-        folder = Path(name)
-        is_run = "config.yaml" in files and {"summary.json", "metrics.csv"} & set(files)
-        if is_run:
-            found.append(RunFolder(folder))
-        done = is_run or folder.resolve() in seen  # a link may lead back up
-        seen.add(folder.resolve())
-        children[:] = sorted(c for c in children if not (done or c == "wandb" or c[0] == "."))
-    return found

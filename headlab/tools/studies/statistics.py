@@ -4,14 +4,13 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
-from statistics import fmean, stdev
+from statistics import fmean
 
 import numpy as np
 from scipy import stats
 
 ALPHA = 0.05  # the chance that any interval in a table of differences misses
 POWER = 0.8  # the chance that the seeds asked for reach a verdict
-FIRST_SEEDS = 3  # asked for where there is no spread to go by
 SEED_COUNTS = (*range(3, 21), 25, 30, 40, 50, 70, 100, 150, 200, 300, 500, 1000)
 DRAWS = 2000  # simulated studies for each of those counts
 
@@ -19,26 +18,21 @@ DRAWS = 2000  # simulated studies for each of those counts
 @dataclass
 class Estimate:
     mean: float
-    half_width: float | None  # None: one seed says nothing of the spread
-
-    @property
-    def interval(self) -> tuple[float, float] | None:
-        half = self.half_width
-        return None if half is None else (self.mean - half, self.mean + half)
+    half_width: float  # infinite with one seed, which says nothing of the spread
 
     @property
     def excludes_zero(self) -> bool:
-        return self.half_width is not None and abs(self.mean) > self.half_width
+        return abs(self.mean) > self.half_width
 
     def __format__(self, style: str) -> str:
-        half = "" if self.half_width is None else f" ± {self.half_width:{style.lstrip('+')}}"
+        half = f" ± {self.half_width:{style.lstrip('+')}}" if self.half_width < math.inf else ""
         return f"{self.mean:{style}}{half}"
 
 
 @dataclass
 class Difference(Estimate):
     pairs: dict[int, float]  # the difference at each seed; empty when the groups are not paired
-    spread: float | None  # the standard deviation of one seed's difference
+    error: float  # the standard error of the mean
     seeds: int  # that the interval rests on
     alpha: float
     margin: float  # a difference too small to matter
@@ -46,7 +40,7 @@ class Difference(Estimate):
     @cached_property
     def verdict(self) -> str:
         """For a difference in loss, where lower is better."""
-        if self.half_width is not None and abs(self.mean) + self.half_width <= self.margin:
+        if abs(self.mean) + self.half_width <= self.margin:
             return "equivalent"
         if self.excludes_zero:
             return "better" if self.mean < 0 else "worse"
@@ -57,11 +51,11 @@ class Difference(Estimate):
         """In all, for a likely verdict if the mean and spread are as seen. None: too many."""
         if self.verdict != "inconclusive":
             return None
-        if not self.spread:
-            return FIRST_SEEDS
+        if self.seeds == 1:  # there is no spread to go by
+            return SEED_COUNTS[0]
         rng = np.random.default_rng(0)
         for seeds in SEED_COUNTS:
-            error = self.spread / math.sqrt(seeds)
+            error = self.error * math.sqrt(self.seeds / seeds)
             means = abs(rng.normal(self.mean, error, DRAWS))
             errors_seen = error * np.sqrt(rng.chisquare(seeds - 1, DRAWS) / (seeds - 1))
             halves = critical(self.alpha, seeds) * errors_seen
@@ -73,14 +67,18 @@ class Difference(Estimate):
 
 def estimate(values: Collection[float], alpha: float = ALPHA) -> Estimate:
     """The mean, with Student's interval."""
+    return Estimate(fmean(values), critical(alpha, len(values)) * standard_error(values))
+
+
+def standard_error(values: Collection[float]) -> float:
+    # statistics.stdev works in exact fractions, which is slow in simulations.
     n = len(values)
-    half = None if n < 2 else critical(alpha, n) * stdev(values) / math.sqrt(n)
-    return Estimate(fmean(values), half)
+    return math.dist(values, [fmean(values)] * n) / math.sqrt(n * (n - 1)) if n > 1 else math.inf
 
 
 @cache
 def critical(alpha: float, seeds: int) -> float:
-    return float(stats.t.isf(alpha / 2, seeds - 1))
+    return float(stats.t.isf(alpha / 2, max(1, seeds - 1)))
 
 
 def difference(
@@ -92,18 +90,12 @@ def difference(
     intervals, and false verdicts as soon as one group is noisier than the others.
     """
     pairs = {seed: own[seed] - other[seed] for seed in own if seed in other}
-    seeds, spread = min(len(own), len(other)), None
+    seeds = min(len(own), len(other))
     if len(pairs) >= min(2, seeds) and 2 * len(pairs) >= seeds:
-        seeds, mean = len(pairs), fmean(pairs.values())
-        if seeds > 1:
-            spread = stdev(pairs.values())
-            error = spread / math.sqrt(seeds)
+        seeds, mean, error = len(pairs), fmean(pairs.values()), standard_error(pairs.values())
     else:
+        # Welch's standard error with the smaller group's degrees of freedom, which is safe at any
+        # size. His own estimate of them is too generous with two or three seeds.
         pairs, mean = {}, fmean(own.values()) - fmean(other.values())
-        if seeds > 1:
-            # Welch's standard error with the smaller group's degrees of freedom, which is safe at
-            # any size. His own estimate of them is too generous with two or three seeds.
-            a, b = stdev(own.values()), stdev(other.values())
-            spread, error = math.hypot(a, b), math.sqrt(a**2 / len(own) + b**2 / len(other))
-    half = critical(alpha, seeds) * error if seeds > 1 else None
-    return Difference(mean, half, pairs, spread, seeds, alpha, margin)
+        error = math.hypot(standard_error(own.values()), standard_error(other.values()))
+    return Difference(mean, critical(alpha, seeds) * error, pairs, error, seeds, alpha, margin)

@@ -2,26 +2,22 @@
 
 import json
 import sys
-import time
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
-
-from tqdm import tqdm
 
 from headlab.errors import UserError
 from headlab.files import write_text
 from headlab.launch.sweep import Sweep
 from headlab.model import ModelConfig, count_parameters
+from headlab.run_folder import RunFolder
 from headlab.training.finetune import corpus_of
 from headlab.training.job import VOCAB_SIZES, Job
 from headlab.wording import short_path, show
 
-from .comparison import compare
-from .fairness import joined
-from .plan import FILE, StudyPlan, read_plans
+from .comparison import Comparison
+from .decision import named
+from .plan import FILE, StudyPlan, read_plan
 from .report import compare_folders
-from .results import Comparison
 from .runs import find_runs
 
 
@@ -30,29 +26,31 @@ def run_study(sweep: Sweep) -> None:
     config, jobs = sweep.config, sweep.jobs
     target = {key: value for key, value in config.target.items() if value is not None}
     plan = StudyPlan(config.max_seeds, config.margin, target or None)
-    if config.study == "ladder":
+    if config.study == "ladder" and jobs[0].local:
         require_text(max(jobs, key=tokens_of))
     # Seeds that were added at planned analyses stay so, whatever is typed later.
-    kept = replace(plan, max_seeds=plan.max_seeds or read_plans([sweep.folder]).max_seeds)
+    kept = replace(plan, max_seeds=plan.max_seeds or read_plan([sweep.folder]).max_seeds)
     write_text(sweep.folder / FILE, json.dumps(vars(kept), indent=2))
     show(f"Study in {short_path(sweep.folder)}: up to {len(jobs)} runs, {sweep.workers} at a time")
 
-    tried: set[Path] = set()
+    tried: set[RunFolder] = set()
     for seeds in plan.analyses or [sys.maxsize]:  # a seed= list is analysed once, whole
         # More than once only if the analysis reopens a group that had stopped at fewer seeds.
-        while now := [j for j in jobs if j.settings.seed < seeds and j.folder.path not in tried]:
-            tried.update(job.folder.path for job in now)
+        while now := [j for j in jobs if j.settings.seed < seeds and j.folder not in tried]:
+            tried.update(job.folder for job in now)
             train(sweep, [job for job in now if job.status != "finished"])
             statuses = {job.status for job in now}
             if "paused" in statuses:
                 return show(f"Paused. To go on:\n  {sweep.again}")
             if None in statuses:
                 raise UserError("some runs did not start; see above")
-            result = compare([r for r in find_runs([sweep.folder]) if r.config and r.seed < seeds])
+            result = Comparison(
+                [r for r in find_runs([sweep.folder]) if r.config and r.seed < seeds]
+            )
             jobs = [] if result.spoiled else open_jobs(sweep.jobs, result)
             if plan.analyses:
-                still_open = joined(f"{a.name} against {b.name}" for a, b in result.open_pairs)
-                show(f"Open after {seeds} of {plan.max_seeds} seeds: {still_open or 'nothing'}")
+                still_open = named(result.open_pairs) or "nothing"
+                show(f"Open after {seeds} of {plan.max_seeds} seeds: {still_open}")
 
     print()
     compare_folders([sweep.folder], wandb=sweep.jobs[0].settings.wandb.mode != "disabled")
@@ -62,25 +60,23 @@ def run_study(sweep: Sweep) -> None:
 
 def train(sweep: Sweep, jobs: list[Job]) -> None:
     """With a line for each run as it ends."""
-    work = {job.folder: tokens_of(job) * job.config.layers * job.config.width for job in jobs}
-    total, began = sum(work.values()), time.monotonic()
     for done, job in enumerate(sweep.run(jobs), 1):
-        del work[job.folder]
-        left = sum(work.values())
-        wait = tqdm.format_interval((time.monotonic() - began) * left / (total - left))
         result = job.status
         if result == "finished":
             result = f"{job.folder.read_summary()['val_loss']:.4f}"
-        show(f"  {result}  {job.folder.path.name:<40} {done} of {len(jobs)} done, {wait} left")
+        show(f"  {result}  {job.folder.path.name:<40} {done} of {len(jobs)} done")
 
 
 def open_jobs(jobs: list[Job], result: Comparison) -> list[Job]:
     """Every seed of the groups that are open, at the learning rates that were not dropped."""
     groups = [group for pair in result.open_pairs for group in pair]
     folders = {run.folder for group in groups for run in group.tried if run.lr in group.by_lr}
-    unseeded = [replace(job.settings, seed=0, out=None) for job in jobs]
-    going_on = [own for job, own in zip(jobs, unseeded, strict=True) if job.folder.path in folders]
-    return [job for job, own in zip(jobs, unseeded, strict=True) if own in going_on]
+    going_on = [unseeded(job) for job in jobs if job.folder.path in folders]
+    return [job for job in jobs if unseeded(job) in going_on]
+
+
+def unseeded(job: Job) -> object:
+    return replace(job.settings, seed=0, out=None)
 
 
 def tokens_of(job: Job) -> int:
@@ -107,10 +103,7 @@ def scale_ladder(runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def require_text(largest: Job) -> None:
     """A ladder that read its text twice would overfit at the top, and bend."""
-    if (
-        largest.local
-        and (passes := tokens_of(largest) / len(corpus_of(largest.settings).train)) > 1
-    ):
+    if (passes := tokens_of(largest) / len(corpus_of(largest.settings).train)) > 1:
         raise UserError(
             f"the ladder's largest model would read its text {passes:.3g} times. "
             "Give more text, or smaller sizes, or divide train.steps by that much"

@@ -1,6 +1,6 @@
 """A comparison as figures for programs, and as tables and sentences for people."""
 
-from collections.abc import Sequence
+import math
 from statistics import fmean
 from textwrap import fill
 from typing import Any
@@ -8,19 +8,20 @@ from typing import Any
 from headlab.tools.tables import Table, count, format_table
 from headlab.wording import printable, size
 
+from .comparison import Comparison
 from .decision import decide
 from .fairness import joined
 from .groups import Group, differing
-from .results import Comparison, Trend
 from .statistics import Estimate
 
 WORDS = ("Group", "Verdict", "At the target", "Fits", "With size")  # columns that are not figures
-Row = dict[str, Any]  # a table's cells by title; None for one that is empty
 FROM_SUMMARY = ("tokens", "params", "flops_per_token", "kv_bytes_per_token", "kv_cache_bytes")
 
 
 def bounds(key: str, value: Estimate | None) -> dict[str, float | None]:
-    low, high = (value and value.interval) or (None, None)
+    low = high = None
+    if value and value.half_width < math.inf:
+        low, high = value.mean - value.half_width, value.mean + value.half_width
     return {key: value.mean if value else None, f"{key}_low": low, f"{key}_high": high}
 
 
@@ -38,7 +39,7 @@ def record(group: Group) -> dict[str, Any]:
         "seeds_needed": gap and gap.seeds_needed,
         **bounds("recall", group.recall),
         "lr": group.lr,
-        **{key: group.first.summary.get(key) for key in FROM_SUMMARY},
+        **{key: group.summary.get(key) for key in FROM_SUMMARY},
         "on_frontier": group.on_frontier,
         "train_tokens_per_second": group.train_speed,
         "decode_tokens_per_second": group.decode_speed,
@@ -48,7 +49,7 @@ def record(group: Group) -> dict[str, Any]:
 def as_json(result: Comparison) -> dict[str, Any]:
     varied, decision = differing(result.groups), decide(result)
     recommendation = None
-    if result.plan.target and decision.settled:
+    if result.target and decision.settled:
         choice = decision.choice
         recommendation = {
             "name": choice and choice.name,
@@ -61,17 +62,21 @@ def as_json(result: Comparison) -> dict[str, Any]:
         | {
             "settings": {key: g.settings.get(key) for key in varied},
             "against": g.gap and g.baseline.name,
-            "at_target": g.at_target and vars(g.at_target),
+            "at_target": result.target
+            and {"layout": g.label, "cache_bytes": g.cache, "fits": g.fits},
             "runs": [str(run.folder) for run in g.runs.values()],
             "val_loss_by_lr": g.loss_by_lr,
-            "recall_by_distance": {d: fmean(s.values()) for d, s in g.recall_by_distance.items()},
+            "recall_by_distance": {
+                distance: fmean(scores[distance] for scores in g.recalls.values())
+                for distance in next(iter(g.recalls.values()), ())
+            },
             "decode_by_context": g.decode_by_context,
         }
         for g in result.groups
     ]
     trends = [
         {
-            "name": trend.name,
+            "name": trend.largest.layout_name,
             "baseline": result.baseline.layout_name,
             "trend": trend.direction,
             "gaps": [{"params": n, **bounds("difference", gap)} for n, gap in trend.gaps.items()],
@@ -96,71 +101,74 @@ def as_json(result: Comparison) -> dict[str, Any]:
 
 def all_tables(result: Comparison) -> list[Table]:
     """Each is made from its rows. Columns with no figures go, and so do tables with none."""
-    rows_of_each = [[trend_row(trend) for trend in result.trends]]
-    for make_row in quality_row, cost_row, target_row:
-        rows_of_each.append([{"Group": g.name} | make_row(g) for g in result.groups])
-    if any(len(group.by_lr) > 1 for group in result.groups):
-        rows_of_each.append([{"Group": g.name} | rates_row(g) for g in result.groups])
+    trends = [
+        {
+            f"Gap from {result.baseline.layout_name}": trend.largest.layout_name,
+            **{count(params): f"{gap:+.3f}" for params, gap in trend.gaps.items()},
+            "Per doubling": f"{trend.slope:+.4f}",
+            "With size": trend.direction,
+        }
+        for trend in result.trends
+    ]
+    quality = [
+        {
+            "Group": g.name,
+            "Seeds": str(len(g.runs)),
+            "Loss": f"{g.loss:.4f}",
+            "Difference": f"{g.gap:+.4f}" if g.gap else "",
+            "Verdict": g.verdict,
+            "Seeds needed": count(g.gap.seeds_needed) if g.gap else "",
+            "Recall": f"{g.recall:.3f}" if g.recall else "",
+        }
+        for g in result.groups
+    ]
+    costs = [
+        {
+            "Group": g.name,
+            "Parameters": f"{g.summary['params']:,}",
+            "FLOPs/token": count(g.summary.get("flops_per_token")),
+            "Cache": cache_cell(g),
+            "Train tokens/s": count(g.train_speed),
+            "Decode tokens/s": count(g.decode_speed),
+        }
+        for g in result.groups
+    ]
+    at_target = [
+        {
+            "Group": g.name,
+            "At the target": g.label,
+            "Cache": size(g.cache),
+            "Fits": "yes" if g.fits else "no",
+        }
+        for g in result.groups
+        if result.target
+    ]
+    rates = [
+        {"Group": g.name, "Best lr": f"{g.lr:g}"}
+        | {f"Loss at lr={lr:g}": f"{loss:.4f}" for lr, loss in g.loss_by_lr.items()}
+        for g in result.groups
+        if len(g.by_lr) > 1
+    ]
     tables = []
-    for rows in rows_of_each:
-        columns = {title: [row.get(title) or "" for row in rows] for row in rows for title in row}
-        tables.append({title: cells for title, cells in columns.items() if any(cells)})
-    return [table for table in tables if len(table) > 1]
+    for rows in trends, quality, costs, at_target, rates:
+        columns = {title: [row.get(title, "") for row in rows] for row in rows for title in row}
+        if rows:
+            tables.append({title: cells for title, cells in columns.items() if any(cells)})
+    return tables
 
 
-def trend_row(trend: Trend) -> Row:
-    return {
-        f"Gap from {trend.largest.baseline.layout_name}": trend.name,
-        **{count(params): f"{gap:+.3f}" for params, gap in trend.gaps.items()},
-        "Per doubling": f"{trend.slope:+.4f}",
-        "With size": trend.direction,
-    }
+def cache_cell(group: Group) -> str:
+    own, base = group.summary["kv_cache_bytes"], group.baseline.summary["kv_cache_bytes"]
+    return f"{size(own)} ({own / max(1, base):.3g}×)"
 
 
-def quality_row(group: Group) -> Row:
-    return {
-        "Seeds": str(len(group.runs)),
-        "Loss": f"{group.loss:.4f}",
-        "Difference": group.gap and f"{group.gap:+.4f}",
-        "Verdict": group.verdict,
-        "Recall": group.recall and f"{group.recall:.3f}",
-    }
-
-
-def cost_row(group: Group) -> Row:
-    summary = group.first.summary
-    cache, base = summary["kv_cache_bytes"], group.baseline.first.summary["kv_cache_bytes"]
-    return {
-        "Parameters": f"{summary['params']:,}",
-        "FLOPs/token": count(summary.get("flops_per_token")),
-        "Cache": f"{size(cache)} ({cache / max(1, base):.3g}×)",
-        "Train tokens/s": count(group.train_speed),
-        "Decode tokens/s": count(group.decode_speed),
-    }
-
-
-def target_row(group: Group) -> Row:
-    if not group.at_target:
-        return {}
-    fits = "yes" if group.at_target.fits else "no"
-    return {"At the target": group.label, "Cache": size(group.cache), "Fits": fits}
-
-
-def rates_row(group: Group) -> Row:
-    losses = {f"Loss at lr={lr:g}": f"{loss:.4f}" for lr, loss in group.loss_by_lr.items()}
-    return {"Best lr": f"{group.lr:g}", **losses}
-
-
-def findings(result: Comparison) -> list[str]:
-    """What the tables do not show: the seeds that are needed, and gaps between candidates."""
-    lines = []
-    for (group, other), gap in result.gaps.items():
-        line = f"{group.name} against {other.name}: {gap:+.4f}, {gap.verdict}."
-        if gap.seeds_needed and gap.seeds > 1:
-            lines.append(f"{line} About {gap.seeds_needed} seeds in all should settle it.")
-        elif other is not group.baseline:
-            lines.append(line)
-    return lines
+def rivals(result: Comparison) -> list[str]:
+    """The gaps between candidates, which the tables do not show."""
+    return [
+        f"{group.name} against {other.name}: {gap:+.4f}, {gap.verdict}."
+        for (group, other), gap in result.gaps.items()
+        if other is not group.baseline
+    ]
 
 
 def legend(result: Comparison) -> list[str]:
@@ -179,21 +187,21 @@ def legend(result: Comparison) -> list[str]:
 
 
 def left_out(result: Comparison) -> list[str]:
-    return [f"{run}: {reason}" for run, reason in result.left_out.items()]
+    return [printable(f"{run}: {reason}") for run, reason in result.left_out.items()]
 
 
-def as_text(result: Comparison, commands: Sequence[str]) -> str:
+def as_text(result: Comparison, commands: list[str]) -> str:
     """Markdown that reads well as it is."""
 
-    def listed(title: str, lines: Sequence[str], mark: str = "- ") -> str:
-        return title + "\n".join(mark + printable(line) for line in lines) if lines else ""
+    def listed(title: str, lines: list[str], mark: str = "- ") -> str:
+        return title + "\n".join(mark + line for line in lines) if lines else ""
 
     parts = [
-        fill(printable(decide(result).text), 100, break_on_hyphens=False),
+        fill(decide(result).text, 100, break_on_hyphens=False),
         listed("Warnings:\n", result.warnings),
         *(format_table(table, WORDS) for table in all_tables(result)),
-        listed("", findings(result)),
-        "\n".join(fill(printable(line), 100, subsequent_indent="  ") for line in legend(result)),
+        listed("", rivals(result)),
+        "\n".join(fill(line, 100, subsequent_indent="  ") for line in legend(result)),
         listed("Left out:\n", left_out(result)),
         listed("To add the seeds:\n\n", commands, "    "),
     ]

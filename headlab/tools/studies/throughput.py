@@ -1,8 +1,8 @@
 """The speed of several models, in turns: decoding against the context, and training."""
 
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from statistics import median
 
 import torch
@@ -11,7 +11,11 @@ from headlab.devices import memory_bytes, to_device
 from headlab.model import GPT
 from headlab.tools import speed
 
+from .comparison import Comparison
+from .groups import Group
+
 CONTEXTS = (128, 512, 2048, 8192)
+TABLE_CONTEXT = 2048  # the table shows decoding at this context, the chart at all of them
 BATCH = 8  # on a CPU, and the least on a card
 CARD_BATCH = 512  # at most. With few rows, a small model's step is all launches and no cache
 MOST_STEPS = 32  # always on a card, where fewer would get no CUDA graph
@@ -23,59 +27,52 @@ PASS_TOKENS = 2048  # in a timed forward and backward pass, or one row if that i
 HEADROOM = 128  # positions past the longest context: the steps, and a card's aligned cache
 
 
-@dataclass
-class Throughput:
-    speeds: dict[str, dict[int, float]]  # tokens per second, by the model's name and the context
-    failures: dict[str, str]
-    batch: int
-    decoder: str
+def in_turns(models: dict[Group, GPT], rate: Callable[[GPT], float]) -> dict[Group, float]:
+    """The median of several rounds. A busy moment on the machine slows all the models alike."""
+    rounds = [{group: rate(model) for group, model in models.items()} for _ in range(ROUNDS)]
+    return {group: median(rates[group] for rates in rounds) for group in models}
 
 
-def decode_speeds(originals: Mapping[str, GPT], device: torch.device) -> Throughput:
+def time_decoding(result: Comparison, trained: dict[Group, GPT], device: torch.device) -> None:
     models = {
-        name: to_device(with_context(model, CONTEXTS[-1] + HEADROOM), str(device))
-        for name, model in originals.items()
+        group: to_device(with_context(model, CONTEXTS[-1] + HEADROOM), str(device))
+        for group, model in trained.items()
     }
     batch, contexts = sizes(list(models.values()), device)
-    failures = {}
-
-    def time_each(context: int, eager: bool) -> dict[str, speed.Timing]:
-        """In turns, so that a busy moment on the machine slows them all."""
-        timings = {}
-        for name, model in list(models.items()):
-            try:
-                timings[name] = time_steps(model, context, batch, eager)
-            except Exception as error:  # a user's kind may not take a context that is stretched
-                failures[name] = repr(error)
-                del models[name]
-        return timings
-
+    decoders = set()
+    for group in trained:
+        try:
+            decoders.add(time_steps(models[group], contexts[-1], batch, eager=False).decoder)
+        except Exception as error:  # a user's kind may not take a context that is stretched
+            result.warnings.append(f"Decoding speed is missing for {group.name}: {error!r}")
+            del models[group]
     # All are timed on one decoder, or their speeds would not compare.
-    decoders = {timing.decoder for timing in time_each(contexts[0], eager=False).values()}
     decoder = decoders.pop() if len(decoders) == 1 else speed.EAGER
-    rounds = {n: [time_each(n, decoder == speed.EAGER) for _ in range(ROUNDS)] for n in contexts}
-    speeds = {
-        name: {n: median(timings[name].decode_rate for timings in rounds[n]) for n in contexts}
-        for name in models
-    }
-    return Throughput(speeds, failures, batch, decoder)
+    eager = decoder == speed.EAGER
+    for n in contexts:
+        rates = in_turns(models, lambda model: time_steps(model, n, batch, eager).decode_rate)  # noqa: B023
+        for group, rate in rates.items():
+            group.decode_by_context[n] = rate
+            if n <= TABLE_CONTEXT:
+                group.decode_speed, result.decode_context = rate, n
+    if models:
+        result.notes.append(
+            f"Decoding: {batch} rows at a context of {result.decode_context:,}, "
+            f"timed now on {device} by {decoder}."
+        )
 
 
-def train_speeds(models: list[GPT]) -> list[float]:
+def train_rate(model: GPT) -> float:
     """Tokens per second through the forward and backward passes."""
-
-    def one_pass(model: GPT) -> float:
-        context, device = model.config.context, model.head_weight.device
-        ids = torch.randint(model.config.vocab_size, (max(1, PASS_TOKENS // context), context))
-        ids, began = ids.to(device), time.perf_counter()
-        model.train()(ids, targets=ids)[0].backward()
-        next(model.parameters()).sum().item()  # waits for a card
-        seconds = time.perf_counter() - began
-        model.eval().zero_grad()
-        return ids.numel() / seconds
-
-    rounds = [[one_pass(model) for model in models] for _ in range(1 + ROUNDS)]
-    return [median(rates) for rates in zip(*rounds[1:], strict=True)]
+    context, device = model.config.context, model.head_weight.device
+    shape = max(1, PASS_TOKENS // context), context
+    ids = torch.randint(model.config.vocab_size, shape, device=device)
+    began = time.perf_counter()
+    model.train()(ids, targets=ids)[0].backward()
+    ids.cpu()  # waits for a card
+    seconds = time.perf_counter() - began
+    model.zero_grad()
+    return ids.numel() / seconds
 
 
 def sizes(models: list[GPT], device: torch.device) -> tuple[int, list[int]]:
