@@ -14,7 +14,7 @@ LEVELS = {"model": 0, "data": 0, "pretrained": 2, "checkpoint": 3, "training": 4
 LEVELS |= {"tools": 6, "heads": 6, "commands": 7, "train": 8, "sample": 8, "api": 9, "__main__": 9}
 FRAMEWORKS = {"hydra", "omegaconf", "lightning", "wandb"}  # model/ and data/ know none of them
 # train.py hands a study over to the tool that runs it, and only a study.
-HANDOVER = "headlab.launch.main", "headlab.tools.studies.study"
+HANDOVER = {(f"headlab.launch.{n}", "headlab.tools.studies.study") for n in ("grid", "multirun")}
 
 
 def modules(root):
@@ -44,7 +44,7 @@ def may_import(name, imported):
     level, top = LEVELS.get(part, SHARED), imported.partition(".")[0]
     if top == "headlab":
         below = LEVELS.get(other, SHARED)
-        return other == part or below < level or below == level > 0 or (name, imported) == HANDOVER
+        return other == part or below < level or below == level > 0 or (name, imported) in HANDOVER
     return top not in ("model", "data", "conf") and (level or top not in FRAMEWORKS)
 
 
