@@ -87,8 +87,8 @@ class ModelConfig:
             raise ModelError(f"block must be llama or gpt2, not {self.block!r}")
         if not 0 <= self.dropout < 1:
             raise ModelError(f"dropout must be at least 0 and below 1, not {self.dropout}")
-        if not (self.rope_base > 0 and self.norm_eps > 0):
-            raise ModelError("rope_base and norm_eps must be above 0")
+        if not (0 < self.rope_base < math.inf and 0 < self.norm_eps < math.inf):
+            raise ModelError("rope_base and norm_eps must be finite and above 0")
         if self.block == "gpt2" and (self.rope_scaling or self.rope_features):
             raise ModelError("rope_scaling and rope_features need block=llama, which has RoPE")
         require_range(self, "rope_features", self.head_dim)

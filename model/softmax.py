@@ -4,6 +4,7 @@ The longer ones are in conv.py, sinks.py and window.py, which a model without th
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -85,7 +86,7 @@ class SoftmaxAttention(Attention):
     def attend_to(self, q: Tensor, k: Tensor, v: Tensor, span: Span) -> Tensor:
         """Each head's output (B, H, T, d), through the window and with the sinks."""
         settings: dict[str, Any] = {"scale": self.scale, "training": self.training}
-        softmax = partial(attend, **settings)
+        softmax: Callable[..., Tensor] = partial(attend, **settings)
         if self.sinks is not None:
             from .sinks import attend_with_sinks
 

@@ -156,7 +156,8 @@ class BandedAttention(torch.autograd.Function):
         q, k, v, *weights = ctx.saved_tensors
         (B, H, T, d), G = grad.shape, ctx.kv_heads
         grad = by_group(grad, G)
-        dq, dk, dv = q.new_empty(B, T, G, H // G, d), *q.new_zeros(2, B * G, d, T).mT
+        dq = q.new_empty(B, T, G, H // G, d)
+        dk, dv = q.new_zeros(2, B * G, d, T).mT.unbind()  # laid out as `narrow_product` gives them
         for (band, seen), p in zip(bands(T), weights, strict=True):
             dy = grad[:, band].flatten(1, 2)
             dv[:, seen].add_(narrow_product(p.mT, dy))

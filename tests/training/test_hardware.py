@@ -77,7 +77,7 @@ def test_a_compiled_run_is_one_graph_with_the_loss_in_it(small, monkeypatch, set
         *small, *settings.split(), "compile=true", "train.eval_every=5", "train.micro_batch_size=4"
     )
     (graph,) = counter.graphs
-    assert "nll_loss" in graph.code
+    assert "logsumexp" in graph.code
 
 
 def test_throughput_leaves_out_the_warm_up(small, tmp_path, monkeypatch):

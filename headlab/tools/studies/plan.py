@@ -69,11 +69,14 @@ class StudyPlan:
 
 
 def read_plan(folders: Iterable[Path]) -> StudyPlan:
-    """That of the first folder which holds a study."""
-    for file in (folder / FILE for folder in folders):
+    """Of several studies: the most seeds, and the margin and target only where they agree."""
+    plans = []
+    for file in {folder / FILE for folder in folders}:
         try:
-            if file.exists():
-                return StudyPlan(**json.loads(file.read_bytes()))
+            plans += [StudyPlan(**json.loads(file.read_bytes()))] if file.exists() else []
         except (TypeError, ValueError) as error:
             raise UserError(f"{file}: {error}. Remove it, and repeat the study's command") from None
-    return StudyPlan()
+    seeds = max((plan.max_seeds or 0 for plan in plans), default=0) or None
+    terms = [(plan.margin, plan.target) for plan in plans]
+    agreed = terms and terms.count(terms[0]) == len(terms)
+    return StudyPlan(seeds, *terms[0]) if agreed else StudyPlan(seeds)

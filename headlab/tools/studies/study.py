@@ -2,8 +2,11 @@
 
 import json
 import sys
+import time
 from dataclasses import replace
 from typing import Any
+
+from tqdm import tqdm
 
 from headlab.errors import UserError
 from headlab.files import write_text
@@ -40,9 +43,9 @@ def run_study(sweep: Sweep) -> None:
             tried.update(job.folder for job in now)
             train(sweep, [job for job in now if job.status != "finished"])
             statuses = {job.status for job in now}
-            if "paused" in statuses:
+            if "paused" in statuses and config.train.stop_after:
                 return show(f"Paused. To go on:\n  {sweep.again}")
-            if None in statuses:
+            if statuses & {None, "paused"}:
                 raise UserError("some runs did not start; see above")
             result = Comparison(
                 [r for r in find_runs([sweep.folder]) if r.config and r.seed < seeds]
@@ -60,11 +63,14 @@ def run_study(sweep: Sweep) -> None:
 
 def train(sweep: Sweep, jobs: list[Job]) -> None:
     """With a line for each run as it ends."""
+    began = time.monotonic()
     for done, job in enumerate(sweep.run(jobs), 1):
+        left = (time.monotonic() - began) * (len(jobs) - done) / max(done, sweep.workers)
         result = job.status
         if result == "finished":
             result = f"{job.folder.read_summary()['val_loss']:.4f}"
-        show(f"  {result}  {job.folder.path.name:<40} {done} of {len(jobs)} done")
+        progress = f"{done} of {len(jobs)} done, {tqdm.format_interval(left)} left"
+        show(f"  {result}  {job.folder.path.name:<40} {progress}")
 
 
 def open_jobs(jobs: list[Job], result: Comparison) -> list[Job]:
