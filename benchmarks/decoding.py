@@ -16,7 +16,8 @@ from typing import Any
 import torch
 
 from headlab import checkpoint, native
-from headlab.model import GPT, LayerSpec, Layout, ModelConfig, match_mha_parameters, skeleton
+from headlab.model import GPT, LayerSpec, Layout, ModelConfig, skeleton
+from headlab.model.matching import match_mha_parameters
 from headlab.model.quantise import Codec
 from headlab.tools.compress.bits import with_cache_bits
 

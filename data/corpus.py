@@ -17,7 +17,7 @@ from .overlap import find_overlap
 from .sources import Source, open_source
 from .spool import SEPARATOR, Split, Spool
 from .store import dtype_of, encode, store
-from .tokenizer import CharTokenizer, Ids, Tokenizer
+from .tokenizer import Ids, Tokenizer
 from .windows import Batch, eval_windows, train_batch
 
 VERSION = 5  # raise it when the same input would give other tokens
@@ -170,6 +170,8 @@ def learn(config: TokenizerConfig, train: Split, val: Split, notes: Notes) -> To
     if config.kind == "bytes":
         return Tokenizer.for_bytes()
     if config.kind == "char":
+        from .characters import CharTokenizer
+
         texts = (chunk for split in (train, val) for chunk in split.chunks())
         return CharTokenizer.train(text.replace(SEPARATOR, b"") for text in texts)
     learnt = BpeTokenizer.train(train.sample(SAMPLE_BYTES * config.vocab_size), config.vocab_size)

@@ -1,4 +1,4 @@
-"""Text to token ids and back. Bytes and characters, which need no library, are defined here."""
+"""Text to token ids and back. Each kind but the simplest, bytes, has a file of its own."""
 
 import codecs
 import re
@@ -21,7 +21,7 @@ CHUNK = 1 << 18  # bytes encoded at a time; tiktoken's regex overflows on a mill
 # Each kind's class. A module is imported only if a checkpoint names its kind.
 _CLASSES = {
     "bytes": "tokenizer:ByteTokenizer",
-    "char": "tokenizer:CharTokenizer",
+    "char": "characters:CharTokenizer",
     "bpe": "bpe:BpeTokenizer",
     "gpt2": "bpe:Gpt2Tokenizer",
     "huggingface": "imported:ImportedTokenizer",
@@ -140,32 +140,6 @@ class ByteTokenizer(Tokenizer):
         return np.frombuffer(data, np.uint8)
 
 
-class CharTokenizer(Tokenizer):
-    kind = "char"
-
-    def __init__(self, alphabet: str) -> None:
-        super().__init__([character.encode() for character in alphabet], alphabet=alphabet)
-        # By code point. The last entry stands for all higher ones; end-of-text marks a gap.
-        points = code_points(alphabet.encode())
-        self._ids = np.full(int(points.max(initial=0)) + 2, self.eot_id, np.uint32)
-        self._ids[points] = np.arange(len(alphabet))
-
-    @classmethod
-    def train(cls, texts: Iterable[bytes]) -> "CharTokenizer":
-        seen = np.zeros(0x110000, bool)
-        for text in texts:
-            seen[code_points(text)] = True
-        return cls("".join(map(chr, np.flatnonzero(seen))))
-
-    def encode_chunk(self, data: bytes, continued: bool) -> Ids:
-        points = code_points(data)
-        ids = self._ids.take(points, mode="clip")
-        if (unknown := ids == self.eot_id).any():
-            cure = "tokenizer=char knows only the characters of the text that it was made from."
-            raise lacks(chr(points[unknown.argmax()]), cure)
-        return ids
-
-
 class Stream:
     """Decodes one token at a time, holding back the bytes of an unfinished character."""
 
@@ -199,10 +173,6 @@ def spell(token: bytes) -> str:
 
 def unspell(token: str) -> bytes:
     return token.translate(_UNSPELLING).encode("latin-1")
-
-
-def code_points(data: bytes) -> NDArray[np.uint32]:
-    return np.frombuffer(data.decode().encode("utf-32-le"), "<u4")
 
 
 def utf8(text: str) -> bytes:

@@ -15,7 +15,6 @@ from .cost import (
     count_parameters,
     forward_flops,
     layer_costs,
-    match_mha_parameters,
     skeleton,
 )
 from .errors import ModelError

@@ -180,17 +180,6 @@ class Layout:
         """A converted model has sizes of its own in each layer, which are too many to read."""
         return name if len(name) <= longest else f"{self.kind}-pattern{digest(self.name)}"
 
-    def scaled(self, width: int, heads: int, head_dim: int, window: float = 1.0) -> "Layout":
-        """The layout of the same ratios at another size. Its windows are multiplied by `window`."""
-        pattern = []
-        for spec in self.pattern:
-            share = (spec.kv_heads or self.kv_heads or 1) * heads / self.heads
-            kv_heads = min(divisors(heads), key=lambda n: abs(n - share))
-            ratios = heads / self.heads, head_dim / self.head_dim, window
-            options = attention_class(spec.kind).scaled(dict(spec.options), *ratios)
-            pattern.append(LayerSpec(spec.kind, options, kv_heads))
-        return Layout(tuple(pattern), width, heads, None, head_dim)
-
     def _as_one_kind(self) -> LayerSpec | None:
         """The kind and options that `attn=` would turn into this pattern, if there are any."""
         first, last = self.pattern[0], self.pattern[-1]

@@ -3,7 +3,16 @@
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from headlab.model import UNQUANTISED, Cost, Layout, ModelConfig, layer_costs
+from headlab.model import (
+    UNQUANTISED,
+    Cost,
+    LayerSpec,
+    Layout,
+    ModelConfig,
+    attention_class,
+    divisors,
+    layer_costs,
+)
 
 ITEM_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 
@@ -24,7 +33,14 @@ class Size:
 
     def carry(self, layout: Layout, to: "Size") -> Layout:
         """The layout of the same ratios: KV heads to heads, window to context, latent to width."""
-        return layout.scaled(to.width, to.heads, to.head_dim, to.context / self.context)
+        ratios = to.heads / layout.heads, to.head_dim / layout.head_dim, to.context / self.context
+        pattern = []
+        for spec in layout.pattern:
+            share = (spec.kv_heads or layout.kv_heads or 1) * to.heads / layout.heads
+            kv_heads = min(divisors(to.heads), key=lambda n: abs(n - share))
+            options = attention_class(spec.kind).scaled(dict(spec.options), *ratios)
+            pattern.append(LayerSpec(spec.kind, options, kv_heads))
+        return Layout(tuple(pattern), to.width, to.heads, None, to.head_dim)
 
 
 @dataclass(frozen=True)

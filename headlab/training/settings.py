@@ -112,12 +112,14 @@ class Settings:
 
     def model_config(self, vocab_size: int, unused: Mapping[str, int] = {}) -> "ModelConfig":
         """`unused` is what `check_model` returns. match=params does not count those weights."""
-        from headlab.model import Layout, ModelConfig, match_mha_parameters
+        from headlab.model import Layout, ModelConfig
 
         shape = {key: value for key, value in asdict(self.model).items() if key != "name"}
         config = ModelConfig(vocab_size, heads=1, head_dim=2, **shape)
         config = config.with_layout(Layout.from_settings(self.flat))
         if self.match == "params":
+            from headlab.model.matching import match_mha_parameters
+
             return match_mha_parameters(config, sum(unused.values()))
         return config
 

@@ -47,23 +47,12 @@ def product_in_fp32(a: Tensor, b: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    outputs, inputs = weight.shape
-    thin = outputs * inputs >= LARGE_WEIGHT and x.numel() <= FEW_ROWS * inputs
-    if not (
-        thin and HAS_MKL and not torch.is_grad_enabled() and eager_cpu(x) and weight.is_contiguous()
-    ):
-        return F.linear(x, weight, bias)
-    # With few rows the time goes into reading the weights. MKL leaves that to one thread, or first
-    # repacks them through memory. As a batch of slabs they are shared out, and stay in the cache.
-    rows = x.numel() // inputs
-    slab = 16 if 4 <= rows <= 16 else 32
-    count, rest = divmod(outputs, slab)
-    slabs = weight.as_strided((count, inputs, slab), (slab * inputs, 1, inputs))
-    y = torch.bmm(x.reshape(rows, inputs).expand(count, -1, -1), slabs)  # (count, rows, slab)
-    y = (y.transpose(0, 1) if rows > 1 else y).reshape(*x.shape[:-1], count * slab)
-    if rest:
-        y = torch.cat([y, F.linear(x, weight[-rest:])], -1)
-    return y if bias is None else y.add_(bias)
+    thin = weight.numel() >= LARGE_WEIGHT and x.numel() <= FEW_ROWS * weight.size(1)
+    if thin and HAS_MKL and not torch.is_grad_enabled() and eager_cpu(x) and weight.is_contiguous():
+        from .thin import thin_linear
+
+        return thin_linear(x, weight, bias)
+    return F.linear(x, weight, bias)
 
 
 def causal_attention(

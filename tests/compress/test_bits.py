@@ -204,7 +204,8 @@ def test_export_keeps_the_weights_and_names_llama_cpps_flags(saved, monkeypatch,
     assert "cannot be exported" in capsys.readouterr().err
     torch.testing.assert_close(checkpoint.load("hf")[0].state_dict(), saved["plain"].state_dict())
     shown = run_main(export, monkeypatch, capsys, "--ckpt=packed", "--out=m.gguf")
-    assert "-m m.gguf --cache-type-k q8_0 --cache-type-v q4_0 --flash-attn on" in shown
+    assert "-m m.gguf" in shown
+    assert shown.endswith("--cache-type-k q8_0 --cache-type-v q4_0 --flash-attn on\n")
 
 
 def test_training_keeps_the_format(saved, tmp_path, capsys):

@@ -21,7 +21,8 @@ from headlab.data import (
     spool,
     train_batch,
 )
-from headlab.data.tokenizer import EOT, CharTokenizer
+from headlab.data.characters import CharTokenizer
+from headlab.data.tokenizer import EOT
 
 from .helpers import ROOT, documents, jsonl, load, prose, write
 

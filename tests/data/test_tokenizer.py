@@ -10,8 +10,9 @@ from hypothesis import example, given, strategies as st
 
 from headlab.data import DataError, Tokenizer
 from headlab.data.bpe import BpeTokenizer
+from headlab.data.characters import CharTokenizer
 from headlab.data.imported import ImportedTokenizer
-from headlab.data.tokenizer import CHUNK, EOT, CharTokenizer, chunks, spell
+from headlab.data.tokenizer import CHUNK, EOT, chunks, spell
 from tests.helpers import python
 
 from .helpers import prose

@@ -12,9 +12,9 @@ from headlab.model import (
     attend,
     check_model,
     count_parameters,
-    match_mha_parameters,
 )
 from headlab.model.kinds import KINDS
+from headlab.model.matching import match_mha_parameters
 from tests.helpers import ALL_KINDS, small_config
 
 

@@ -7,8 +7,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from headlab.model import GPT, ModelError, count_parameters, forward_flops, match_mha_parameters
+from headlab.model import GPT, ModelError, count_parameters, forward_flops
 from headlab.model.fast import kernels, loss
+from headlab.model.matching import match_mha_parameters
 from tests.helpers import KINDS, LAYOUTS, random_ids, random_model, small_config
 
 

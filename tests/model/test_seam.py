@@ -15,10 +15,10 @@ from headlab.model import (
     cache_bytes,
     count_parameters,
     forward_flops,
-    match_mha_parameters,
     with_attention,
 )
 from headlab.model.kinds import KINDS as ATTENTION
+from headlab.model.matching import match_mha_parameters
 from tests.helpers import ALL_KINDS, random_ids, random_model, small_config
 
 

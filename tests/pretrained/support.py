@@ -13,8 +13,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from headlab.data import Tokenizer
 from headlab.data.bpe import BpeTokenizer
+from headlab.data.characters import CharTokenizer
 from headlab.data.imported import ImportedTokenizer
-from headlab.data.tokenizer import CharTokenizer
 from headlab.model import Generation, Sampling, with_attention
 from tests.helpers import random_model, small_config
 

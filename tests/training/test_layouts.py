@@ -88,7 +88,7 @@ def test_a_sweep_of_own_kinds_is_compared_and_sampled(small, tmp_path):
     assert {group["name"]: group["kv_cache_bytes"] / 16 for group in groups} == {
         "mha": 256,
         "alternate-kv2-window4": 2 * 16 * (4 + 16) / 16,
-        "recurrent-kv2-decay0.9": 2 * 2 * 8 * 4 * 4 / 16,
+        "recurrent-kv2": 2 * 2 * 8 * 4 * 4 / 16,
     }
     assert all(group["decode_tokens_per_second"] and group["recall"] for group in groups)
     sample = ROOT / "sample.py", "--ckpt", "sweep/recurrent-h8-kv2-seed0", "--json", "--ignore-eot"
