@@ -13,7 +13,7 @@ from headlab.launch.startup import answer_help, quick_imports
 if __name__ == "__main__":
     answer_help()  # --help and --cfg do not wait for the imports below
 
-with quick_imports():
+with quick_imports():  # headlab.data and headlab.model are data/ and model/, beside this file
     from lightning.pytorch import Trainer
 
     from headlab.data import prepare
@@ -33,7 +33,8 @@ with quick_imports():
 def train(job: Job, callbacks: Sequence[Any] = (), loggers: Sequence[Any] = ()) -> dict[str, Any]:
     """One run, from its checked settings to its summary. Every device's process runs this."""
     settings, hardware = job.settings, job.hardware
-    unused = check_model(job.config)  # refuses a model that sees the future or ignores its cache
+    # It refuses a model that sees the future or ignores its cache, and finds weights left unused.
+    unused = check_model(job.config)
 
     start = find_start(job)  # the run's own last.ckpt, the model that init= names, or nothing
     corpus = start.corpus or prepare(settings.data, settings.tokenizer)

@@ -57,10 +57,6 @@ def config_of(saved: Mapping[str, Any], path: Path) -> ModelConfig:
         raise UserError(f"{path} is damaged: its config cannot be read ({error})") from error
 
 
-def read_config(path: Path) -> ModelConfig:
-    return config_of(read_description(path), path)
-
-
 def describe(model: StrPath) -> tuple[ModelConfig, Tokenizer]:
     """What `load` would give, without reading the weights."""
     path = find(model)
@@ -68,16 +64,12 @@ def describe(model: StrPath) -> tuple[ModelConfig, Tokenizer]:
         from headlab.pretrained.importing import describe_pretrained
 
         return describe_pretrained(os.fspath(model))
-    saved = read_description(path)
+    with torch._subclasses.FakeTensorMode():  # torch then takes only the tensors' descriptions
+        saved = read(path, with_weights=False)
     try:
         return config_of(saved, path), Tokenizer.from_dict(saved["tokenizer"])
     except (KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged: its tokenizer cannot be read ({error})") from error
-
-
-def read_description(path: Path) -> dict[str, Any]:
-    with torch._subclasses.FakeTensorMode():  # torch then takes only the tensors' descriptions
-        return read(path, with_weights=False)
 
 
 def require_finite(model: GPT, source: StrPath) -> GPT:

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 from headlab.errors import UserError
-from headlab.model import GPT, ModelConfig, keep_freed_memory
-from headlab.wording import note, size
+from headlab.model import ModelConfig
+from headlab.wording import size
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # MPS has fast attention for these head sizes alone, and below this width its launches dominate.
@@ -44,29 +44,11 @@ def choose_device(
 def cuda_cards() -> int:
     """How many there are, if they work: torch also counts cards that it cannot run a kernel on."""
     with warnings.catch_warnings(action="ignore"):  # torch's own run to a screenful
-        count = torch.cuda.device_count()
-        try:
-            if count:  # no kernel is tried, which would leave a context on the card
-                torch.cuda.init()
-                require_kernels(*torch.cuda.get_device_capability())
-        except (RuntimeError, AssertionError) as error:
-            cause = str(error).strip().partition("\n")[0].partition(". ")[0]
-            note(
-                f"CUDA cannot start ({cause}), so the CPU is used. "
-                "Install a PyTorch built for this card and driver."
-            )
-            return 0
-    return count
+        if count := torch.cuda.device_count():
+            from .cuda import starts
 
-
-def require_kernels(major: int, minor: int) -> None:
-    """Machine code (sm_) runs within its major version, and PTX (compute_) on any later card."""
-    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
-    if built and not any(
-        (int(a), int(b)) <= (major, minor) and (form == "compute" or int(a) == major)
-        for form, a, b in built
-    ):
-        raise RuntimeError(f"this PyTorch has no kernels for compute capability {major}.{minor}")
+            return count if starts() else 0
+    return 0
 
 
 def has_bf16(device: torch.device | str) -> bool:
@@ -79,20 +61,6 @@ def require_causal(device: torch.device, half: bool, cure: str) -> None:
     """Before 2.13, causal attention in 16 bits on MPS can see the future (pytorch#195910)."""
     if half and device.type == "mps" and torch.__version__ < "2.13":
         raise UserError(f"16-bit attention on MPS is wrong before PyTorch 2.13. Upgrade, or {cure}")
-
-
-def to_device(model: GPT, device: str = "auto", dtype: str = "auto") -> GPT:
-    """Make a model ready to run, as `--device` and `--dtype` say."""
-    chosen = choose_device(device, model.config)
-    if dtype == "auto":
-        dtype = "bf16" if has_bf16(chosen) else "fp32"
-    elif dtype == "bf16" and chosen.type == "cuda" and not has_bf16(chosen):
-        raise UserError("this card has no bf16. Use --dtype fp16 or fp32")
-    require_causal(chosen, dtype != "fp32", "use --dtype fp32")
-    weights = sum(p.numel() for p in model.parameters()) * DTYPES[dtype].itemsize
-    require_memory(weights, chosen, f"this model's weights in {dtype}", "Use --device cpu")
-    keep_freed_memory()
-    return model.to(chosen, DTYPES[dtype])
 
 
 def memory_bytes(device: torch.device) -> int | None:

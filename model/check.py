@@ -29,6 +29,8 @@ def check_model(config: ModelConfig) -> dict[str, int]:
         model = random_copy(config)
         ids = torch.randint(VOCAB_SIZE, (1, min(TOKENS, config.context)))
         logits = seeded_pass(model, ids)
+        if not logits.isfinite().all():
+            raise ModelError(f"{config.name} gives logits that are not finite, from sound weights")
         logits.square().mean().backward()
         with torch.no_grad():
             require_causal(model, ids, logits)
@@ -61,7 +63,7 @@ def seeded_pass(model: GPT, ids: Tensor) -> Tensor:
 
 
 def differ(actual: Tensor, expected: Tensor) -> bool:
-    return bool(((actual - expected).abs() > TOLERANCE * expected.abs().max()).any())
+    return not (actual - expected).abs().max() <= TOLERANCE * expected.abs().max()  # or are NaN
 
 
 def require_causal(model: GPT, ids: Tensor, logits: Tensor) -> None:
@@ -77,14 +79,24 @@ def require_causal(model: GPT, ids: Tensor, logits: Tensor) -> None:
 
 
 def require_same_with_cache(model: GPT, ids: Tensor) -> None:
-    prompt, cache = max(1, ids.size(1) - 3), model.new_cache(1, ids.size(1))
-    pieces = ids.split([prompt] + [1] * (ids.size(1) - prompt), 1)
-    if differ(torch.cat([model(piece, cache) for piece in pieces], 1), model(ids)):
-        raise ModelError(
-            f"{model.config.name} gives other logits with its cache than without, so its samples "
-            "would be wrong. Where `mix` gets a state, it must store the new tokens there and "
-            "attend over the earlier ones too, as `k, v = state.extend(span, k, v)` does"
-        )
+    """A prompt and then single tokens: in one row, and in two rows of unequal length."""
+    expected, length = model(ids)[0], ids.size(1)
+    steps = min(2, length - 1)
+    for prompts in [length - steps], [length - steps, 1]:
+        cache, found = model.new_cache(len(prompts), length), []
+        for row, prompt in enumerate(prompts):
+            part = cache.restart(row, row + 1)
+            found.append(differ(model(ids[:, :prompt], part)[0], expected[:prompt]))
+            cache.rejoin(row, part)
+        for at in torch.arange(steps)[:, None] + torch.tensor(prompts):
+            found.append(differ(model(ids[0, at, None], cache)[:, 0], expected[at]))
+        if any(found):
+            raise ModelError(
+                f"{model.config.name} gives other logits with its cache than without, so its "
+                "samples would be wrong. `mix` must store the new tokens and read the earlier "
+                "ones, as `k, v = state.extend(span, k, v)` does, and heed span.mask, "
+                "span.positions and the options that its kind inherits"
+            )
 
 
 def require_true_costs(model: GPT) -> None:

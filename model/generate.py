@@ -57,6 +57,7 @@ class Sampling:
         # One draw from the row's own generator, so that its neighbours cannot change its text.
         draws = torch.cat([1 - torch.rand(1, 1, generator=generator) for generator in generators])
         total = self.probabilities(logits).cumsum(-1)
+        # The first token whose cumulative probability reaches the draw.
         return (total < kernels.upload(draws, total.device) * total[:, -1:]).sum(-1)
 
 

@@ -161,7 +161,9 @@ class GPT(nn.Module):
             if not isinstance(block, SharingBlock):
                 x = block(x, span, state)
             else:
-                x, *shared[layer] = block(x, span, state, *shared.get(block.attn.owner, ()))
+                borrowed = shared.get(block.attn.owner, ())  # empty in the owner itself
+                x, *own = block(x, span, state, *borrowed)
+                shared[layer] = own
         return x
 
     def inputs(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, dict[int, Rotation | None]]:

@@ -95,7 +95,7 @@ class SoftmaxAttention(Attention):
             from .window import attend_window
 
             return attend_window(q, k, v, span.positions, self.window, softmax)
-        # A ring fills from slot 0 too.
+        # A window's cache is shorter than the others, so it masks its own unfilled slots.
         return softmax(q, k, v, span.causal_mask(k.size(2)) if self.window else span.mask)
 
     def apply_gate(self, y: Tensor, x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 
 from headlab import devices
 from headlab.errors import UserError
+from headlab.inference import to_device
 from headlab.training.gpus import peak_flops
 from tests.helpers import fake_cards, random_model, small_config
 
@@ -59,15 +60,15 @@ def test_the_dtype_follows_the_card(monkeypatch, major, asked, expected):
     fake_cards(monkeypatch, 1, major=major)
     model = random_model()
     monkeypatch.setattr(model, "to", lambda device, dtype: (device.type, dtype))
-    assert devices.to_device(model, "auto", asked) == ("cuda", expected)
+    assert to_device(model, "auto", asked) == ("cuda", expected)
 
 
 def test_what_a_card_cannot_do_is_refused(monkeypatch):
     fake_cards(monkeypatch, 1, major=7, memory=2**16)
     with pytest.raises(UserError, match="no bf16"):
-        devices.to_device(random_model(), "cuda", "bf16")
+        to_device(random_model(), "cuda", "bf16")
     with pytest.raises(UserError, match="KiB, and the card has 64 KiB"):
-        devices.to_device(random_model())
+        to_device(random_model())
 
 
 def test_a_peak_is_given_for_known_cards_alone():
@@ -90,11 +91,11 @@ def test_16_bits_on_mps_are_refused_where_attention_would_see_the_future(monkeyp
     monkeypatch.setattr(model, "to", lambda _, dtype: dtype)
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.12.1"))
     with pytest.raises(UserError, match="use --dtype fp32"):
-        devices.to_device(model, "mps", dtype)
-    assert devices.to_device(model, "mps") == torch.float32
-    assert devices.to_device(model, "cpu", dtype) == devices.DTYPES[dtype]
+        to_device(model, "mps", dtype)
+    assert to_device(model, "mps") == torch.float32
+    assert to_device(model, "cpu", dtype) == devices.DTYPES[dtype]
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.13.0"))
-    assert devices.to_device(model, "mps", dtype) == devices.DTYPES[dtype]
+    assert to_device(model, "mps", dtype) == devices.DTYPES[dtype]
 
 
 @pytest.mark.parametrize(

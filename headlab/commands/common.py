@@ -66,7 +66,7 @@ def cache_bits(text: str) -> "Bits":
 
 def ready_model(model: "GPT", args: argparse.Namespace) -> "GPT":
     """As --cache-bits, --device and --dtype say."""
-    from headlab.devices import to_device
+    from headlab.inference import to_device
 
     if args.cache_bits:
         from headlab.tools.compress.bits import with_cache_bits

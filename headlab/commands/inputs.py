@@ -53,13 +53,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def load_model(args: argparse.Namespace) -> "tuple[str, GPT, Tokenizer]":
     """The name that --ckpt stands for, its model in fp32 on --device, and the tokenizer."""
-    from headlab import checkpoint, devices
+    from headlab import checkpoint, inference
 
     name = common.chosen_model(args.ckpt)
     model, tokenizer = checkpoint.load(name)
     if not all(weight.isfinite().all() for weight in model.parameters()):
         raise UserError("this model has weights that are NaN or infinite. Give an earlier one")
-    return name, devices.to_device(model, args.device, "fp32"), tokenizer
+    return name, inference.to_device(model, args.device, "fp32"), tokenizer
 
 
 def load_texts(

@@ -83,7 +83,8 @@ class LanguageModel(LightningModule):
 
     def training_step(self, batch: tuple[Tensor, Tensor, int], index: int) -> Tensor:
         inputs, targets, counted = batch  # (B, T), (B, T), and the step's targets that count
-        self.metrics, self.trainer.limit_val_batches = {}, 0  # no validation within a step
+        self.metrics = {}
+        self.trainer.limit_val_batches = 0  # switches validation off, until `optimizer_step`
         if self.model.config.dropout or not self.model.capturable:
             # Seeded by its place in the run, so there is no random state to save.
             place = self.settings.seed, self.global_step, self.global_rank, len(self.losses)
@@ -103,7 +104,8 @@ class LanguageModel(LightningModule):
         self.grad_norm = full_tensor(norm)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        super().optimizer_step(*args, **kwargs)  # calls MuonAdamW.step
+        # MuonAdamW.step, which first runs the last micro-batch's training_step and backward pass
+        super().optimizer_step(*args, **kwargs)
         step = self.global_step + 1
         shares = [torch.stack(self.losses).sum(), self.grad_norm / self.trainer.world_size]
         loss, grad_norm = self.sum_over_ranks(torch.stack(shares))  # the one wait for the device

@@ -61,7 +61,7 @@ class MuonAdamW(torch.optim.Optimizer):
         super().__init__(groups, {"lr": 0.0, "weight_decay": config.weight_decay, "parts": None})
         for group in self.param_groups:
             for p in group["params"]:
-                self.state[p]["mean"] = torch.zeros_like(p)
+                self.state[p]["mean"] = torch.zeros_like(p)  # of the gradients: the momentum
                 if not group["parts"]:
                     self.state[p]["square"] = torch.zeros_like(p)
                     self.state[p]["step"] = torch.zeros((), device=p.device)

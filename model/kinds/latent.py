@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..attention import attend
 from ..cache import Span
 from ..config import ModelConfig
 from ..errors import LIMITS, ModelError, require_range
@@ -48,7 +47,7 @@ class LatentAttention(SoftmaxAttention, kind="latent", capturable=True):
         self.rope_dim: int = self.options.rope_dim
         self.rotary_dim = self.rope_dim if self.rotary_dim else 0
         self.key_dim = self.head_dim + self.rope_dim
-        self.scale = self.key_dim**-0.5
+        self.scale *= (self.head_dim / self.key_dim) ** 0.5  # 1 / √(d + r)
         values = self.heads * self.head_dim
         cached = {} if self.borrows_kv else {"k_rope": self.rope_dim, "latent": self.latent_dim}
         self.add_matrices(config, q=values, q_rope=self.heads * self.rope_dim, **cached)
@@ -97,11 +96,13 @@ class LatentAttention(SoftmaxAttention, kind="latent", capturable=True):
         """MQA on the cache itself: the expansion moves to the query and past the weighted sum."""
         to_key, to_value = self.expand.weight.view(2, self.heads, self.head_dim, -1)  # (H, d, c)
         q = torch.cat([torch.einsum("bhtd,hdc->bhtc", q, to_key), q_rope], -1)
-        if self.window or self.shares_kv or self.sinks is not None:
+        if hasattr(state, "codecs") and not self.shares_kv and self.sinks is None:
+            # In a quantised cache, turning the query and the sum spares turning every token.
+            (codec,), (seen,) = state.codecs, state.store(span, *entry)
+            mixed = codec.restore(self.attend_to(q @ codec.inverse.mT, seen, seen, span))
+        else:
             (seen,) = self.remember(span, state, *entry)
             mixed = self.attend_to(q, seen, seen, span)
-        else:
-            mixed = attend_latent(q, entry[0], span, state, self.scale)
         return torch.einsum("bhtc,hdc->bhtd", mixed[..., : self.latent_dim], to_value)
 
     def cache_shape(self) -> tuple[int, int, int]:
@@ -125,14 +126,3 @@ class LatentAttention(SoftmaxAttention, kind="latent", capturable=True):
         rope_dim = max(2, round(options["rope_dim"] * head_dim / 2) * 2)
         sizes = {"latent_dim": max(1, cached - rope_dim), "rope_dim": rope_dim}
         return super().scaled(options, heads, head_dim, window) | sizes
-
-
-def attend_latent(q: Tensor, latent: Tensor, span: Span, state: Any, scale: float) -> Tensor:
-    """Cache a latent (B, 1, T, c), and attend with q (B, H, T, c) over all as keys and values."""
-    if not hasattr(state, "codecs"):
-        (seen,) = state.extend(span, latent)
-        return attend(q, seen, seen, span.mask, scale)
-    # In a quantised cache, turning the query and the sum spares a c × c product for each token.
-    (codec,), (seen,) = state.codecs, state.store(span, latent)
-    mixed: Tensor = codec.restore(attend(q @ codec.inverse.mT, seen, seen, span.mask, scale))
-    return mixed

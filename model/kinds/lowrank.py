@@ -19,7 +19,6 @@ from ..fast.kernels import product_in_fp32
 from ..layers import Linear
 from ..quantise import Packed
 from ..rope import Rotation, rotate, rotation
-from .latent import attend_latent
 
 
 class LowRankAttention(Attention, kind="lowrank", capturable=True):
@@ -112,25 +111,29 @@ class LowRankAttention(Attention, kind="lowrank", capturable=True):
         halves = q.unflatten(1, (G, -1)).split(d, -1)
         pairs = zip(halves, to_keys, strict=True)
         q = torch.stack([torch.einsum("bgntd,gdc->bgntc", *pair) for pair in pairs]).sum(0)
-        if self.key_mean is None:
-            mixed = attend_latent(q.flatten(1, 2), latent, span, state, self.scale)
-        else:
+        offsets = None
+        if self.key_mean is not None:
             slots = torch.arange(span.visible, device=q.device)[None]
             means = self.mean_keys(rotation(slots, *self.rope))[0]
             offsets = torch.einsum("bgntd,sgd->bgnts", halves[0].float(), means.float())
-            mixed = self.attend_offset(q.flatten(1, 2), latent, offsets.flatten(1, 2), span, state)
+            offsets = offsets.flatten(1, 2)
+        mixed = self.attend_latent(q.flatten(1, 2), latent, offsets, span, state)
         return torch.einsum("bgntc,gdc->bgntd", mixed.unflatten(1, (G, -1)), to_value).flatten(1, 2)
 
-    def attend_offset(
-        self, q: Tensor, latent: Tensor, offsets: Tensor, span: Span, state: Any
+    def attend_latent(
+        self, q: Tensor, latent: Tensor, offsets: Tensor | None, span: Span, state: Any
     ) -> Tensor:
-        """`attend_latent`, with `offsets` (B, H, T, S) added to the scores."""
+        """Cache the latent, and attend over all of them. `offsets` (B, H, T, S) join the scores."""
+        # In a quantised cache, turning the query and the sum spares turning every token.
         codec = state.codecs[0] if isinstance(state, Packed) else None
         (seen,) = state.store(span, latent) if codec else state.extend(span, latent)
         q = q @ codec.inverse.mT if codec else q
-        scores = product_in_fp32(q.flatten(1, 2), seen[:, 0].mT).view_as(offsets) + offsets
-        if span.mask is not None:
-            scores = scores.where(span.mask, -torch.inf)
-        weights = (scores * self.scale).softmax(-1).type_as(seen)
-        mixed = (weights.flatten(1, 2) @ seen[:, 0]).view_as(q)
+        if offsets is None:
+            mixed = attend(q, seen, seen, span.mask, self.scale)
+        else:
+            scores = product_in_fp32(q.flatten(1, 2), seen[:, 0].mT).view_as(offsets) + offsets
+            if span.mask is not None:
+                scores = scores.where(span.mask, -torch.inf)
+            weights = (scores * self.scale).softmax(-1).type_as(seen)
+            mixed = (weights.flatten(1, 2) @ seen[:, 0]).view_as(q)
         return codec.restore(mixed) if codec else mixed

@@ -40,6 +40,15 @@ def counts_from_zero(self, x, span, state):
     return GroupedAttention.mix(self, x * torch.arange(1, x.size(1) + 1)[:, None], span, state)
 
 
+def drops_the_mask(self, x, span, state):
+    q, k, v = self.project(x, span.rotation)
+    return attend(q, *self.remember(span, state, k, v), None, self.scale)
+
+
+def decodes_nan(self, x, span, state):
+    return GroupedAttention.mix(self, x, span, state) * (1 if state is None else torch.nan)
+
+
 def keys_as_values(self, x, span, state):
     q, k, _ = self.project(x, span.rotation)
     return attend(q, *self.remember(span, state, k, k), span.mask, self.scale)
@@ -68,7 +77,7 @@ def test_seeing_the_future_is_refused(mine, mix):
         check_model(mine(mix=mix))
 
 
-@pytest.mark.parametrize("mix", [ignores_the_state, counts_from_zero])
+@pytest.mark.parametrize("mix", [ignores_the_state, counts_from_zero, drops_the_mask, decodes_nan])
 def test_a_cache_that_changes_the_logits_is_refused(mine, mix):
     with pytest.raises(ModelError, match="other logits with its cache"):
         check_model(mine(mix=mix))
@@ -85,3 +94,8 @@ def test_unused_weights_are_named_and_not_counted(mine):
     matched, target = match_mha_parameters(config, 512), match_mha_parameters(config)
     assert matched.mlp_width > target.mlp_width
     assert count_parameters(matched, 512) == pytest.approx(count_parameters(target), rel=0.005)
+
+
+@pytest.mark.parametrize("context", [1, 2, 3])
+def test_the_smallest_contexts_pass(context):
+    check_model(small_config(context=context))

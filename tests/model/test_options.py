@@ -25,6 +25,7 @@ from headlab.model import (
 )
 from headlab.model.fast.step import StaticStep
 from headlab.model.kinds import KINDS as ATTENTION
+from headlab.model.softmax import SoftmaxAttention
 from tests.helpers import IMPORTED, LAYOUTS, random_ids, random_model, small_config
 from tests.model.reference import plain_loop
 from tests.model.test_cards import fake_card
@@ -145,11 +146,18 @@ def test_a_very_long_context_is_not_allocated():
     assert 0 < max(sizes) < 2**18
 
 
-@pytest.mark.parametrize("backend", [None, pytest.param("inductor", marks=pytest.mark.slow)])
-def test_blocks_are_checkpointed_and_compiled_one_by_one(backend):
+@pytest.mark.parametrize(
+    ("layout", "backend"),
+    [
+        ("gqa-share2-window3-qk_norm-gate-conv4-sink", None),
+        pytest.param("gqa-window3-conv4-sink+mla-sink", "aot_eager", marks=pytest.mark.slow),
+        pytest.param("shared-window-norm-gate", "inductor", marks=pytest.mark.slow),
+    ],
+)
+def test_blocks_are_checkpointed_and_compiled_one_by_one(layout, backend):
     torch.compiler.reset()
     model, ids = (
-        random_model("gqa-share2-window3-qk_norm-gate-conv4-sink").train(),
+        random_model(layout).train(),
         random_ids(2, 30),
     )
     expected = gradients(model, model(ids).square().mean())
@@ -228,3 +236,22 @@ def test_a_subclass_keeps_these_options(monkeypatch):
 def test_what_cannot_work_is_refused(changes, message):
     with pytest.raises(ModelError, match=message):
         GPT(small_config(**changes))
+
+
+@pytest.mark.parametrize("kind", ["gqa", "mla"])
+@pytest.mark.parametrize("bits", [(), (8,)])
+@torch.no_grad()
+def test_an_edit_to_the_common_softmax_reaches_every_kind_and_its_cache(kind, bits, monkeypatch):
+    ids, plain = random_ids(1, 9), random_model(kind, cache_bits=bits)
+    expected, build, attend_to = plain(ids), SoftmaxAttention.__init__, SoftmaxAttention.attend_to
+
+    def sharper(self, *arguments):
+        build(self, *arguments)
+        self.scale *= 2
+
+    monkeypatch.setattr(SoftmaxAttention, "__init__", sharper)
+    monkeypatch.setattr(SoftmaxAttention, "attend_to", lambda s, q, *r: attend_to(s, q / 2, *r))
+    model = random_model(kind, cache_bits=bits)  # the two edits cancel, if both take effect
+    cache = model.new_cache(1)
+    logits = torch.cat([model(piece, cache) for piece in ids.split([7, 1, 1], 1)], 1)
+    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)

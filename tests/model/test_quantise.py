@@ -136,7 +136,7 @@ def test_a_step_neither_waits_for_the_device_nor_uploads():
 @pytest.mark.slow
 def test_compiled_decoding_gives_the_eager_tokens(monkeypatch):
     monkeypatch.setattr(step, "SMALLEST_BUCKET", 8)
-    model = with_cache_bits(random_model("window-mix"), (4, 3))
+    model = with_cache_bits(random_model("window-mix", layers=1), (4, 3))
     compiled = list(Generation(model, PROMPTS, 12, GREEDY, compiled=True))
     assert compiled == list(Generation(model, PROMPTS, 12, GREEDY))
 

@@ -13,13 +13,14 @@ from headlab.model import (
     ModelError,
     Span,
     cache_bytes,
+    check_model,
     count_parameters,
     forward_flops,
     with_attention,
 )
 from headlab.model.kinds import KINDS as ATTENTION
 from headlab.model.matching import match_mha_parameters
-from tests.helpers import ALL_KINDS, random_ids, random_model, small_config
+from tests.helpers import ALL_KINDS, ROOT, random_ids, random_model, small_config
 
 
 @pytest.mark.parametrize("context", [3, 32, 100])
@@ -113,3 +114,11 @@ def test_mistakes_in_a_kind_are_named(monkeypatch):
     for message, mistake in mistakes.items():
         with pytest.raises(ModelError, match=message):
             mistake()
+
+
+def test_the_kinds_in_the_guide_pass_the_check(monkeypatch):
+    for kind in "scaled", "tied":
+        monkeypatch.setitem(ATTENTION, kind, None)  # so that they are gone afterwards
+    guide = (ROOT / "docs/extending.md").read_text()
+    exec(guide.split("```python")[1].split("```")[0], {"__name__": __name__})
+    assert check_model(small_config("scaled-window4-share2+tied", layers=4)) == {}

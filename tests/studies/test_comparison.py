@@ -290,7 +290,7 @@ def test_a_run_of_the_first_release_gets_its_cache_and_is_held_to_guessing(tmp_p
     summary = json.loads((old / "summary.json").read_text())
     summary |= {"status": "finished", "val_loss": 2.0, "val_bpb": 3.0}
     (old / "summary.json").write_text(json.dumps(summary))
-    config = checkpoint.read_config(old / "last.ckpt")
+    config = checkpoint.describe(old)[0]
     (group,) = as_json(compared(old))["groups"]
     assert group["kv_cache_bytes"] == cache_bytes(config, config.context)
     summary["val_loss"] = math.log(config.vocab_size) + 0.01  # worse than guessing

@@ -29,7 +29,7 @@ def read_shape(flags: Namespace) -> Shape:
 
 def from_name(model: str) -> Shape:
     if not model.lower().endswith(".json") and (path := checkpoint.find(model)):
-        return from_model(checkpoint.read_config(path))
+        return from_model(checkpoint.describe(path)[0])
     from .configs import from_file  # only this needs transformers
 
     return from_file(model)

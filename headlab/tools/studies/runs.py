@@ -121,7 +121,7 @@ def read_run(path: Path) -> Run:
     if summary.get("initial_loss") is None:
         model = None
         with suppress(OSError, ValueError):
-            model = checkpoint.read_config(path / "last.ckpt")
+            model = checkpoint.describe(path / "last.ckpt")[0]
         config, summary = migrate.run_results(config, summary, model)
     # Lists become text, since groups are found by hashing their settings.
     config |= {k: json.dumps(v, default=str) for k, v in config.items() if isinstance(v, list)}

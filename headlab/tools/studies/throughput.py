@@ -7,7 +7,8 @@ from statistics import median
 
 import torch
 
-from headlab.devices import memory_bytes, to_device
+from headlab.devices import memory_bytes
+from headlab.inference import to_device
 from headlab.model import GPT
 from headlab.tools import speed
 
