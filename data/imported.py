@@ -8,7 +8,8 @@ import tokenizers
 
 from .chat import Chat
 from .messages import DataError
-from .tokenizer import Ids, Tokenizer, lacks, spell, unspell
+from .tokenizer import Ids, Tokenizer, lacks, unspell
+from .tokenizer_json import spell
 
 
 class ImportedTokenizer(Tokenizer):

@@ -1,6 +1,5 @@
 """Text to token ids and back. Each kind but the simplest, bytes, has a file of its own."""
 
-import codecs
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -30,8 +29,7 @@ _CLASSES = {
 # Hugging Face vocabularies spell each byte as a printable character: as in Latin-1, or else as
 # one of those that follow it.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
-_UNSPELLING = dict(enumerate(_UNPRINTABLE, 256))
-_SPELLING = {byte: character for character, byte in _UNSPELLING.items()}
+UNSPELLING = dict(enumerate(_UNPRINTABLE, 256))
 
 # Where to cut a long text, best first. No token spans the end of a word, so the first three
 # leave the ids as they were; the last only keeps a character whole.
@@ -93,9 +91,6 @@ class Tokenizer:
             raise DataError(f"Token {wrong[0]} is outside the vocabulary of {self.vocab_size:,}.")
         return b"".join([self.tokens[i] for i in ids])
 
-    def stream(self) -> "Stream":
-        return Stream(self)
-
     def to_huggingface(self) -> str:
         """The text of a tokenizer.json that gives the same ids."""
         from .tokenizer_json import write
@@ -140,20 +135,6 @@ class ByteTokenizer(Tokenizer):
         return np.frombuffer(data, np.uint8)
 
 
-class Stream:
-    """Decodes one token at a time, holding back the bytes of an unfinished character."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-
-    def push(self, token: int) -> str:
-        return self._decoder.decode(self._tokenizer.decode_bytes([token]))
-
-    def flush(self) -> str:
-        return self._decoder.decode(b"", final=True)
-
-
 def chunks(parts: Iterable[bytes]) -> Iterator[bytes]:
     """The same UTF-8 in pieces of at most CHUNK bytes, which can be encoded one by one."""
     held = bytearray()
@@ -167,12 +148,8 @@ def chunks(parts: Iterable[bytes]) -> Iterator[bytes]:
         yield bytes(held)
 
 
-def spell(token: bytes) -> str:
-    return token.decode("latin-1").translate(_SPELLING)
-
-
 def unspell(token: str) -> bytes:
-    return token.translate(_UNSPELLING).encode("latin-1")
+    return token.translate(UNSPELLING).encode("latin-1")
 
 
 def utf8(text: str) -> bytes:

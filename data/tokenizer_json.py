@@ -3,7 +3,14 @@
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from .tokenizer import EOT, Tokenizer, spell
+from .tokenizer import EOT, UNSPELLING, Tokenizer
+
+SPELLING = {byte: character for character, byte in UNSPELLING.items()}
+
+
+def spell(token: bytes) -> str:
+    """As a Hugging Face vocabulary writes these bytes."""
+    return token.decode("latin-1").translate(SPELLING)
 
 
 def write(ours: Tokenizer) -> str:

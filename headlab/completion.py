@@ -5,6 +5,7 @@ from typing import Any
 
 from headlab import native
 from headlab.data import Tokenizer
+from headlab.data.incremental import Stream
 from headlab.errors import UserError
 from headlab.model import GPT, Generation, Sampling
 from headlab.wording import note
@@ -31,7 +32,7 @@ class Row:
         self.token_ids: list[int] = []
         self.text = self.held = ""
         self.stopped = False
-        self.stream = tokenizer.stream()
+        self.stream = Stream(tokenizer)
 
     def push(self, token: int) -> str:
         self.token_ids.append(token)

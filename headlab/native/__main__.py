@@ -2,8 +2,9 @@
 
 import json
 
-from .source import FOLDER, RECORD, read
+from .source import FOLDER, RECORD, code_digest, digest
 
-digests = {f.relative_to(FOLDER).as_posix(): read(f.read_bytes())[0] for f in FOLDER.rglob("*.py")}
+files = {file.relative_to(FOLDER).as_posix(): file.read_bytes() for file in FOLDER.rglob("*.py")}
+digests = {name: {"bytes": digest(code), "code": code_digest(code)} for name, code in files.items()}
 RECORD.write_text(json.dumps(digests, indent=2, sort_keys=True) + "\n")
 print("Recorded. Check that the C step still agrees with model/: python -m pytest tests/native")

@@ -6,6 +6,7 @@ source.json holds a digest of each file. `python -m headlab.native` renews it.
 import ast
 import hashlib
 import json
+import re
 import sys
 from functools import cache
 from pathlib import Path
@@ -21,10 +22,11 @@ def difference() -> str | None:
     """The first file that was edited, or else the first function that was replaced."""
     defined: set[str] = set()
     for file, recorded in json.loads(RECORD.read_bytes()).items():
-        digest, names = read((FOLDER / file).read_bytes() if (FOLDER / file).exists() else b"")
-        if digest != recorded:
+        code = (FOLDER / file).read_bytes() if (FOLDER / file).exists() else b""
+        # Parsing takes a while, and a file with the very same bytes needs none.
+        if digest(code) != recorded["bytes"] and code_digest(code) != recorded["code"]:
             return f"model/{file} is not the code that the C step was written for"
-        defined |= names
+        defined |= set(re.findall(r"(?m)^ *(?:def|class) (\w+)", code.decode(errors="replace")))
     owners: list[Any] = [m for name, m in list(sys.modules.items()) if name.startswith(PACKAGE)]
     classes = {value for m in owners for value in vars(m).values() if isinstance(value, type)}
     for owner in *owners, *(each for each in classes if each.__module__.startswith(PACKAGE)):
@@ -44,23 +46,24 @@ def is_replaced(name: str, value: Any) -> bool:
     return not decorated_or_ours or not (isinstance(value, type) or function.__name__ == name)
 
 
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
 @cache
-def read(code: bytes) -> tuple[str, set[str]]:
-    """A digest that ignores comments, docstrings and layout, and the names that it defines."""
-    names = set()
+def code_digest(code: bytes) -> str:
+    """It ignores comments, docstrings and layout."""
 
     # `ast.dump` and `ast.unparse` differ between versions of Python, which add empty fields.
     def outline(node: Any) -> Any:
         if isinstance(node, list):
             return [outline(each) for each in node if not is_idle(each)]
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            names.add(node.name)
         if isinstance(node, ast.AST):
             given = {k: outline(v) for k, v in ast.iter_fields(node) if v not in (None, [])}
             return type(node).__name__, given
         return node
 
-    return hashlib.sha256(ascii(outline(ast.parse(code))).encode()).hexdigest()[:16], names
+    return digest(ascii(outline(ast.parse(code))).encode())
 
 
 def is_idle(node: Any) -> bool:

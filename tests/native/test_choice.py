@@ -23,8 +23,9 @@ def test_the_record_of_the_models_code_is_up_to_date():
     files = {
         file.relative_to(source.FOLDER).as_posix(): file for file in source.FOLDER.rglob("*.py")
     }
-    digests = {name: source.read(file.read_bytes())[0] for name, file in files.items()}
-    assert digests == json.loads(source.RECORD.read_bytes()), (
+    digests = {name: source.code_digest(file.read_bytes()) for name, file in files.items()}
+    recorded = json.loads(source.RECORD.read_bytes())
+    assert digests == {name: each["code"] for name, each in recorded.items()}, (
         "model/ has changed, so PyTorch decodes. Make any change of arithmetic in headlab/native/ "
         "too, and then run: python -m headlab.native"
     )
@@ -41,13 +42,13 @@ class A:
 
 
 def test_a_digest_follows_the_code_alone():
-    digest, names = source.read(CODE)
-    assert (digest, names) == ("7dffe9e3805309ce", {"A", "f"})  # on every version of Python
+    digest = source.code_digest(CODE)
+    assert digest == "7dffe9e3805309ce"  # on every version of Python
     for old, new in (b"Words", b"Others"), (b"  # why", b""), (b"\n", b"\r\n\r\n"), (b"+= ", b"+="):
-        assert source.read(CODE.replace(old, new))[0] == digest
+        assert source.code_digest(CODE.replace(old, new)) == digest
     edits = (b"+= 0", b"+= 1"), (b"1.0", b"1"), (b"    return", b"        return"), (b"None", b"0")
     for old, new in edits:
-        assert source.read(CODE.replace(old, new))[0] != digest
+        assert source.code_digest(CODE.replace(old, new)) != digest
 
 
 def test_an_edit_that_shows_only_after_many_tokens_gives_the_uncached_text(tmp_path):

@@ -12,6 +12,7 @@ PLUGINS = {"HEADLAB_PLUGINS": f"{ROOT}/tests/kinds.py,{ROOT}/examples/custom_att
 
 
 LAYOUTS = ["gqa-window5-full_every2", "mha-window3-share2-qk_norm-gate", "delta+mla"]
+LAYOUTS += ["delta-negative+gqa-conv4-sink-nope", "mla-window5-share2-qk_norm-gate-conv2-sink"]
 
 
 @pytest.mark.parametrize("layout", [*OWN_KINDS, *LAYOUTS])
@@ -108,7 +109,7 @@ def test_two_ranks_train_every_layout_as_one_does(small, forked, tmp_path, strat
         {run.name: summary(run)["val_loss"] for run in (tmp_path / name).glob("*-seed0")}
         for name in ("one", "two")
     )
-    assert len(one) == 4 and two == pytest.approx(one, abs=2e-3)
+    assert len(one) == 6 and two == pytest.approx(one, abs=2e-3)
 
 
 def test_patterns_can_be_swept_and_repeated(small, tmp_path):

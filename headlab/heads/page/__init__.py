@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from headlab.data import Tokenizer
+from headlab.data.incremental import Stream
 from headlab.errors import UserError
 from headlab.heads import leaders, probes, survey
 from headlab.model import GPT
@@ -33,7 +34,7 @@ def render(model: GPT, tokenizer: Tokenizer, prompt: list[int], result: dict[str
     ids, heads = torch.tensor([prompt]), result["heads"]
     weights = (probes.attention_patterns(model, ids)[0] * 10_000).round().int()  # (N, T, T)
     groups = [attention.groups for attention in model.attentions]
-    decoder = tokenizer.stream()  # a character that spans tokens is shown at its last, after dots
+    decoder = Stream(tokenizer)  # a character that spans tokens is shown at its last, after dots
     data = {
         "heads": [head | {"name": leaders.name(head)} for head in heads],
         "chance": result["chance"],

@@ -7,7 +7,7 @@ from typing import Any
 import tokenizers
 
 from headlab.data import Tokenizer
-from headlab.data.tokenizer import spell
+from headlab.data.tokenizer_json import spell
 from headlab.errors import UserError
 from headlab.pretrained.families import Settings
 from headlab.pretrained.tokens import named_id
