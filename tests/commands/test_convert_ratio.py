@@ -48,6 +48,11 @@ def test_the_best_candidate_is_saved_and_the_figures_describe_it(run):
     assert result["method"] == min(candidates, key=lambda each: each["loss"])["method"]
     assert {each["method"] for each in result["curve"]} == {result["method"]}
     assert Path("new/cache-curve.png").read_bytes().startswith(b"\x89PNG")
+    for when, each in ("before", checkpoint.load("model")[0]), ("after", model):
+        ids = tokenizer.encode(result["prompt"])
+        for _ in range(report.SAMPLE_TOKENS):
+            ids.append(int(each(torch.tensor([ids]))[0, -1, : tokenizer.vocab_size].argmax()))
+        assert result[f"sample_{when}"] == tokenizer.decode(ids[-report.SAMPLE_TOKENS :])
 
 
 def test_each_method_is_measured_or_says_why_it_is_skipped(run, monkeypatch):

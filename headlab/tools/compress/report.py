@@ -42,7 +42,7 @@ def compare(
         result[f"kv_bytes_per_token_{when}"] = cache_bytes_per_token(model.config)
         if by_ratio:
             steps = Generation(model, [prompt], SAMPLE_TOKENS, greedy, vocab_size=vocab_size)
-            result[f"sample_{when}"] = tokenizer.decode([token for (token,) in steps])
+            result[f"sample_{when}"] = tokenizer.decode(step[0] for step in steps)
         else:
             result[f"kv_heads_{when}"] = len(model.config.group_sizes(0))
             result[f"kv_elements_per_token_{when}"] = cache_elements_per_token(model.config)
