@@ -10,13 +10,14 @@ import re
 from ..messages import Notes
 from .file import File, format_of
 
+EDGE = "(?-i:(?<![A-Za-z])|(?![A-Za-z])|(?<=[a-z])(?=[A-Z]))"  # of a word, as in wikiTest.txt too
 # A split's word, with what precedes it and any word that follows: wiki.train.txt, test_sft-00.csv.
 SPLIT = re.compile(
-    r"(?:.*?/)??(?P<before>[^/]*?)[-_. ]?(?<![a-z])"
+    rf"(?i)(?:.*?/)??(?P<before>[^/]*?)[-_. ]?{EDGE}"
     r"(?:(?P<train>train|training)|(?P<val>val|valid|validation|dev)|test|testing|eval|evaluation"
-    r"|holdout|heldout)(?:set|data)?(?![a-z])[-_ ]?(?P<after>[a-z]*)"
+    rf"|holdout|heldout)(?:set|data)?{EDGE}[-_ ]?(?P<after>[a-z]*)"
 )
-ABOUT = r"(readme|licen[cs]e|copying|citation|dataset_infos?|config(?=\.json))(\.\w+)?$"
+ABOUT = r"(?i)(readme|licen[cs]e|copying|citation|dataset_infos?|config(?=\.json))(\.\w+)?$"
 # Of a source tree or a manual, and found beside a data set as its scripts and notes.
 CODE = r".*\.(py|ipynb|sh|[jt]sx?|[ch](pp)?|cc|cu|rs|go|java|rb|ya?ml|toml|md|rst|html)$"
 
@@ -48,9 +49,9 @@ def find_splits(files: list[File]) -> tuple[list[File], list[File]]:
     if rest:
         # The word may be there by chance, as in the-acid-test.txt. A split is named as another
         # file is, but for the word: a_train.txt or a.txt, and a_test.txt.
-        pairs = {found[file].group("before", "after") for file in train}
+        pairs = {around(found[file]) for file in train}
         pairs |= {("", ""), *((file.path.name.lower().partition(".")[0], "") for file in rest)}
-        held = {file: m for file, m in held.items() if m.group("before", "after") in pairs}
+        held = {file: m for file, m in held.items() if around(m) in pairs}
         # Beside far more text, a file called train is only one part of the training text.
         if not held or size(rest) > 4 * size(train):
             train = [file for file in files if file not in held]
@@ -58,10 +59,14 @@ def find_splits(files: list[File]) -> tuple[list[File], list[File]]:
     return (train, val) if train else (val or list(held), [])
 
 
+def around(match: re.Match[str]) -> tuple[str, str]:
+    return match["before"].lower(), match["after"].lower()
+
+
 def names_of(files: list[File]) -> dict[File, str]:
-    """Each one's path below the folder that holds them all, in lower case."""
+    """Each one's path below the folder that holds them all."""
     root = len(os.path.commonpath({file.path.parent for file in files} or ["."])) + 1
-    return {file: file.path.as_posix()[root:].lower() for file in files}
+    return {file: file.path.as_posix()[root:] for file in files}
 
 
 def size(files: list[File]) -> int:

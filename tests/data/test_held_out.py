@@ -26,6 +26,8 @@ FOLDERS = [
     "d/train-00-of-02-a1.jsonl.gz d/train-01-of-02-f9.jsonl.gz | d/validation-0.jsonl | d/eval.csv",
     "train_sft-0.jsonl | | test_sft-0.jsonl test_gen-0.jsonl",
     "trainset.txt | devset.txt | testset.txt",
+    "ReviewsTrain.txt | ReviewsDev.txt | ReviewsTest.txt ReadMe.md",
+    "trainTweets.jsonl | | testTweets.jsonl all.jsonl",
     "train/neg/1.txt train/pos/the_test.txt | dev/1.txt | test/pos/1.txt words.vocab",
     "de/train.txt en/train.txt | de/dev.txt en/dev.txt | de/test.txt en/test.txt",
     "train/d.arrow | validation/d.arrow | test/d.arrow dataset_dict.json train/state.json",
@@ -39,6 +41,7 @@ FOLDERS = [
     "evaluation.md guide/README.md index.md training.md | |",
     "a-valid-excuse.txt dawn.txt the-acid-test.txt the-last-train.txt | |",
     "contest.txt interval.txt restraint.txt | |",
+    "CONTEST.txt TheAcidTest.txt TheLastTrain.txt Valley.txt | |",
 ]
 
 
