@@ -77,12 +77,14 @@ def stream(completions: Completions, with_prompts: bool) -> None:
     """Print the first row as it is made, then the other rows, and then the speed."""
     first, *others = completions.rows
     print(first.prompt if with_prompts else "", end="", flush=True)
-    for index, piece in completions:
-        if index == 0:
-            print(piece, end="", flush=True)
-    for row in others:
-        print(f"\n{'-' * 40}\n{row.prompt if with_prompts else ''}{row.text}", end="")
-    print(flush=True)
+    try:
+        for index, piece in completions:
+            if index == 0:
+                print(piece, end="", flush=True)
+        for row in others:
+            print(f"\n{'-' * 40}\n{row.prompt if with_prompts else ''}{row.text}", end="")
+    finally:  # so that an error starts on a line of its own
+        print(flush=True)
     result = completions.result()
     note(
         f"[prefill {result['prefill_tokens_per_second']:,.0f} tokens/s, "

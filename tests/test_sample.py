@@ -129,7 +129,9 @@ def test_the_path_of_the_newest_run_steers_no_terminal(capsys):
 @pytest.mark.parametrize("compiler", ["cc", "none"])
 @pytest.mark.parametrize("part", ["mlp", "key"])
 @torch.no_grad()
-def test_an_overflow_in_fp16_is_named_at_whichever_token(sample, monkeypatch, compiler, part):
+def test_an_overflow_in_fp16_is_named_at_whichever_token(
+    sample, monkeypatch, capsys, compiler, part
+):
     """The letters follow each other in a ring, and only e overflows."""
     monkeypatch.setenv("HEADLAB_CC", compiler)
     model = random_model(vocab_size=LETTERS.vocab_size, layers=1)
@@ -158,6 +160,7 @@ def test_an_overflow_in_fp16_is_named_at_whichever_token(sample, monkeypatch, co
         commands += [("sample", *arguments), ("bench", "--dtype=fp16")]
     for each in commands:
         assert "overflows in fp16. Use --dtype bf16 or fp32" in refusal(*each)
+        assert capsys.readouterr().out[-1:] in ("", "\n")  # the error gets its own line
 
 
 def test_bench_reports_the_cache_that_it_used(capsys):

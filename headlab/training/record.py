@@ -1,6 +1,5 @@
 """A run's start and end, as its folder, W&B and the terminal get them."""
 
-import textwrap
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -159,7 +158,7 @@ def closing(job: Job, summary: dict[str, Any]) -> str:
     text += "tokens in its quantised format\n" if job.config.cache_bits else "tokens in 16-bit\n"
     if job.sweep:
         return text
-    text += f"\n{textwrap.indent(short_sample(job), '  | ', lambda line: True)}\n\n"
+    text += f"\n{short_sample(job)}".replace("\n", "\n  | ") + "\n\n"
     if any(job.folder.path.glob("wandb/offline-run-*")):
         text += offline_hint(job.folder.path, "wandb") + "\n"
     return f"{text}Next: {command_line('sample', '--ckpt', folder)}"

@@ -298,3 +298,9 @@ def test_an_overflow_of_fp16_in_validation_is_named(small, monkeypatch):
     monkeypatch.setattr(LanguageModel, "on_validation_epoch_start", overflow)
     message = refusal(train, *small, "train.steps=1")
     assert "validation loss" in message and "overflows fp16" in message and "bf16" in message
+
+
+def test_only_a_line_feed_starts_a_line_of_the_closing_sample(small, monkeypatch, capsys):
+    monkeypatch.setattr("headlab.training.record.short_sample", lambda job: "a\rb\x1dc\n\nd")
+    train(*small, "train.steps=1")
+    assert "\n  | a\\rb\\x1dc\n  | \n  | d\n\nNext: " in capsys.readouterr().out
