@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -108,7 +109,7 @@ def build(
         train, val = without_copies(spool, val_spool, notes)
     else:
         train, val = spool.hold_out(data.val_fraction or source.val_fraction, notes)
-    overlap, example = find_overlap(train, val)
+    check = ThreadPoolExecutor(1).submit(find_overlap, train, val)  # beside the next step
 
     # 2. Turn each split into tokens.
     tokenizer = recipe if isinstance(recipe, Tokenizer) else learn(recipe, train, val, notes)
@@ -125,6 +126,7 @@ def build(
     val_ids, val_bytes, val_documents = write("val.bin", val_spool, val, None)
 
     # 3. Describe the result.
+    overlap, example = check.result()
     val_hash = hashlib.sha256()
     for block in val.blocks():
         val_hash.update(block)
