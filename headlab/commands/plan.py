@@ -86,9 +86,9 @@ def main(argv: list[str] | None = None) -> None:
     shape = sources.read_shape(args)
     args.context = args.context or shape.context or CONTEXT
     if args.window:
-        shape.change_caches(window=args.window)
+        shape.set_window(args.window)
     if bits[0]:
-        shape.change_caches(bits=None if bits[0] == UNQUANTISED else bits[0])
+        shape.set_bits(None if bits[0] == UNQUANTISED else bits[0])
     found = planner.plan(shape, args)
     text = planner.as_text(found)
     if args.cache_budget:

@@ -400,6 +400,13 @@ def test_a_hub_id(plan):
     assert plan("openai-community/gpt2")["params"] == 124_439_808
 
 
+@pytest.mark.parametrize("layout", ["delta", "3xdelta+gqa"])
+def test_cache_bits_reach_every_layer_of_the_rows_beside_a_hybrid(plan, layout):
+    flags = "--layers", 4, "--width", 256, "--heads", 8, "--cache-bits", 4
+    mha = plan(None, *flags, "--layout", layout)["kinds"]["mha"]
+    assert mha["kv_bytes_per_token"] == 4 * 2 * 8 * (32 // 2 + 2)  # 32 elements, and their scale
+
+
 def test_saved_bits_are_kept_under_flags_or_the_notes_say_otherwise(plan, tmp_path, capsys):
     model = with_cache_bits(random_model(), [(4, 3), 8])
     checkpoint.save(saved := tmp_path / "bits.ckpt", model, Tokenizer.for_bytes())

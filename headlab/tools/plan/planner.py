@@ -75,7 +75,7 @@ def layout_notes(shape: Shape) -> list[str]:
             counts[f"keep only the last {layer.window:,} tokens"] += 1
         elif layer.fixed and not layer.per_token:
             counts["are linear or recurrent. Their state does not grow"] += 1
-        if layer.bits:
+        if layer.bits and layer.vector:
             counts["are quantised, with a 16-bit scale for each 32 elements, in all rows"] += 1
     return [f"{n} of {len(shape.layers)} layers {what}." for what, n in counts.items()]
 

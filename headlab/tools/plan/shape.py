@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -55,12 +55,16 @@ class Shape:
         """Of one row, with windows applied and fixed states included."""
         return sum(layer.nbytes(context, itemsize) for layer in self.layers)
 
-    def change_caches(self, **changes: Any) -> None:
+    def set_window(self, window: int) -> None:
         """In the layers that read a cache of tokens."""
         self.layers = [
-            replace(layer, **changes) if layer.per_token or layer.borrowed else layer
+            replace(layer, window=window) if layer.per_token or layer.borrowed else layer
             for layer in self.layers
         ]
+
+    def set_bits(self, bits: int | None) -> None:
+        """Also where nothing is rounded, since `as_kind` hands a layer's bits on."""
+        self.layers = [replace(layer, bits=bits) for layer in self.layers]
 
     def as_kind(self, kind: str) -> "Shape":
         """The same query heads and MLP under another kind of attention."""
