@@ -1,6 +1,7 @@
 """What `convert` and `prune` work on: a model, a text to fit to, and another to be judged on."""
 
 import argparse
+import hashlib
 import io
 import math
 from contextlib import redirect_stderr
@@ -79,7 +80,9 @@ def load_texts(
         raise UserError(f"--context {context} is above the model's context, {model_context}")
     max_tokens, wanted = args.max_tokens or MAX_TOKENS, args.eval_tokens + 1
     held_out: list[int] = []
-    if args.eval_text not in (None, args.text):
+    if args.text and args.eval_text and same_text(args.text, args.eval_text):
+        note("--eval-text is the same as --text. Its end is held out.")
+    elif args.eval_text is not None:
         judged = read_text(args.eval_text, wanted * CHARACTERS_PER_TOKEN)
         held_out = tokenizer.encode(judged)[:wanted]
         if len(held_out) < 2 or judged.isspace():
@@ -102,6 +105,21 @@ def load_texts(
         )
     count = math.ceil(max(1, max_tokens // context) * (1 + spare))
     return spread_windows(ids, context, count), held_out, context
+
+
+def same_text(path: str, other: str) -> bool:
+    """By content, since one text has many names. Most differ at once, and are read no further."""
+    from headlab.data import iter_text, read_text
+
+    def digest(source: str) -> bytes:
+        total = hashlib.sha256()
+        for part in iter_text(source):
+            total.update(part.encode())
+        return total.digest()
+
+    with redirect_stderr(io.StringIO()):  # the reader's notes come when the text is used
+        starts_alike = read_text(path, SHORTEST_PIECE) == read_text(other, SHORTEST_PIECE)
+        return starts_alike and digest(path) == digest(other)
 
 
 def without_passages(text: str, judged: str) -> str:

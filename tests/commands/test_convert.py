@@ -127,6 +127,12 @@ def test_the_evaluation_text_is_never_fitted_to(eval_text):
     assert fit == ["a" * 33] * 15
 
 
+@pytest.mark.parametrize("name", ["./text.txt", "copy.txt"])
+def test_the_same_text_under_another_name_has_its_end_held_out(name):
+    Path("copy.txt").write_text(TEXT)
+    assert texts(f"--text text.txt --eval-text {name}") == texts("--text text.txt")
+
+
 @pytest.mark.parametrize("shared", [TEXT[:2001] * 3, TEXT[:1000], TEXT[1250:2001]], ids=len)
 def test_copies_and_parts_of_the_evaluation_text_are_cut_out(shared, capsys):
     Path("mixed.txt").write_text("#" * 100 + shared + "#" * 100)
