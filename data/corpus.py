@@ -109,10 +109,11 @@ def build(
         train, val = without_copies(spool, val_spool, notes)
     else:
         train, val = spool.hold_out(data.val_fraction or source.val_fraction, notes)
-    check = ThreadPoolExecutor(1).submit(find_overlap, train, val)  # beside the next step
 
     # 2. Turn each split into tokens.
     tokenizer = recipe if isinstance(recipe, Tokenizer) else learn(recipe, train, val, notes)
+    # Beside the encoders, which seldom need the GIL. Beside `learn` it would slow both.
+    check = ThreadPoolExecutor(1).submit(find_overlap, train, val)
 
     def write(name: str, spool: Any, split: Split, limit: int | None) -> tuple[str, int, int]:
         pieces = (spool.encode if spool.has_chats else encode)(split, tokenizer)
