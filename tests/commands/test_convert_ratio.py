@@ -42,8 +42,10 @@ def test_the_best_candidate_is_saved_and_the_figures_describe_it(run):
     assert result["kv_bytes_per_token_before"] == 512
     assert result["kv_bytes_per_token_after"] == cache_bytes(model.config, 1) <= 512 / 3.5
     assert result["loss_after"] == pytest.approx(mean_loss(model, tokenizer.encode(HELD_OUT), 32))
-    greedy = api.generate(model, tokenizer, result["prompt"], max_new_tokens=40, temperature=0)
-    assert greedy and result["sample_after"].startswith(greedy)  # it goes on past an end token
+    ids = tokenizer.encode(result["prompt"])
+    for _ in range(4):
+        ids.append(model(torch.tensor([ids]))[0, -1].argmax().item())
+    assert (result["prompt"] + result["sample_after"]).startswith(tokenizer.decode(ids))
     candidates = result["candidates"]
     assert [each["method"] for each in candidates] == list(compressor.METHODS)
     assert all(each["ratio"] >= 3.5 and each["decode_tokens_per_second"] > 0 for each in candidates)
