@@ -21,6 +21,7 @@ COLUMNS = (
     *("train/tokens_per_second", "train/tflops", "gpu/utilisation", "gpu/peak_memory_gib"),
     "train/mfu",
 )
+MOST_RUNS = 1000  # in one sweep's folder
 RUN_FILES = ("config.yaml", "metrics.csv", "summary.json", "last.ckpt", "best.ckpt")
 # Keys that begin so change where a run goes, what it logs or how fast it is, not what it learns.
 INCIDENTAL = (

@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 from headlab import migrate
 from headlab.errors import UserError
 from headlab.model import ModelConfig
-from headlab.run_folder import RunFolder
+from headlab.run_folder import MOST_RUNS, RunFolder
 from headlab.training.hardware import Hardware, find_cluster, find_hardware
 from headlab.training.job import Job
 from headlab.training.settings import Flat, is_layout_key
@@ -21,7 +21,6 @@ from .command import Command
 from .overrides import SWEEP_DEFAULTS
 from .plan import new_folder, output_folder, parse, plan_model, plan_recipe, to_flat
 
-MOST_RUNS = 1000
 # Keys of the layout whose value a run's folder spells out, as it does for all other lists
 SPELLED = ("head_dim", "attn.kind", "attn.latent_dim", "attn.rope_dim")
 

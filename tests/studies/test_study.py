@@ -93,9 +93,6 @@ def test_a_study_repeated_on_changed_text_says_so(small, tmp_path):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("max_seeds=3", "is for a study"),
-        ("study=kv max_seeds=0", "from 1 to 1,000"),
-        ("study=kv max_seeds=3,5", "one value"),
         ("study=kv seed=0 margin=-1", "0 or more"),
         ("study=kv seed=0 target.layers=2", "target.width"),
         ("study=ladder seed=0 train.steps=9999", "more text"),

@@ -9,12 +9,12 @@ from typing import Any
 
 from headlab.errors import UserError
 from headlab.model import CACHE_BITS, UNQUANTISED
+from headlab.run_folder import MOST_RUNS
 from headlab.tools.sizes import parse_size
 from headlab.tools.target import ITEM_BYTES, Size, Target
 
 FILE = "study.json"
 INTERIM_SEEDS = (3, 5, 8, 12, 18, 27, 40, 60, 90, 135, 200, 300, 450)
-MOST_RUNS = 1000  # in one sweep
 SPENT = 0.5  # of the 5%. With all of it, skewed noise gave false verdicts in 7% of studies
 TARGET_SIZES = ("layers", "width", "heads", "head_dim", "context")
 

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from headlab.run_folder import MOST_RUNS
 from headlab.wording import command_line, short_path
 
 from .comparison import Comparison
-from .plan import MOST_RUNS
 from .runs import Run
 
 REPLACED = ("seed", "max_seeds", "out", "resume", "train.stop_after")
