@@ -16,10 +16,9 @@ if __name__ == "__main__":
 with quick_imports():  # headlab.data and headlab.model are data/ and model/, beside this file
     from lightning.pytorch import Trainer
 
-    from headlab.data import prepare
     from headlab.launch.main import launch
     from headlab.model import GPT, check_model
-    from headlab.training.batches import TrainBatches, ValBatches
+    from headlab.training.batches import TrainBatches, ValBatches, load_task
     from headlab.training.callbacks import Checkpoints, StopOnSignal, Throughput
     from headlab.training.job import Job
     from headlab.training.loggers import LogMetrics, ProgressLine
@@ -37,13 +36,12 @@ def train(job: Job, callbacks: Sequence[Any] = (), loggers: Sequence[Any] = ()) 
     unused = check_model(job.config)
 
     start = find_start(job)  # the run's own last.ckpt, the model that init= names, or nothing
-    corpus = start.corpus or prepare(settings.data, settings.tokenizer)
-    corpus.require(settings.model.context)
-    vocab_size = corpus.tokenizer.vocab_size
+    task = start.task or load_task(settings)  # a text as tokens, or a synthetic task
+    vocab_size = task.tokenizer.vocab_size
     model = start.model or GPT(settings.model_config(vocab_size, unused), settings.seed)
 
     # Read this class next: it has the training step, and the optimizer step.
-    module = LanguageModel(job, model, corpus, start.saved)
+    module = LanguageModel(job, model, task, start.saved)
     wandb_id = (start.saved or job.folder.read_summary()).get("wandb_id")  # of a resumed run
     wandb = WandbRun(settings.wandb, job.folder.path, wandb_id)
     stop = StopOnSignal()
@@ -60,7 +58,7 @@ def train(job: Job, callbacks: Sequence[Any] = (), loggers: Sequence[Any] = ()) 
             Throughput(),
             Checkpoints(wandb),
             LogMetrics(),
-            SampleTable(corpus, wandb),
+            SampleTable(task, wandb),
             ProgressLine(),
             *callbacks,
             record,
@@ -69,7 +67,7 @@ def train(job: Job, callbacks: Sequence[Any] = (), loggers: Sequence[Any] = ()) 
         **trainer_options(module, unused, callbacks),  # DDP or FSDP, and when to validate
     )
     resume_at(trainer, module.progress.step)
-    trainer.fit(module, TrainBatches(job, corpus, trainer), ValBatches(job, corpus, trainer))
+    trainer.fit(module, TrainBatches(job, task, trainer), ValBatches(job, task, trainer))
     stop.exit_if_signalled()
     return record.summary
 

@@ -16,17 +16,19 @@ from typing import Any
 import torch
 
 from headlab import checkpoint, native
-from headlab.model import GPT, LayerSpec, Layout, ModelConfig, skeleton
+from headlab.model import GPT, Bits, LayerSpec, Layout, ModelConfig, skeleton
 from headlab.model.matching import match_mha_parameters
 from headlab.model.quantise import Codec
 from headlab.tools.compress.bits import with_cache_bits
+from headlab.tools.compress.compressor import RECENT
 
 GPT2 = ModelConfig(50257, 1024, 12, 768, heads=12, block="gpt2", tie_embeddings=True)
 SMOL = ModelConfig(49152, 8192, 30, 576, 1536, heads=9, kv_heads=3, tie_embeddings=True)
 GQA = ModelConfig(32768, 8192, 12, 768, heads=12, kv_heads=3, tie_embeddings=True)
-# What `convert` chose for each layer of GPT-2 at --ratio 7, and for a typical one of SmolLM2 at 4.5
-GPT2_RANKS = 568, 512, 544, 672, 640, 640, 672, 640, 640, 640, 624, 544
-GPT2_BITS = [6, 6, 6, 6, 6, 6, 5, 5, 5, 4, 4, 4]
+# What `convert` chose for each layer of GPT-2 at --ratio 7, and for six of SmolLM2's at 4.5
+GPT2_RANKS = 608, 528, *[608] * 10
+GPT2_BITS: list[Bits] = [6, 5, 6, 6, 6, 6, 6, 5, 5, 5, 4, 4]
+SMOL_BITS: list[Bits] = [(3, 2), (4, 3), (5, 3), (4, 2), 2, (3, 2)]
 SMOL_LATENT = LayerSpec("lowrank", {"rank": 320, "rotary": 96, "centred": True})
 
 Pair = tuple[str, GPT, GPT, Sequence[int]]  # a name, the plain twin, the model, prompt lengths
@@ -41,18 +43,18 @@ def filled(config: ModelConfig, values: torch.dtype = torch.float32) -> GPT:
     return model
 
 
-def converted(config: ModelConfig, bits: list[int], values: torch.dtype) -> GPT:
+def converted(config: ModelConfig, bits: list[Bits], values: torch.dtype) -> GPT:
     """As from `convert`: what it fits has 16 bits, and without RoPE the basis is folded away."""
-    model = with_cache_bits(filled(config, values), list(bits))
+    model = with_cache_bits(filled(config, values), bits, recent=RECENT)
     attention: Any
     for attention in model.attentions:
         fitted = [attention.qkv.weight, attention.out.weight] * (attention.kind == "lowrank")
         fitted += [attention.expand.weight] if fitted else []
         for codec in (module for module in attention.modules() if isinstance(module, Codec)):
-            if fitted and not config.rotary_dim:
+            if attention.kind == "lowrank" and not config.rotary_dim:
                 codec.basis[:] = codec.inverse[:] = torch.eye(codec.features)
                 codec.centre.zero_()
-            fitted += [codec.basis, codec.inverse] if fitted else []
+            fitted += [codec.basis, codec.inverse]
         for weight in fitted:
             weight.copy_(weight.half())
     return model
@@ -63,7 +65,7 @@ def random_pairs() -> Iterator[Pair]:
     small = converted(replace(GPT2, pattern=latents), GPT2_BITS, torch.float32)
     yield "GPT-2, a quantised latent", filled(GPT2), small, [900]
     plain = filled(SMOL, torch.bfloat16)
-    yield "SmolLM2, quantised K and V", plain, converted(SMOL, [3], torch.bfloat16), [900]
+    yield "SmolLM2, quantised K and V", plain, converted(SMOL, SMOL_BITS, torch.bfloat16), [900]
     small = converted(replace(SMOL, pattern=(SMOL_LATENT,)), [4], torch.bfloat16)
     yield "SmolLM2, a quantised latent", plain, small, [900]
     hybrid = GQA.with_layout(Layout.parse("delta-kv3-full_every4", GQA.width, GQA.heads))

@@ -49,7 +49,7 @@ class Average(Callback):
     def on_train_end(self, trainer: Any, module: Any) -> None:
         model: Any = self.average.module.eval()
         began = time.process_time()
-        self.loss = mean_loss(model, module.corpus.val, model.config.context)
+        self.loss = mean_loss(model, module.task.val, model.config.context)
         self.seconds = time.process_time() - began
 
 

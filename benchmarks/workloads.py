@@ -15,6 +15,7 @@ import torch
 
 from headlab import checkpoint, native
 from headlab.model import GPT, ModelConfig, forward_flops, keep_freed_memory
+from headlab.native.training import training_kernels
 from headlab.tools import speed
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
@@ -77,11 +78,12 @@ def step(side: str) -> Figures:
     """After a warm-up, one timed pass for each line of input, so that two sides can take turns."""
     config = ModelConfig(1024, 256, 4, 256, 704, heads=8, kv_heads=2, head_dim=32)
     work = training_pass(side, config, batch=8)
-    seconds(work, repeats=2)
-    for _ in sys.stdin:
-        took = seconds(work, repeats=1, warm_ups=0)
-        figures = {"ms": 1000 * took, "flops": 3 * 8 * forward_flops(config, 256) / took}
-        print(json.dumps(figures), flush=True)
+    with training_kernels():  # as in train.py. They act on headlab's model alone
+        seconds(work, repeats=2)
+        for _ in sys.stdin:
+            took = seconds(work, repeats=1, warm_ups=0)
+            figures = {"ms": 1000 * took, "flops": 3 * 8 * forward_flops(config, 256) / took}
+            print(json.dumps(figures), flush=True)
     return limits() if side == "headlab" else {}
 
 

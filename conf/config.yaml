@@ -5,10 +5,10 @@ defaults:
   - _self_
   - attn: gqa
   - model: tiny
-  - data: python
   - tokenizer: bpe
   - optimizer: muon
   - trainer: auto
+  - data: python  # after the others, since a task brings its own recipe
   - study: null
   - experiment: null
   - override hydra/job_logging: none
@@ -45,6 +45,10 @@ init: null  # a model to start from
 
 # For a study or a sweep as a whole.
 max_seeds: null  # add seeds up to this many, while gaps are open; a seed= list replaces it
+first_seed: 0
+baseline: null  # one of the layout= list; else MHA, or the first in order
+recall_seeds: 0  # runs of data=recall for each layout; it takes 5 to tell two apart
+longer: 4  # before a decision, the best two train this many times as long; 1 is off
 margin: 0.02  # a gap in nats per token that is too small to matter
 workers: auto  # runs at a time; auto is one per GPU or core in a study, and 1 in a sweep
 target:  # the model that it stands in for; `plan --cache-budget` fills these in

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from .messages import DataError
 
 HUB_PRESETS = ("wikitext", "tinystories", "fineweb_edu")
+TASKS = ("recall", "swaps")
 
 
 @dataclass(frozen=True)
@@ -26,17 +27,28 @@ class DataConfig:
     revision: str | None = None  # of a Hub data set; None: its newest
     find_splits: bool = True  # False: a folder's README, test and validation files are text too
     allow_overlap: bool = False  # train although much validation text is in the training text
+    task: str | None = None  # recall or swaps, which take the place of text
+    key_tokens: int = 1  # in each key of recall
+    items: int = 5  # that swaps moves about; data=swaps chooses an easier 3
 
     @property
     def from_hub(self) -> bool:
         return bool(self.hub) or (not self.path and self.name in HUB_PRESETS)
 
     def __post_init__(self) -> None:
-        require_one_of("data.name", self.name, "python", "shakespeare", *HUB_PRESETS)
+        require_one_of("data.name", self.name, "python", "shakespeare", *HUB_PRESETS, *TASKS)
+        if self.task != (self.name if self.name in TASKS else None):
+            raise DataError("Choose a task with data=recall or data=swaps, which set its recipe.")
+        if not (1 <= self.key_tokens <= 8 and 3 <= self.items <= 7):
+            raise DataError("data.key_tokens must be from 1 to 8, and data.items from 3 to 7.")
+        if (self.key_tokens != 1 and self.task != "recall") or (
+            self.items != DataConfig.items and self.task != "swaps"
+        ):
+            raise DataError("data.key_tokens is for data=recall, and data.items for data=swaps.")
         for key in "path", "val_path", "hub":
             if getattr(self, key) == "":
                 raise DataError(f"data.{key} is empty. Give it a value or leave it out.")
-        for rivals in ("path", "hub"), ("val_path", "val_split", "val_fraction"):
+        for rivals in ("task", "path", "hub"), ("task", "val_path", "val_split", "val_fraction"):
             given = [f"data.{key}" for key in rivals if getattr(self, key)]
             if len(given) > 1:
                 raise DataError(f"{' and '.join(given)} exclude each other. Keep one.")

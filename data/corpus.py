@@ -41,6 +41,19 @@ class Corpus:
     val_bytes: int
     facts: dict[str, Any]  # for the run's summary
 
+    @property
+    def tokens_per_byte(self) -> float:
+        return len(self.val) / self.val_bytes
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return {
+            **{key: getattr(self, key) for key in ("data_hash", "val_hash", "documents", "bytes")},
+            "train_tokens": len(self.train),
+            "val_tokens": len(self.val),
+            **self.facts,
+        }
+
     def train_batch(self, seed: int, step: int, size: int, context: int) -> Batch:
         return train_batch(self.train, seed, step, size, context)
 

@@ -8,15 +8,30 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from .tokenizer import Tokenizer
+
 IGNORE = -1  # a target that does not count towards the loss
-Batch = tuple[NDArray[np.int64], NDArray[np.int64]]  # inputs and targets, each (rows, context)
+Batch = tuple[NDArray[np.int64], NDArray[np.int64]]  # inputs and targets, each (rows, length)
 
 
 class Task(Protocol):
     """All that the training loop asks of its data. A corpus is one task: predict the next token."""
 
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def tokens_per_byte(self) -> float: ...
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """Its part of summary.json."""
+
     def train_batch(self, seed: int, step: int, size: int, context: int) -> Batch:
-        """A step's batch. It keeps no state, so any device can start at any step."""
+        """A step's batch. It keeps no state, so any device can start at any step.
+
+        It has `size` rows of `context` tokens, or more rows that are shorter.
+        """
 
     def val_rows(self, context: int) -> int:
         """How many rows there are to validate on."""

@@ -14,11 +14,10 @@ from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.files import atomic_write
 from headlab.model import GPT, ModelConfig
-from headlab.plugins import load_plugins
+from headlab.stored import config_of, pack_config
 
 __all__ = ["load", "save"]
 
-FORMAT_VERSION = 3
 StrPath = str | os.PathLike[str]
 
 
@@ -45,18 +44,6 @@ def unpack(saved: Mapping[str, Any], path: Path) -> tuple[GPT, Tokenizer]:
         ) from error
 
 
-def config_of(saved: Mapping[str, Any], path: Path) -> ModelConfig:
-    load_plugins()  # a checkpoint names its kinds of attention, and never imports them
-    try:
-        if saved["format_version"] < FORMAT_VERSION:
-            from headlab import migrate
-
-            return ModelConfig(**migrate.model_config(saved["config"]))
-        return ModelConfig(**saved["config"])
-    except (KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} is damaged: its config cannot be read ({error})") from error
-
-
 def describe(model: StrPath) -> tuple[ModelConfig, Tokenizer]:
     """What `load` would give, without reading the weights."""
     path = find(model)
@@ -64,8 +51,7 @@ def describe(model: StrPath) -> tuple[ModelConfig, Tokenizer]:
         from headlab.pretrained.importing import describe_pretrained
 
         return describe_pretrained(os.fspath(model))
-    with torch._subclasses.FakeTensorMode():  # torch then takes only the tensors' descriptions
-        saved = read(path, with_weights=False)
+    saved = read(path, "meta")
     try:
         return config_of(saved, path), Tokenizer.from_dict(saved["tokenizer"])
     except (KeyError, TypeError, AttributeError) as error:
@@ -85,7 +71,7 @@ def require_finite(model: GPT, source: StrPath) -> GPT:
 def save(path: StrPath, model: GPT, tokenizer: Tokenizer) -> None:
     """Write a model to a .ckpt file. Saved as DIR/last.ckpt, it makes DIR a MODEL."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    write(Path(path), pack(model.config, model.state_dict(), tokenizer))
+    write(Path(path), model.config, model.state_dict(), tokenizer)
 
 
 def find(model: StrPath) -> Path | None:
@@ -108,23 +94,23 @@ def find(model: StrPath) -> Path | None:
     return None
 
 
-def pack(
-    config: ModelConfig, weights: Mapping[str, Tensor], tokenizer: Tokenizer
-) -> dict[str, Any]:
-    return {
-        "format_version": FORMAT_VERSION,
-        "config": config.to_dict(),
-        "tokenizer": tokenizer.to_dict(),
-        "weights": {name: compact(tensor.detach().cpu()) for name, tensor in weights.items()},
-    }
-
-
 def compact(tensor: Tensor) -> Tensor:
     """Saving a view would save all of the tensor behind it."""
     return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
 
 
-def write(path: Path, contents: dict[str, Any]) -> None:
+def write(
+    path: Path,
+    config: ModelConfig,
+    weights: Mapping[str, Tensor],
+    tokenizer: Tokenizer,
+    **extras: Any,
+) -> None:
+    contents = pack_config(config) | {
+        "tokenizer": tokenizer.to_dict(),
+        "weights": {name: compact(tensor.cpu()) for name, tensor in weights.items()},
+        **extras,
+    }
     with atomic_write(path) as file:
         try:
             torch.save(contents, file)
@@ -143,26 +129,25 @@ def is_intact(file: BinaryIO, with_weights: bool) -> bool:
                 if member.external_attr & 0x10:
                     return False
                 if with_weights or "/data/" not in member.filename:
-                    with archive.open(member) as contents:  # it checks the sum at the end
-                        while contents.read(1 << 24):
-                            pass
+                    archive.read(member)  # it checks the sum
     except Exception:  # a damaged header can raise nearly anything
         return False
     return True
 
 
-def read(path: Path, with_weights: bool = True) -> dict[str, Any]:
+def read(path: Path, device: str = "cpu") -> dict[str, Any]:
+    """On the device "meta", only the tensors' descriptions are read."""
     damaged = UserError(f"{path} is truncated or damaged. Use another copy of it")
     with path.open("rb") as file:
         if file.read(4) != b"PK\x03\x04":
             raise UserError(
                 f"{path} is not a headlab checkpoint, or is damaged. Give a .ckpt file or a folder"
             )
-        if not is_intact(file, with_weights):
+        if not is_intact(file, with_weights=device != "meta"):
             raise damaged
         file.seek(0)
         try:
-            saved = torch.load(file, map_location="cpu", weights_only=True)
+            saved = torch.load(file, device, weights_only=True)
         except pickle.UnpicklingError as error:
             raise UserError(
                 f"{path} holds Python objects, and unpickling those can run any code. "
@@ -172,9 +157,4 @@ def read(path: Path, with_weights: bool = True) -> dict[str, Any]:
             raise damaged from error
     if not isinstance(saved, dict) or not isinstance(saved.get("format_version"), int):
         raise UserError(f"{path} is not a headlab checkpoint: it has no format version")
-    if saved["format_version"] > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {saved['format_version']}, and this headlab reads up to "
-            f"{FORMAT_VERSION}. Upgrade headlab"
-        )
     return saved

@@ -1,11 +1,11 @@
 """Generation in terms of text: prompts in, pieces out, with stop strings."""
 
+import codecs
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from headlab import native
 from headlab.data import Tokenizer
-from headlab.data.incremental import Stream
 from headlab.errors import UserError
 from headlab.model import GPT, Generation, Sampling
 from headlab.wording import note
@@ -23,29 +23,29 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str, chat: bool) -> list[int]:
 
 
 class Row:
-    """One prompt's continuation. Text that may yet turn into a stop string is held back."""
+    """One prompt's continuation. Part of a character, or of a stop string, is held back."""
 
     def __init__(
         self, tokenizer: Tokenizer, prompt: str, stops: Sequence[str], end_ids: Sequence[int] = ()
     ) -> None:
-        self.prompt, self.stops, self.end_ids = prompt, stops, end_ids
+        self.tokenizer, self.prompt, self.stops, self.end_ids = tokenizer, prompt, stops, end_ids
         self.token_ids: list[int] = []
         self.text = self.held = ""
         self.stopped = False
-        self.stream = Stream(tokenizer)
+        self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def push(self, token: int) -> str:
         self.token_ids.append(token)
         if token in self.end_ids:
             piece, self.stopped = self.flush(), True
             return piece
-        return self.release(self.stream.push(token), final=False)
+        return self.release(self.tokenizer.decode_bytes([token]), final=False)
 
     def flush(self) -> str:
-        return "" if self.stopped else self.release(self.stream.flush(), final=True)
+        return "" if self.stopped else self.release(b"", final=True)
 
-    def release(self, piece: str, final: bool) -> str:
-        text = self.held + piece
+    def release(self, data: bytes, final: bool) -> str:
+        text = self.held + self.decoder.decode(data, final)
         cuts = [text.index(stop) for stop in self.stops if stop in text]
         self.stopped = bool(cuts)
         if not cuts and not final:

@@ -127,7 +127,8 @@ def corpus_as_before(data: Any, tokenizer: Tokenizer) -> Any:
 
 def run_settings(flat: dict[str, Any]) -> dict[str, Any]:
     """A stored config, with the keys that were added since."""
-    return {"layout": None, "on_existing": "refuse", "wandb.tags": []} | data_settings(flat)
+    added: dict[str, Any] = {"layout": None, "on_existing": "refuse", "wandb.tags": []}
+    return added | {"data.task": None, "data.key_tokens": 1, "data.items": 5} | data_settings(flat)
 
 
 def sweep_defaults(sweep: Path) -> list[str]:

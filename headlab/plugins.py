@@ -9,12 +9,11 @@ from pathlib import Path
 from headlab.errors import UserError
 
 
-def load_plugins() -> bool:
-    """Run each file once. Returns whether there are any."""
-    names = [name.strip() for name in os.environ.get("HEADLAB_PLUGINS", "").split(",")]
-    for name in filter(None, names):
-        load(Path(name).expanduser().resolve())
-    return any(names)
+def load_plugins() -> None:
+    """Run each file once."""
+    for name in os.environ.get("HEADLAB_PLUGINS", "").split(","):
+        if name.strip():
+            load(Path(name.strip()).expanduser().resolve())
 
 
 @cache

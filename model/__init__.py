@@ -4,7 +4,7 @@ Shapes: B batch, T new tokens, S tokens attended to, D width, H query heads, G K
 d head size, V vocabulary.
 """
 
-from .attention import Attention, Cost, attend
+from .attention import Attention, Cost, Dimensions, attend
 from .cache import KVCache, LayerState, Span
 from .check import check_model
 from .config import CACHE_BITS, UNQUANTISED, Bits, ModelConfig, RopeScaling, with_attention

@@ -38,6 +38,7 @@ class Cost:
     fixed_fp32: int = 0  # how many of `fixed` stay fp32 in a 16-bit model
     vector: int = 0  # elements in each key, value or latent; 0 where none can be quantised
     bits: Bits | None = None  # for each of those, if quantised
+    exact: int = 0  # tokens that it then holds a second time, in 16 bits
 
     def kept(self, context: int) -> int:
         return min(context, self.window or context)
@@ -52,8 +53,12 @@ class Cost:
         bits = self.bits if isinstance(self.bits, tuple) else (self.bits,)
         return elements // self.vector * sum(row_bytes(self.vector, b) for b in bits) // len(bits)
 
+    @property
+    def exact_bytes(self) -> int:
+        return 2 * self.per_token * self.exact if self.bits else 0
+
     def nbytes(self, context: int, itemsize: int) -> int:
-        state = self.fixed * itemsize + self.fixed_fp32 * (4 - itemsize)
+        state = self.fixed * itemsize + self.fixed_fp32 * (4 - itemsize) + self.exact_bytes
         return self.packed(self.per_token, itemsize) * self.kept(context) + state
 
     def bytes_read(self, context: int, itemsize: int) -> int:
@@ -64,6 +69,15 @@ class Cost:
     def flops(self, context: int) -> int:
         """For a token that attends to a full context."""
         return self.flops_per_pair * self.kept(context) + self.flops_per_token
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    layers: int
+    width: int
+    heads: int
+    head_dim: int
+    context: int
 
 
 class Attention(nn.Module):
@@ -81,6 +95,7 @@ class Attention(nn.Module):
 
     out: nn.Module  # reads the heads side by side, (B, T, H * d)
     reads_mask = True  # `span.mask` is built only if some layer wants it
+    recent = 0  # the newest tokens, which its quantised cache keeps exact; see recent.py
     shares_kv = False  # whether it lends its K and V to later layers, or borrows them
 
     def __init_subclass__(cls, kind: str | None = None, capturable: bool = False) -> None:
@@ -183,10 +198,8 @@ class Attention(nn.Module):
         return {}
 
     @classmethod
-    def scaled(
-        cls, options: dict[str, Any], heads: float, head_dim: float, window: float
-    ) -> dict[str, Any]:
-        """The options for a model whose heads, head size and windows are so many times as large."""
+    def scaled(cls, options: dict[str, Any], old: Dimensions, new: Dimensions) -> dict[str, Any]:
+        """The options with which a layer of another size holds the same share of MHA's cache."""
         return options
 
 
@@ -200,9 +213,7 @@ def typed(name: str, value: object, hint: Any) -> object:
     raise ValueError(f"{name} must be {TYPE_WORDS.get(types[0], hint)}, not {value!r}")
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, training: bool = False
-) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """Attention of q (B, H, T, d) over k and v (B, G, S, d).
 
     `mask` (B or 1, 1, T, S) is true where a query sees a key. None is causal, where T is S or 1.
@@ -213,5 +224,5 @@ def attend(
         y = kernels.decode_attention(q.reshape(B, k.size(1), -1, d), k, v, mask, scale)
         return y.reshape(B, H, 1, -1)
     if mask is None:
-        return kernels.causal_attention(q, k, v, scale, training)
+        return kernels.causal_attention(q, k, v, scale)
     return kernels.fused_attention(q, k, v, mask, scale)

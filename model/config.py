@@ -11,6 +11,8 @@ from .names import digest
 
 DERIVED: Any = None  # the default of a size that follows from the others
 CACHE_BITS = (2, 3, 4, 5, 6, 8)
+STORED_BITS = (1, *CACHE_BITS)  # one bit suits only the parts that calibration finds idle
+MOST_RECENT = 128
 UNQUANTISED = 16
 Bits = int | tuple[int, int]  # for all that a layer caches, or for its K and its V
 
@@ -58,6 +60,7 @@ class ModelConfig:
     # `heads` and `kv_heads` then describe the model before it was pruned.
     groups: tuple[tuple[int, ...], ...] | None = None
     cache_bits: tuple[Bits, ...] = ()  # repeated over the layers; see quantise.py
+    cache_recent: int = 0  # the newest tokens that such a cache keeps exact; see recent.py
 
     def __post_init__(self) -> None:
         for name, most in LIMITS.items():
@@ -80,6 +83,7 @@ class ModelConfig:
             "rope_features": None if self.rope_features == head_dim else self.rope_features,
             "groups": None if self.groups is None else tuple(map(tuple, self.groups)),
             "cache_bits": () if set(bits) == {UNQUANTISED} else bits,
+            "cache_recent": self.cache_recent if set(bits) - {UNQUANTISED} else 0,
         }
 
     def _check(self) -> None:
@@ -98,11 +102,12 @@ class ModelConfig:
                 f"RoPE turns pairs of features, so {name}={self.rotary_dim} must be even: "
                 f"use {name}={self.rotary_dim + 1}"
             )
+        require_range(self, "cache_recent", MOST_RECENT, least=0)
         for bits in set(self.cache_bits) - {UNQUANTISED}:
             pair = bits if isinstance(bits, tuple) and len(bits) == 2 else (bits,)
-            if not all(type(each) is int and each in CACHE_BITS for each in pair):
+            if not all(type(each) is int and each in STORED_BITS for each in pair):
                 raise ModelError(
-                    f"cache_bits takes one of {CACHE_BITS}, a pair of those for K and V, "
+                    f"cache_bits takes one of {STORED_BITS}, a pair of those for K and V, "
                     f"or {UNQUANTISED} for a layer that is not quantised, not {bits!r}"
                 )
         groups = self.groups
@@ -127,12 +132,8 @@ class ModelConfig:
         name = self.layout.abbreviated(self.layout.name, 100)
         if pruned := sum(self.heads - sum(sizes) for sizes in self.groups or ()):
             name += f"-pruned{pruned}-{digest(self.groups)}"
-        return f"{name}-bits{digest(self.cache_bits)}" if self.cache_bits else name
-
-    @property
-    def kinds(self) -> set[str]:
-        """The kinds of attention that its layers have."""
-        return {spec.kind for spec in self.pattern[: self.layers]}
+        name += f"-bits{digest(self.cache_bits)}" if self.cache_bits else ""
+        return f"{name}-recent{self.cache_recent}" if self.cache_recent else name
 
     @property
     def bias(self) -> bool:

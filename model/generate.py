@@ -106,17 +106,15 @@ class Generation:
         self.active.discard(row)
 
     def __iter__(self) -> Iterator[dict[int, int]]:
-        context = self.model.config.context
         generators = [torch.Generator().manual_seed(self.sampling.seed) for _ in self.windows]
         for step in range(self.max_new_tokens):
             if not self.active:
                 return
             began = time.perf_counter()
-            with torch.inference_mode(), kernels.no_cudnn_attention():
-                logits = self.next_logits()[:, : self.vocab_size]
-                chosen = self.sampling.choose(logits, generators)
-                # The one wait for the device. It brings -1 for a row that has overflowed.
-                tokens = chosen.where(logits.sum(-1).isfinite(), -1).tolist()
+            logits = self.next_logits()[:, : self.vocab_size]
+            chosen = self.sampling.choose(logits, generators)
+            # The one wait for the device. It brings -1 for a row that has overflowed.
+            tokens = chosen.where(logits.sum(-1).isfinite(), -1).tolist()
             if any(tokens[row] < 0 for row in self.active):
                 raise overflow_error(self.model)
             if step == 0:
@@ -126,12 +124,17 @@ class Generation:
                 self.decode_tokens += len(self.active)
                 self.decode_seconds += time.perf_counter() - began
             for row in self.active:
-                window = self.windows[row]
-                if len(window) == context:
-                    del window[: context - context // 2]
-                window.append(tokens[row])
+                self.append(row, tokens[row])
             yield {row: tokens[row] for row in sorted(self.active)}
 
+    def append(self, row: int, token: int) -> None:
+        window, context = self.windows[row], self.model.config.context
+        if len(window) == context:
+            del window[: context - context // 2]
+        window.append(token)
+
+    @torch.inference_mode()
+    @kernels.no_cudnn_attention()
     def next_logits(self) -> Tensor:
         """(B, V). A row whose cache holds all but its newest token decodes; the others prefill."""
         cache, rows = self.cache, range(len(self.windows))

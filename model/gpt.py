@@ -20,10 +20,6 @@ from .layers import MLP, Embedding, Linear, make_norm
 from .rope import Rotation, rotation
 
 
-def drop(x: Tensor, rate: float, training: bool) -> Tensor:
-    return F.dropout(x, rate) if training and rate else x
-
-
 def make_attention(config: ModelConfig, layer: int, seed: int | None) -> Attention:
     """Whatever torch modules a kind is made of, they follow the seed and are saved whole."""
     torch.default_generator.manual_seed(zlib.crc32(f"{seed}/blocks.{layer}.attn".encode()))
@@ -53,8 +49,8 @@ class Block(nn.Module):
         self.mlp = MLP(config)
 
     def forward(self, x: Tensor, span: Span, state: LayerState | None) -> Tensor:
-        x = x + drop(self.attn(self.attn_norm(x), span, state), self.dropout, self.training)
-        return x + drop(self.mlp(self.mlp_norm(x)), self.dropout, self.training)
+        x = x + F.dropout(self.attn(self.attn_norm(x), span, state), self.dropout, self.training)
+        return x + F.dropout(self.mlp(self.mlp_norm(x)), self.dropout, self.training)
 
 
 class SharingBlock(Block):
@@ -151,7 +147,7 @@ class GPT(nn.Module):
             raise ModelError(f"{length} tokens do not fit a context of {config.context}")
         span = span or Span(torch.arange(length, device=ids.device)[None], length, 0)
         x, rotations = self.inputs(ids, span.positions)
-        x = drop(x, config.dropout, self.training)
+        x = F.dropout(x, config.dropout, self.training)
         mask = span.causal_mask() if self.needs_mask else None
         spans = {dim: replace(span, rotation=by, mask=mask) for dim, by in rotations.items()}
         shared: dict[int, list[Tensor]] = {}  # K and V, by the layer that made them

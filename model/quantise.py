@@ -3,6 +3,7 @@
 `ModelConfig.cache_bits` gives a layer an `attention.quantiser`: one `Codec` for each part of its
 `cache_shape()`, so K and V, or one latent. `mix` is then always handed a state, even with no
 cache, and must attend over what `state.extend` returns. The model's weights do not change.
+recent.py can keep a few tokens exact beside it.
 headlab/tools/compress/bits.py gives a model a format (`with_cache_bits`) and fits it (`calibrate`).
 
 A vector x of KV head g is stored as y = (x - centre[g]) @ basis[g], and read back as
@@ -35,12 +36,14 @@ from .errors import ModelError
 
 # Fitted by Lloyd's method to blocks of Gaussian entries. The peak takes the longer, negative side.
 LEVELS: dict[int, Sequence[int]] = {
+    1: (-127, 127),
     2: (-127, -43, 19, 89),
     3: (-127, -77, -45, -18, 7, 33, 62, 101),
     4: (-127, -100, -78, -60, -46, -33, -20, -8, 3, 15, 27, 40, 53, 68, 85, 107),
     **{bits: range(-128, 128, 256 >> bits) for bits in (5, 6, 8)},
 }
 TRIES = {  # where a block's peak may land among the levels
+    1: (-127,),
     2: (-127, -155, -185, -220),
     3: (-114, -129, -145, -163),
     4: (-111, -122, -132, -143),
@@ -106,10 +109,14 @@ class Codec(nn.Module):
         for name, value in buffers.items():
             self.register_buffer(name, value.to(torch.get_default_device()))
 
+    def turn(self, x: Tensor) -> Tensor:
+        """y (B, G, T, n) before it is rounded, in fp32."""
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        return ((x - self.centre) @ self.basis.type_as(x)).float()
+
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Codes (B, G, T, n) and bfloat16 scales (B, G, T, blocks) for x (B, G, T, n)."""
-        x = x.detach().to(torch.promote_types(x.dtype, torch.float32))
-        y = blocks(((x - self.centre) @ self.basis.type_as(x)).float())
+        y = blocks(self.turn(x.detach()))
         peak = y.gather(-1, y.abs().argmax(-1, keepdim=True))
         unit = (y / peak.where(peak != 0, 1.0)).nan_to_num()[..., None, :]
         steps = (unit * (2 * self.tries[:, None])).floor().clamp(-256, 255).int() + 256
@@ -131,7 +138,7 @@ class Codec(nn.Module):
         return y.flatten(-2)[..., : self.features].type_as(self.inverse)
 
     def restore(self, y: Tensor) -> Tensor:
-        return y @ self.inverse + self.centre
+        return y.type_as(self.inverse) @ self.inverse + self.centre
 
     def pack(self, x: Tensor) -> Tensor:
         """Rows (B, G, T, R) for x (B, G, T, n)."""
@@ -156,8 +163,9 @@ class Codec(nn.Module):
 class Quantiser(nn.Module):
     """A layer's codecs. In a pass without a cache it is the layer's state, and only rounds."""
 
-    def __init__(self, heads: int, features: int, bits: Sequence[int]) -> None:
+    def __init__(self, heads: int, features: int, bits: Sequence[int], recent: int) -> None:
         super().__init__()
+        self.recent = recent
         self.codecs = tuple(Codec(heads, features, each) for each in bits)
         for part, codec in enumerate(self.codecs):
             self.add_module(str(part), codec)
@@ -183,7 +191,7 @@ class Packed(LayerState):
         """Pack the new entries, each (B, G, T, n). Return the stored y of all so far."""
         return [
             codec.unpack(*self.buffer(rows[None]).extend(span, codec.pack(x)))
-            for codec, rows, x in zip(self.codecs, self.tensors, parts, strict=True)
+            for codec, rows, x in zip(self.codecs, self.tensors, parts, strict=False)
         ]
 
     def extend(self, span: Span, *parts: Tensor) -> tuple[Tensor, ...]:
@@ -201,7 +209,10 @@ def add_quantiser(attention: Attention) -> None:
         each = bits if isinstance(bits, tuple) else (bits,) * parts
         if len(each) != parts:
             raise ModelError("K and V are not cached apart here: give --cache-bits one number")
-        attention.quantiser = Quantiser(heads, features, each)
+        from .recent import RecentQuantiser
+
+        quantiser = RecentQuantiser if attention.recent else Quantiser
+        attention.quantiser = quantiser(heads, features, each, attention.recent)
     if not isinstance(attention.new_state(1, 1), Packed):
         raise ModelError(
             f"attn={attention.kind} has its own new_state or cost, so it cannot be quantised. "

@@ -9,13 +9,7 @@ from .fast import kernels
 
 
 def attend_with_sinks(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    scale: float,
-    training: bool,
-    sinks: Tensor,
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, sinks: Tensor
 ) -> Tensor:
     """As `attend`, with `sinks` (H,)."""
     (B, H, T, d), G = q.shape, k.size(1)
@@ -30,4 +24,4 @@ def attend_with_sinks(
     k, v = (F.pad(x, (0, 1, 1, 0)) for x in (k, v))
     k[:, :, 0, -1] = 1
     mask = None if mask is None else F.pad(mask, (1, 0, 1, 0), value=True)
-    return attend(q, k, v, mask, scale, training)[:, :, 1:, :-1]
+    return attend(q, k, v, mask, scale)[:, :, 1:, :-1]

@@ -12,12 +12,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from .attention import Attention, Cost, attend
+from .attention import Attention, Cost, Dimensions, attend
 from .cache import LayerState, Span
 from .config import ModelConfig
 from .errors import LIMITS, MOST_TAPS, ModelError, require_range
 from .layers import Linear
 from .layout import LayerSpec
+
+LEAST_WINDOW = 8  # `scaled` stops here: a shorter one would be little more than a convolution
 
 
 @dataclass(frozen=True)
@@ -85,12 +87,15 @@ class SoftmaxAttention(Attention):
 
     def attend_to(self, q: Tensor, k: Tensor, v: Tensor, span: Span) -> Tensor:
         """Each head's output (B, H, T, d), through the window and with the sinks."""
-        settings: dict[str, Any] = {"scale": self.scale, "training": self.training}
-        softmax: Callable[..., Tensor] = partial(attend, **settings)
+        softmax: Callable[..., Tensor] = partial(attend, scale=self.scale)
         if self.sinks is not None:
             from .sinks import attend_with_sinks
 
-            softmax = partial(attend_with_sinks, sinks=self.sinks, **settings)
+            softmax = partial(attend_with_sinks, sinks=self.sinks, scale=self.scale)
+        if self.recent:
+            from .recent import attend_recent
+
+            return attend_recent(q, k, v, span, self.recent, softmax)
         if self.window and q.size(2) > 1:
             from .window import attend_window
 
@@ -119,7 +124,9 @@ class SoftmaxAttention(Attention):
         parts, _, features = self.cache_shape()
         borrowed = parts * len(self.groups) * features if self.borrows_kv else 0
         tail = math.prod(self.conv.tail_shape) if self.conv else 0
-        return replace(super().cost(), window=self.window, borrowed=borrowed, fixed=tail)
+        exact = self.recent and 1 + self.recent
+        cost = super().cost()
+        return replace(cost, window=self.window, borrowed=borrowed, fixed=tail, exact=exact)
 
     @classmethod
     def pattern(cls, options: Any) -> tuple[LayerSpec, ...]:
@@ -134,11 +141,10 @@ class SoftmaxAttention(Attention):
         return (cls.spec(local),) * (options.full_every - 1) + (cls.spec(full),)
 
     @classmethod
-    def scaled(
-        cls, options: dict[str, Any], heads: float, head_dim: float, window: float
-    ) -> dict[str, Any]:
-        if options.get("window"):
-            options["window"] = max(1, round(options["window"] * window))
+    def scaled(cls, options: dict[str, Any], old: Dimensions, new: Dimensions) -> dict[str, Any]:
+        if window := options.get("window"):
+            exact = round(window * new.context / old.context)
+            options["window"] = max(exact, min(window, LEAST_WINDOW))
         return options
 
 

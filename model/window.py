@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .cache import KVBuffer, Span
+from .fast.kernels import replaceable
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # of q, k, v and a mask
 
@@ -44,6 +45,7 @@ def window_mask(positions: Tensor, held: int, window: int) -> Tensor:
     return (key_at >= 0) & (key_at <= query_at) & (key_at > query_at - window)
 
 
+@replaceable
 def attend_window(
     q: Tensor, k: Tensor, v: Tensor, positions: Tensor, window: int, attend: Attend
 ) -> Tensor:

@@ -96,5 +96,10 @@ def run_main(command, monkeypatch, capsys, *arguments):
 
 def wandb_records(run_dir):
     """The records of one wandb/offline-run-* folder, as W&B's own tool reads them."""
-    lines = python("-m", "wandb", "leet", "inspect", "--json", run_dir).stdout.splitlines()
+    from wandb.util import get_core_path
+
+    # This is what `wandb leet inspect` runs, after a second of imports.
+    (log,) = run_dir.glob("*.wandb")
+    flags = "--no-observability", "--json", "--run-file", log, run_dir.parent
+    lines = subprocess.check_output([get_core_path(), "leet", "inspect", *flags]).splitlines()
     return [json.loads(line) for line in lines]

@@ -10,6 +10,7 @@ from headlab import checkpoint
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.model import Generation, Sampling
+from headlab.stored import FORMAT_VERSION
 from tests.helpers import ALL_KINDS, ROOT, python, random_ids, random_model
 
 OLD_LAYOUTS = json.loads((ROOT / "tests/fixtures/layouts2/recorded.json").read_text())
@@ -49,7 +50,7 @@ def test_a_truncated_file_is_refused(file, share):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": checkpoint.FORMAT_VERSION + 1}, "Upgrade headlab"),
+        ({"format_version": FORMAT_VERSION + 1}, "Upgrade headlab"),
         ({"format_version": None}, "no format version"),
         ({"weights": {}}, "damaged"),
     ],

@@ -12,6 +12,7 @@ from tests.helpers import ROOT, python
 SHARED = 1
 LEVELS = {"model": 0, "data": 0, "pretrained": 2, "checkpoint": 3, "training": 4, "launch": 5}
 LEVELS |= {"tools": 6, "heads": 6, "commands": 7, "train": 8, "sample": 8, "api": 9, "__main__": 9}
+LEVELS |= {"hf": 9}
 FRAMEWORKS = {"hydra", "omegaconf", "lightning", "wandb"}  # model/ and data/ know none of them
 # train.py hands a study over to the tool that runs it, and only a study.
 HANDOVER = {(f"headlab.launch.{n}", "headlab.tools.studies.study") for n in ("grid", "multirun")}

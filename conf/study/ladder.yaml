@@ -2,6 +2,7 @@
 # The same layouts at four sizes. The steps are the smallest size's, and grow with the parameters.
 study: ladder
 match: params
+longer: 1  # its larger sizes train for longer already
 heads: 4
 model: {layers: 2}
 train: {steps: 100, eval_every: 50, eval_tokens: 16384, save_every: 100}

@@ -4,6 +4,7 @@ defaults:
   - override /data: fineweb_edu
 study: ladder
 match: params
+longer: 1  # its larger sizes train for longer already
 compile: true
 data: {max_tokens: 200000000}
 tokenizer: {vocab_size: 4096}

@@ -2,6 +2,7 @@
 # Ways to a smaller cache, at equal parameters and a context of eight windows.
 study: layouts
 max_seeds: 8
+recall_seeds: 5
 match: params
 model: {context: 512}
 train: {steps: 300, batch_size: 4, eval_every: 50, eval_tokens: 16384, save_every: 100}

@@ -30,7 +30,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add(
         "--no-measure",
         action="store_true",
-        help="skip recall and decoding speed, which load the checkpoints",
+        help="skip copying and decoding speed, which load the checkpoints",
     )
     return parser.parse_args(argv)
 

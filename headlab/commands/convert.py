@@ -9,7 +9,7 @@ from headlab.wording import command_line, show
 from . import common, inputs, out_folder
 
 TOOLS = ["heads", "latent", "bits"]
-RATIO_TOKENS = 8192
+RATIO_TOKENS, RATIO_CONTEXT = 8192, 2048
 CHECKPOINT, CURVE = "last.ckpt", "cache-curve.png"
 
 
@@ -76,9 +76,13 @@ def main() -> None:
             "calibration needs --text PATH: some text like the model's data. "
             "--kv-heads with --method mean needs none, and loses far more"
         )
+    if args.ratio:
+        args.context = args.context or min(model.config.context, RATIO_CONTEXT)
     spare = 0.25 if args.ratio else 0  # more windows, on which the methods are compared
     windows, held_out, context = inputs.load_texts(args, tokenizer, model.config.context, spare)
-    trials = search.Search(model, windows, args.ratio, args.using) if args.ratio else None
+    trials = (
+        search.Search(model, tokenizer, windows, args.ratio, args.using) if args.ratio else None
+    )
     with out_folder.writing_to(out):  # a folder that cannot be made fails before the work
         if trials:
             model = trials.model

@@ -1,6 +1,8 @@
-"""Loss, perplexity and bits per byte of a model on a text."""
+"""Score models on a text: their loss, their KL divergence from another, and what they retrieve."""
 
+import argparse
 import math
+from typing import Any
 
 from headlab.errors import UserError, terminal
 from headlab.tools.tables import format_table
@@ -9,7 +11,6 @@ from headlab.wording import note
 from .common import (
     add_cache_bits_argument,
     add_device_arguments,
-    add_model_argument,
     chosen_model,
     make_parser,
     positive_int,
@@ -18,58 +19,127 @@ from .common import (
 )
 
 LONGEST_CONTEXT = 8192  # of the default; a window's memory grows with it, and its time faster
+CHARACTERS_PER_FACT = 2048  # a generous bound on the text round each
+COLUMNS = {
+    "model": ("model", ""),
+    "loss": ("loss, nats per token", ".4f"),
+    "perplexity": ("perplexity", ",.2f"),
+    "bits_per_byte": ("bits per byte", ".4f"),
+    "kl": ("KL", ".4f"),
+    "same_top_token": ("same top token", ".1%"),
+    "retrieval": ("facts found", ".1%"),
+    "retrieval_loss": ("nats per answer", ".2f"),
+}
 
 
-def main() -> None:
+def parse() -> argparse.Namespace:
     parser = make_parser("evaluate", __doc__)
-    add_model_argument(parser)
+    parser.add_argument(
+        "--ckpt",
+        nargs="*",
+        action="extend",
+        metavar="MODEL",
+        help="one or more: a run's folder, a .ckpt file, or a Hugging Face folder or id "
+        "(default: the newest run under runs/)",
+    )
     parser.add_argument("--text", required=True, help="a file, folder or glob")
     parser.add_argument(
         "--context",
         type=positive_int,
-        help=f"tokens per window (default: the model's context, {LONGEST_CONTEXT} at most)",
+        help=f"tokens per window (default: the shortest model's, {LONGEST_CONTEXT} at most)",
     )
     parser.add_argument(
         "--max-tokens", type=positive_int, help="predict tokens 1 to this one (default: all)"
     )
+    parser.add_argument(
+        "--against",
+        metavar="MODEL",
+        help="give the KL divergence from this model, which --cache-bits leaves as it is",
+    )
+    parser.add_argument(
+        "--retrieval",
+        nargs="?",
+        type=positive_int,
+        const=200,
+        metavar="FACTS",
+        help="plant facts in the text and ask for them (default: 200 or a few more)",
+    )
     add_cache_bits_argument(parser)
     add_device_arguments(parser, dtype="fp32")
-    args = parser.parse_args()
-    source = chosen_model(args.ckpt)
+    return parser.parse_args()
 
-    from headlab.checkpoint import load  # these load torch, which --help does not need
+
+def score(source: str, args: argparse.Namespace, context: int, other: Any) -> Any:
+    """One model's row of the table."""
+    from headlab.checkpoint import load
+    from headlab.data import read_text
     from headlab.model.generate import overflow_error
-    from headlab.tools.evaluation import totals
+    from headlab.tools import retrieval
+    from headlab.tools.evaluation import text_scores
 
     model, tokenizer = load(source)
-    context = args.context or min(model.config.context, LONGEST_CONTEXT)
-    if context > model.config.context:
-        raise UserError(
-            f"--context {context} is longer than the model's. Use {model.config.context} or less"
-        )
-    if not args.context and context < model.config.context:
-        note(f"Windows of {context:,} tokens. --context takes up to {model.config.context:,}.")
     model = ready_model(model, args)
-    nats, tokens, size = totals(model, tokenizer, args.text, context, args.max_tokens)
-    if not size:
+    scores = text_scores(model, tokenizer, args.text, context, args.max_tokens, other)
+    if not scores["bytes"]:
         raise UserError(f"{args.text} is too short: it needs 2 tokens or more")
-    loss, bits_per_byte = nats / tokens, nats / math.log(2) / size
-    if args.dtype == "fp16" and not math.isfinite(loss):
+    loss = scores["loss"]
+    if args.dtype == "fp16" and not math.isfinite(loss + scores.get("kl", 0)):
         raise overflow_error(model)
     if not loss < 700:  # NaN, or a perplexity beyond any float
         raise UserError(f"the loss of {source} is {loss}: it has diverged. Use another checkpoint")
-    if args.json:
-        scores = {"loss": loss, "perplexity": math.exp(loss), "bits_per_byte": bits_per_byte}
-        print_json(scores | {"tokens": tokens, "bytes": size, "context": context})
-        return
+    scores["perplexity"] = math.exp(loss)
+    scores["bits_per_byte"] = loss * scores["tokens"] / math.log(2) / scores["bytes"]
+    if args.retrieval:
+        text = tokenizer.encode(read_text(args.text, args.retrieval * CHARACTERS_PER_FACT))
+        quizzes = retrieval.make_quizzes(tokenizer, text, context, args.retrieval)
+        scores |= retrieval.summary(retrieval.ask(model, quizzes))
+    return {"model": source, **scores, "context": context}
+
+
+def format_rows(rows: list[Any]) -> str:
+    first = rows[0]
     table = {
-        "loss, nats per token": [f"{loss:.4f}"],
-        "perplexity": [f"{math.exp(loss):,.2f}"],
-        "bits per byte": [f"{bits_per_byte:.4f}"],
+        title: [format(row[key], form) for row in rows]
+        for key, (title, form) in COLUMNS.items()
+        if key in first
     }
-    print(format_table(table))
-    cache = ", through a quantised cache" if model.config.cache_bits else ""
-    print(f"On {tokens:,} tokens ({size:,} bytes), in windows of {context:,}{cache}.")
+    for depth in first.get("retrieval_by_depth", ()):
+        shares = (row["retrieval_by_depth"].get(depth, math.nan) for row in rows)
+        table[f"at {depth}"] = [f"{share:.0%}" for share in shares]
+    footer = "On {tokens:,} tokens ({bytes:,} bytes), in windows of {context:,}."
+    if "facts" in first:
+        footer += " {facts:,} facts were planted, at these depths of a window."
+    return "\n".join([format_table(table), *dict.fromkeys(map(footer.format_map, rows))])
+
+
+def main() -> None:
+    args = parse()
+    sources = args.ckpt or [chosen_model(None)]
+
+    from headlab.checkpoint import describe, load  # these load torch, which --help does not need
+    from headlab.inference import to_device
+
+    names = [*sources, args.against] if args.against else sources
+    configs, tokenizers = zip(*map(describe, names), strict=True)
+    longest = min(config.context for config in configs)
+    context = args.context or min(longest, LONGEST_CONTEXT)
+    if context > longest:
+        raise UserError(f"--context {context} is longer than the model's. Use {longest} or less")
+    if not args.context and context < max(config.context for config in configs):
+        note(f"Windows of {context:,} tokens. --context takes up to {longest:,}.")
+    other = None
+    if args.against:
+        if any(each.tokens != tokenizers[-1].tokens for each in tokenizers):
+            raise UserError(
+                f"--against needs models with the tokens of {args.against}. "
+                "Leave it out, and compare their bits per byte"
+            )
+        other = to_device(load(args.against)[0], args.device, args.dtype)
+    rows = [score(source, args, context, other) for source in sources]
+    if args.json:
+        print_json({"models": rows} if len(rows) > 1 else rows[0])
+    else:
+        print(format_rows(rows))
 
 
 if __name__ == "__main__":

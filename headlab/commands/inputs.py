@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--context",
         type=positive_int,
-        help="tokens per window (default: the model's context, 1024 at most)",
+        help="tokens per window (default: the model's context, 1024 at most; 2048 for --ratio)",
     )
     add(
         "--max-tokens",

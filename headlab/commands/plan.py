@@ -53,6 +53,7 @@ def main(argv: list[str] | None = None) -> None:
         metavar="SIZE",
         help="list the layouts whose cache fits 200MB, 2GiB, ..., and a study to choose among them",
     )
+    add("--minutes", type=positive_int, metavar="N", help="size that study to this time")
     add(
         "--cache-bits",
         type=bit_counts,
@@ -72,13 +73,14 @@ def main(argv: list[str] | None = None) -> None:
         raise UserError(
             "a list of --cache-bits needs --cache-budget. Give that, or one count for both K and V"
         )
-
+    if args.minutes and not args.cache_budget:
+        raise UserError("--minutes sizes the study for a --cache-budget. Give that too")
     if max(args.context or 0, args.batch) > 2**40:
         raise UserError(f"--context and --batch must be at most {2**40:,}")
 
     from headlab.model import CACHE_BITS, UNQUANTISED  # these load torch, which --help does not
     from headlab.plugins import load_plugins
-    from headlab.tools.plan import budget, planner, sources
+    from headlab.tools.plan import planner, sources
 
     if not set(bits) <= {None, *CACHE_BITS, UNQUANTISED}:
         raise UserError(f"--cache-bits must be among {CACHE_BITS}, or {UNQUANTISED} for none")
@@ -88,12 +90,14 @@ def main(argv: list[str] | None = None) -> None:
     if args.window:
         shape.set_window(args.window)
     if bits[0]:
-        shape.set_bits(None if bits[0] == UNQUANTISED else bits[0])
+        shape.set_bits(bits[0])
     found = planner.plan(shape, args)
     text = planner.as_text(found)
     if args.cache_budget:
-        found |= budget.fit(shape.config, bits, args)
-        text += f"\n\n{budget.as_text(found, args.cache_budget)}"
+        from headlab.tools.plan import budget  # it loads Hydra and the optimizer
+
+        found |= budget.fit(shape, bits, args)
+        text += f"\n\n{budget.as_text(found, args)}"
         if shape.config.cache_bits and not bits[0]:
             text += "\nUnlike this model, those layouts are not quantised. Add --cache-bits."
     if args.json:

@@ -47,10 +47,12 @@ def frozen(model: GPT) -> GPT:
     return GPT.from_weights(model.config, model.state_dict()).requires_grad_(False)
 
 
-def loss_at(model: GPT, window: Tensor, positions: Tensor) -> Tensor:
-    """The summed loss of token ids (T + 1,) that stand at these positions (T,)."""
+def loss_at(model: GPT, window: Tensor, positions: Tensor, weights: Tensor | None = None) -> Tensor:
+    """The summed loss of ids (T + 1,) at these positions (T,). `weights` scale its gradients."""
     ids = window.to(model.head_weight.device)
     x = model.features(ids[None, :-1], None, Span(positions[None].to(ids), len(positions), 0))
+    if weights is not None:
+        x = x.detach().lerp(x, weights[:, None].to(x))
     loss = linear_cross_entropy(model.norm(x), model.head_weight, ids[1:], 0.0)[0]
     if not loss.isfinite():
         raise UserError("the loss on this text is not finite. The model's weights may be damaged")

@@ -17,7 +17,8 @@ NAMES = {"latent": "MLA"}
 
 def unknown(config: ModelConfig, tool: str) -> list[str]:
     """What this model has and the tool does not know."""
-    found = {name for name in ("rope_features", "qkv_bias", "cache_bits") if getattr(config, name)}
+    fields = "rope_features", "qkv_bias", "cache_bits", "cache_recent"
+    found = {name for name in fields if getattr(config, name)}
     for spec in map(config.spec, range(config.layers)):
         found.update(
             spec.options if spec.kind in KNOWN[tool] else [NAMES.get(spec.kind, spec.kind)]
@@ -27,7 +28,7 @@ def unknown(config: ModelConfig, tool: str) -> list[str]:
 
 def require_known(config: ModelConfig, tool: str) -> None:
     found = unknown(config, tool)
-    if found == ["cache_bits"]:
+    if found and all(name.startswith("cache_") for name in found):
         raise UserError(f"this model's cache is quantised. Run {tool} before quantising it")
     if found:
         kinds = "MHA, GQA, MQA and MLA" if "latent" in KNOWN[tool] else "MHA and GQA"

@@ -1,7 +1,6 @@
 """What to tell the user when a command cannot run."""
 
 import difflib
-from math import ceil
 
 from hydra.errors import MissingConfigException, OverrideParseException
 
@@ -36,8 +35,7 @@ def hydra_error(error: Exception) -> str:
     return ": ".join(lines)
 
 
-def out_of_memory(batch_size: int, micro_batches: int) -> str:
-    rows = ceil(batch_size / micro_batches)
+def out_of_memory(rows: int) -> str:
     smaller = f"train.micro_batch_size={rows // 2}, which gives the same result"
     return (
         f"out of memory with {rows} sequence(s) on a device at once. "

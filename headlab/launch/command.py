@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from headlab.errors import UserError
 
-from .overrides import literal, register_schema
+from .overrides import by_key, literal, register_schema
 
 
 class Command(NamedTuple):
@@ -50,8 +50,7 @@ def hydra_session(typed: list[str]) -> Iterator[Command]:
             from .config_file import own_config
 
             name, folder, overrides = own_config(own, name, overrides)
-        studies = [word for word in overrides if word.startswith("study=")]
-        sweeping = flags.multirun or studies[-1:] not in ([], ["study=null"])
+        sweeping = flags.multirun or by_key(overrides).get("study", "null") != "null"
         overrides = [literal(word, sweeping) for word in overrides]
         with (
             initialize_config_dir(folder, version_base="1.3")

@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import cache
 from itertools import islice, product
 from pathlib import Path
 
@@ -18,11 +19,17 @@ from headlab.training.job import Job
 from headlab.training.settings import Flat, is_layout_key
 
 from .command import Command
-from .overrides import SWEEP_DEFAULTS
+from .overrides import SWEEP_DEFAULTS, by_key
 from .plan import new_folder, output_folder, parse, plan_model, plan_recipe, to_flat
 
 # Keys of the layout whose value a run's folder spells out, as it does for all other lists
 SPELLED = ("head_dim", "attn.kind", "attn.latent_dim", "attn.rope_dim")
+COUNTS = {  # the least and the most of each
+    "max_seeds": (1, MOST_RUNS),
+    "first_seed": (0, 2**62),
+    "recall_seeds": (0, MOST_RUNS),
+    "longer": (1, MOST_RUNS),
+}
 
 
 def plan_sweep(command: Command, config: DictConfig) -> list[Job]:
@@ -38,7 +45,7 @@ def plan_sweep(command: Command, config: DictConfig) -> list[Job]:
     axes = find_axes(migrate.sweep_defaults(folder), command.overrides, config)
     swept = [axis.key_or_group for axis in axes if axis.is_sweep_override()]
     tasks = expand(axes)
-    flats = [to_flat(compose(command.config_name, task)) for task in tasks]
+    flats = compose_runs(command.config_name, tasks)
     if config.study == "ladder":
         from headlab.tools.studies.study import scale_ladder
 
@@ -47,19 +54,34 @@ def plan_sweep(command: Command, config: DictConfig) -> list[Job]:
     local = "submitit" not in config.hydra.launcher._target_
     jobs: dict[RunFolder, Job] = {}
     for flat, task in zip(flats, tasks, strict=True):
-        typed = {key.lstrip("+"): value for key, _, value in (w.partition("=") for w in task)}
-        values = {key: typed[key] for key in swept}
-        flat, model, chosen = plan_model(flat, task, local)
-        flat["out"] = str(run_folder(folder, flat, model, values))
-        flat["wandb.group"] = flat["wandb.group"] or folder.name
-        settings = plan_recipe(flat, chosen, command, may_repeat=True)
-        hardware = find_hardware(settings, model) if local else Hardware()
-        job = Job(settings, model, command.typed, task, hardware, local, folder, values)
-        if jobs.setdefault(job.folder, job).settings != settings:  # two names may spell one layout
+        job = plan_job(command, folder, flat, task, {k: by_key(task)[k] for k in swept}, local)
+        if jobs.setdefault(job.folder, job).settings != job.settings:  # two names, one layout
             raise UserError(
                 f"two runs would share {job.folder.path}. Give their inputs other names"
             )
     return list(jobs.values())
+
+
+def compose_runs(name: str, tasks: list[list[str]]) -> list[Flat]:
+    """Composing is slow, so runs that differ only in their seed share it."""
+    composed, flats = cache(lambda words: compose(name, list(words))), []
+    for task in tasks:
+        seeds = [word for word in task if re.fullmatch("seed=[0-9]+", word)]
+        config = composed(tuple(word for word in task if word not in seeds))
+        config.merge_with_dotlist(seeds)
+        flats.append(to_flat(config))
+    return flats
+
+
+def plan_job(
+    command: Command, sweep: Path, flat: Flat, task: list[str], swept: dict[str, str], local: bool
+) -> Job:
+    flat, model, chosen = plan_model(flat, task, local)
+    flat["out"] = str(run_folder(sweep, flat, model, swept))
+    flat["wandb.group"] = flat["wandb.group"] or sweep.name
+    settings = plan_recipe(flat, chosen, command, may_repeat=True)
+    hardware = find_hardware(settings, model) if local else Hardware()
+    return Job(settings, model, command.typed, task, hardware, local, sweep, swept)
 
 
 def find_axes(defaults: list[str], overrides: list[str], config: DictConfig) -> list[Override]:
@@ -71,10 +93,14 @@ def find_axes(defaults: list[str], overrides: list[str], config: DictConfig) -> 
             raise UserError(f"{override.key_or_group} is for a whole sweep: give it one value")
     if "seed" in keys or ("seed" in preset and "max_seeds" not in keys):
         config.max_seeds = None
-    if (seeds := config.max_seeds) is not None:
-        if not (type(seeds) is int and 1 <= seeds <= MOST_RUNS):
-            raise UserError(f"max_seeds={seeds} must be a count from 1 to {MOST_RUNS:,}")
-        preset["seed"] = f"range({seeds})"
+    for key, (least, most) in COUNTS.items():
+        count = config[key]
+        if count is None and SWEEP_DEFAULTS[key] is None:  # it may be left unset
+            continue
+        if not (type(count) is int and least <= count <= most):
+            raise UserError(f"{key}={count} must be a count from {least} to {most:,}")
+    if config.max_seeds:
+        preset["seed"] = f"range({config.first_seed},{config.first_seed + config.max_seeds})"
     if "layout" in keys:
         preset = {key: value for key, value in preset.items() if not is_layout_key(key)}
     if keys & {"attn", "attn.kind"}:

@@ -21,10 +21,13 @@ from .sweep import Sweep
 
 def run_sweep(train: Train, command: Command, config: DictConfig) -> None:
     jobs = plan_sweep(command, config)
+    has_target = any(value is not None for value in config.target.values())
+    if is_study := bool(config.study or config.max_seeds or has_target):
+        from headlab.tools.studies import study
+
+        jobs = study.controlled(command, jobs)
     if parse_flags(command.typed).cfg:
         return show("\n".join(" ".join(job.overrides) for job in jobs))
-    has_target = any(value is not None for value in config.target.values())
-    is_study = bool(config.study or config.max_seeds or has_target)
     sweep = Sweep(train, jobs, config, is_study)
     with RunFolder(sweep.folder).lock():
         check_before_training(jobs)
@@ -33,9 +36,7 @@ def run_sweep(train: Train, command: Command, config: DictConfig) -> None:
         try:
             with closing(sweep.pool):
                 if is_study:
-                    from headlab.tools.studies.study import run_study
-
-                    run_study(sweep)
+                    study.run_study(command, sweep)
                 else:
                     run_all(sweep)
         except SystemExit as stop:
@@ -43,8 +44,9 @@ def run_sweep(train: Train, command: Command, config: DictConfig) -> None:
                 show(f"To resume:\n  {sweep.again}")
             raise
         finally:
-            if any(sweep.folder.glob("*/wandb/offline-run-*")):
-                show(offline_hint(sweep.folder, "*/wandb"))
+            for pattern in "*/wandb", "*/*/wandb":  # a study's further runs lie deeper
+                if any(sweep.folder.glob(f"{pattern}/offline-run-*")):
+                    show(offline_hint(sweep.folder, pattern))
 
 
 def check_before_training(jobs: list[Job]) -> None:

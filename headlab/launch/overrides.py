@@ -12,17 +12,16 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from headlab.plugins import load_plugins
 from headlab.training.settings import SECTIONS, Settings
 
-TARGET = "layers width heads head_dim context cache_budget batch dtype cache_bits"
+TARGET = "layers width heads head_dim context cache_budget batch dtype cache_bits layout"
 # These belong to a whole sweep, and no run carries them.
-SWEEP_DEFAULTS = {"max_seeds": None, "margin": 0.02, "workers": "auto"}
+SWEEP_DEFAULTS = {"max_seeds": None, "margin": 0.02, "workers": "auto", "baseline": None}
+SWEEP_DEFAULTS |= {"first_seed": 0, "recall_seeds": 0, "longer": 4}
 SWEEP_DEFAULTS |= {f"target.{key}": None for key in TARGET.split()}
 KEYS = [f"{name}.{f.name}" for name, section in SECTIONS.items() for f in fields(section)]
 KEYS += [*(f.name for f in fields(Settings)), *SWEEP_DEFAULTS, "experiment"]
 PATH_KEYS = ("data.path", "data.val_path", "init")
-TEXT_KEYS = (
-    *(*PATH_KEYS, "out", "resume", "data.column", "data.delimiter"),
-    *("wandb.project", "wandb.group", "wandb.name"),
-)
+TEXT_KEYS = [*PATH_KEYS, "out", "resume", "data.column", "data.delimiter"]
+TEXT_KEYS += ["wandb.project", "wandb.group", "wandb.name"]
 
 
 def register_schema() -> None:
@@ -36,13 +35,19 @@ def register_schema() -> None:
     with open_dict(schema):
         for key, value in SWEEP_DEFAULTS.items():
             OmegaConf.update(schema, key, value)
-    ConfigStore.instance().store(name="schema", node=schema)
+    store = ConfigStore.instance().store
+    store("schema", schema)
     # conf/config.yaml by another name, under which it is found from a user's folder too
-    ConfigStore.instance().store(name="usual", node={"defaults": ["config"]})
+    store("usual", {"defaults": ["config"]})
     load_plugins()
     if kinds := sys.modules.get("headlab.model.kinds") or sys.modules.get("model.kinds"):
         for kind in kinds.KINDS.keys() - set(kinds.FILES):
-            ConfigStore.instance().store(group="attn", name=kind, node={"kind": kind})
+            store(kind, {"kind": kind}, group="attn")
+
+
+def by_key(overrides: list[str]) -> dict[str, str]:
+    """The last value of each key, as text."""
+    return {key.lstrip("+"): value for key, _, value in (word.partition("=") for word in overrides)}
 
 
 def quote(text: str) -> str:

@@ -19,9 +19,10 @@ from headlab.training.settings import Flat, Settings, with_layout
 from headlab.training.tracking import require_login
 
 from .command import Command
-from .overrides import KEYS, SWEEP_DEFAULTS
+from .overrides import KEYS, SWEEP_DEFAULTS, by_key
 
 BASE_LR = {"muon": 0.01, "adamw": 0.003}  # at width 128
+PATHS = ("out", "resume", "data.path", "data.val_path")
 
 
 def parse(overrides: list[str]) -> list[Override]:
@@ -74,8 +75,8 @@ def plan_model(
     flat: Flat, overrides: list[str], local: bool = True
 ) -> tuple[Flat, ModelConfig, set[str]]:
     """The settings with the model's filled in, its shape, and the keys that the user chose."""
-    chosen, model = {word.partition("=")[0].lstrip("+") for word in overrides}, None
-    flat = flat | absolute_paths(flat, local)
+    chosen, model = set(by_key(overrides)), None
+    flat = flat | {key: absolute_path(key, flat[key], local) for key in PATHS if flat[key]}
     if flat["resume"] or flat["init"]:
         from headlab.training.finetune import with_earlier_model
 
@@ -105,8 +106,7 @@ def plan_recipe(flat: Flat, chosen: set[str], command: Command, may_repeat: bool
     settings = Settings.from_flat(flat | {k: v for k, v in usual.items() if flat[k] is None})
     if is_repeat:
         require_same_settings(folder, settings)
-    typed_momentum = any(word.startswith("optimizer.momentum=") for word in command.typed)
-    if typed_momentum and settings.optimizer.kind != "muon":
+    if "optimizer.momentum" in by_key(command.typed) and settings.optimizer.kind != "muon":
         raise UserError("optimizer.momentum is Muon's. Add optimizer=muon, or set optimizer.betas")
     if settings.wandb.mode == "online":
         require_login()
@@ -119,19 +119,16 @@ def to_flat(config: DictConfig) -> Flat:
     return {key: value for key, value in flatten(nested).items() if key not in SWEEP_DEFAULTS}
 
 
-def absolute_paths(flat: Flat, local: bool) -> Flat:
-    keys = [key for key in ("out", "resume", "data.path", "data.val_path") if flat[key]]
-    paths = {key: Path(flat[key]).expanduser().absolute() for key in keys}
-    for key, path in paths.items():
-        if local and key.startswith("data.") and not set(flat[key]) & set("*?["):
-            try:
-                path.stat()
-            except OSError as error:
-                raise UserError(
-                    f"{key}={path} cannot be read ({error.strerror}). "
-                    "Give a file, a folder or a glob"
-                ) from None
-    return {key: str(path) for key, path in paths.items()}
+def absolute_path(key: str, typed: str, local: bool) -> str:
+    path = Path(typed).expanduser().absolute()
+    if local and key.startswith("data.") and not set(typed) & set("*?["):
+        try:
+            path.stat()
+        except OSError as error:
+            raise UserError(
+                f"{key}={path} cannot be read ({error.strerror}). Give a file, a folder or a glob"
+            ) from None
+    return str(path)
 
 
 def output_folder(config: DictConfig, mode: str) -> Any:

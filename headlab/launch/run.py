@@ -6,12 +6,14 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, redirect_stderr
+from math import ceil
 from typing import Any
 
 import torch
 
 from headlab.errors import UserError
 from headlab.model import keep_freed_memory
+from headlab.native.training import training_kernels
 from headlab.training.hardware import find_cluster, is_first_rank
 from headlab.training.job import Job
 
@@ -39,10 +41,12 @@ def run_here(train: Train, job: Job) -> Any:
         for log in map(logging.getLogger, ["lightning.pytorch", "lightning.fabric"]):
             stack.callback(log.setLevel, log.level)
             log.setLevel(logging.WARNING)
+        stack.enter_context(redirect_stderr(sys.stderr if is_first_rank() else io.StringIO()))
         if job.hardware.accelerator == "cuda":
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("high")  # TF32
-        stack.enter_context(redirect_stderr(sys.stderr if is_first_rank() else io.StringIO()))
+        elif job.hardware.accelerator == "cpu" and not job.settings.compile:
+            stack.enter_context(training_kernels())
         keep_freed_memory()
         try:
             return train(job)
@@ -50,6 +54,6 @@ def run_here(train: Train, job: Job) -> Any:
             if isinstance(error, MemoryError) or any(text in str(error) for text in OUT_OF_MEMORY):
                 from .advice import out_of_memory
 
-                pieces = job.hardware.ranks * job.hardware.accumulation
-                raise UserError(out_of_memory(job.settings.train.batch_size, pieces)) from error
+                rows = ceil(job.settings.train.batch_size / job.hardware.pieces)
+                raise UserError(out_of_memory(rows)) from error
             raise

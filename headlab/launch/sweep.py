@@ -22,6 +22,7 @@ from headlab.training.hardware import find_hardware
 from headlab.training.job import Job
 from headlab.wording import command_line, note, short_path
 
+from .overrides import by_key
 from .plan import needs_hydra
 from .run import Train, run_job
 from .workers import Workers, count_workers
@@ -33,18 +34,14 @@ class Sweep:
     """What a study is given: the jobs, and a way to train any of them."""
 
     def __init__(self, train: Train, jobs: list[Job], config: DictConfig, is_study: bool) -> None:
-        self.train, self.config, self.folder = train, config, jobs[0].folder.path.parent
+        self.train, self.jobs, self.config = train, jobs, config
+        self.folder = jobs[0].folder.path.parent
         self.workers = count_workers(jobs, config.workers, is_study, needs_hydra(config))
-        self.jobs = jobs if self.workers == 1 else [self.for_a_worker(job) for job in jobs]
         replaced = ("out=", "hydra.sweep.dir=", "train.stop_after=")
         kept = [word for word in jobs[0].command if not word.lstrip("-").startswith(replaced)]
         self.again = command_line("train", *kept, f"out={short_path(self.folder)}")
         self.failures = 0
         self.pool = Workers(partial(attempt, train), self.again)
-
-    def for_a_worker(self, job: Job) -> Job:
-        hardware = find_hardware(job.settings, job.config, in_process=True)
-        return replace(job, hardware=hardware, workers=self.workers)
 
     def run(self, jobs: Sequence[Job]) -> Iterator[Job]:
         """Train those that are not finished, and yield each as it ends, well or not."""
@@ -53,7 +50,7 @@ class Sweep:
             return
         results: Iterator[tuple[Job, bool]]
         if self.workers > 1:
-            results = self.pool.run(jobs)
+            results = self.pool.run([replace(job, workers=self.workers) for job in jobs])
         elif needs_hydra(self.config):
             results = zip(jobs, self.run_with_hydra(jobs), strict=True)
         else:
@@ -64,7 +61,7 @@ class Sweep:
 
     def run_with_hydra(self, jobs: list[Job]) -> Iterator[bool]:
         config, hydras = self.config, self.config.hydra
-        typed = any("max_num_timeout" in word for word in jobs[0].overrides)
+        typed = "hydra.launcher.max_num_timeout" in by_key(jobs[0].overrides)
         if hydras.launcher.get("max_num_timeout") == 0 and not typed:
             hydras.launcher.max_num_timeout = MOST_REQUEUES
         if IN_CHECKOUT:  # for a cluster's jobs
@@ -76,7 +73,7 @@ class Sweep:
         hooks = Callbacks(config)
         launcher = Plugins.instance().instantiate_launcher(
             hydra_context=HydraContext(GlobalHydra.instance().config_loader(), hooks),
-            task_function=partial(attempt_numbered, train, jobs),
+            task_function=lambda _: attempt(train, jobs[HydraConfig.get().job.num]),
             config=config,
         )
         # The launcher adds the hydra.* overrides itself.
@@ -96,17 +93,13 @@ def train_from(script: str, job: Job) -> None:
     runpy.run_path(script)["train"](job)
 
 
-def attempt_numbered(train: Train, jobs: list[Job], config: DictConfig) -> bool:
-    return attempt(train, jobs[HydraConfig.get().job.num])
-
-
 def attempt(train: Train, job: Job) -> bool:
     """A failure is shown at once, and the other jobs go on."""
     gc.collect()  # the model of the run before
     try:
         load_plugins()
-        if not job.local:  # a cluster's job, now on its node
-            job = replace(job, hardware=find_hardware(job.settings, job.config), local=True)
+        if job.workers > 1 or not job.local:  # it now sees its worker's one card, or its node's
+            job = replace(job, hardware=find_hardware(job.settings, job.config))
         run_job(train, job)
     except Exception as error:
         note(f"error: {error}\n" if is_user_error(error) else traceback.format_exc())

@@ -6,9 +6,12 @@
 
 #define HEADS 3  // query heads in one task, when they change basis
 
-// The slots that a token at position p reads, and the chunks that they make.
-INLINE Size filled(const Layer *l, Size p) { return MIN(p + 1, l->slots); }
-INLINE Size chunks_of(const Layer *l, Size p) { return pieces(filled(l, p), l->chunk); }
+// Where the slots end that a token at position p reads, and the chunks that they make. With
+// `recent`, chunk 0 is the exact slots, and the next starts at slot 1.
+INLINE Size filled(const Layer *l, Size p) { return MIN(p + 1, l->slots) - MIN(p, l->recent); }
+INLINE Size chunks_of(const Layer *l, Size p) {
+    return pieces(filled(l, p) + (l->recent ? l->chunk - 1 : 0), l->chunk);
+}
 
 // For a packed cache, from x to y (N, H, features): queries go into the keys' basis, or with
 // `restore` the sums of values come out of theirs.
@@ -53,10 +56,12 @@ static void attend_chunks(const Layer *l, const Step *s, float *queries) {
     Rows scores = {room[0], l->chunk}, means = {room[1], l->chunk};
     SHARE(task, s->rows * G * chunks) {
         Size chunk = task % chunks, g = task / chunks % G, b = task / chunks / G;
-        Size first = chunk * l->chunk, count = MIN(l->chunk, filled(l, s->positions[b]) - first);
+        Size p = s->positions[b], first = chunk * l->chunk - (l->recent ? l->chunk - 1 : 0);
+        Size count = first < 0 ? 1 + MIN(p, l->recent) : MIN(l->chunk, filled(l, p) - first);
         if (count <= 0) continue;
-        Matrix keys = below(cached(l, s, &l->keys, b, g), first);
-        Matrix values = below(cached(l, s, &l->values, b, g), first);
+        Matrix keys = cached(l, s, &l->keys, b, g), values = cached(l, s, &l->values, b, g);
+        if (first < 0) keys = exact(l, s, &l->keys, b, g), values = exact(l, s, &l->values, b, g);
+        else keys = below(keys, first), values = below(values, first);
         if (unpacks) {
             keys = unpack((Rows){unpacked[0], stride}, keys, count, n);
             if (l->kind != GROUPED) values = keys;

@@ -22,7 +22,8 @@ static void mix(const Layer *l, const Step *s) {
     if (l->gate.outputs) gate(l, s);
 }
 
-static void forward(const Step *s) {
+static void forward(const void *step) {
+    const Step *s = step;
     for (const Layer *l = s->layers; l < s->layers + s->layer_count; l++) {
         if (l->heads) mix(l, s);  // pruning can leave a layer no heads
         linear(s->x, s->mixed, s->rows, l->out, 1);

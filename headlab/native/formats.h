@@ -11,7 +11,7 @@
 #define BY_FORMAT(m, statement)                                                    \
     AS(m, FP32, statement) AS(m, BF16, statement) AS(m, FP16, statement)           \
     AS(m, BITS_2_OR_3, statement) AS(m, BLOCKS_OF_4, statement) AS(m, BITS_8, statement) \
-    m.format = BITS_4_TO_6, statement
+    AS(m, BITS_1, statement) m.format = BITS_4_TO_6, statement
 
 INLINE Matrix below(Matrix m, Size rows) { return m.start += rows * m.stride, m; }
 INLINE Matrix floats(const void *x, Size n) { return (Matrix){(void *)x, .stride = 4 * n}; }
@@ -76,7 +76,10 @@ INLINE Vector values(Matrix m, Size i, int k) {
         return v;
     }
 
-    Vector by = (Vector)(each(scale(m, i) + k / 4 - 1) & 0xffff0000);
+    // The word that ends with the scale, unless it could begin before a row of 1-bit codes.
+    Half *half = scale(m, i) + k / 4;
+    Words word = m.format == BITS_1 ? (Words){0} + ((uint32_t)*half << 16) : each(half - 1);
+    Vector by = (Vector)(word & 0xffff0000);
     if (m.format == BITS_8)
         return as_floats((Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(source))) * by - 128 * by;
     // A level of 4 bits goes to the top byte of its lane, for its sign.
@@ -86,9 +89,10 @@ INLINE Vector values(Matrix m, Size i, int k) {
         return as_floats(pick(levels, (lane % 4 * 4 + k % 4) << 24 | 0x808080)) * (by * 0x1p-24f);
     }
     // A word may reach past the codes, but not past the scales that follow them.
-    if (m.format == BITS_2_OR_3) {
+    if (m.format == BITS_2_OR_3 || m.format == BITS_1) {
+        Words codes = m.format == BITS_1 ? (Words){0} + *(uint8_t *)source : each(source);
         Vector levels = as_floats((Words)_mm256_cvtepi8_epi32(_mm_loadu_si128((void *)m.levels)));
-        return _mm256_permutevar8x32_ps(levels * by, (__m256i)(each(source) >> lane * b));
+        return _mm256_permutevar8x32_ps(levels * by, (__m256i)(codes >> lane * b));
     }
     // The last four codes come from the word that ends with them.
     Words words = (Words)_mm256_blend_ps((Vector)each(source), (Vector)each(source + b - 4), 0xf0);

@@ -10,16 +10,22 @@ static Matrix cached(const Layer *l, const Step *s, const Part *part, Size b, Si
     return below(part->rows, (sequence(s, b) * l->groups + g) * l->slots);
 }
 
+// And its exact slots.
+static Matrix exact(const Layer *l, const Step *s, const Part *part, Size b, Size g) {
+    return below(part->exact, (sequence(s, b) * l->groups + g) * (1 + l->recent));
+}
+
 // Cache x, which it may overwrite.
 static void remember(const Layer *l, const Step *s, const Part *part, Size b, Size g, float *x) {
-    Size n = l->features;
-    Matrix slot = below(cached(l, s, part, b, g), s->positions[b] % l->slots);
+    Size n = l->features, p = s->positions[b];
+    Matrix slot = below(cached(l, s, part, b, g), p % l->slots);
     float y[part->centre ? n : 1];
     if (part->centre) {
         SIMD(i, n) x[i] -= part->centre[g * n + i];
         blend((Rows){y, n}, (Rows){x, n}, 1, below(part->basis, g * n), n, n);
         x = y;
     }
+    if (l->recent) store(below(exact(l, s, part, b, g), p ? 1 + (p - 1) % l->recent : 0), x, n);
     if (is_packed(slot)) pack(part, slot, x, n);
     else store(slot, x, n);
 }

@@ -8,6 +8,7 @@ import hashlib
 import json
 import re
 import sys
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,14 @@ FOLDER, PACKAGE = Path(model.__file__).parent, f"{model.__name__}."
 RECORD = Path(__file__).with_suffix(".json")
 
 
-def difference() -> str | None:
-    """The first file that was edited, or else the first function that was replaced."""
+def difference(files: Sequence[str] = ()) -> str | None:
+    """The first of `files` (by default all) that was edited, or function that was replaced."""
     defined: set[str] = set()
-    for file, recorded in json.loads(RECORD.read_bytes()).items():
+    record = json.loads(RECORD.read_bytes())
+    for file in files or record:
         code = (FOLDER / file).read_bytes() if (FOLDER / file).exists() else b""
         # Parsing takes a while, and a file with the very same bytes needs none.
-        if digest(code) != recorded["bytes"] and code_digest(code) != recorded["code"]:
+        if digest(code) != record[file]["bytes"] and code_digest(code) != record[file]["code"]:
             return f"model/{file} is not the code that the C step was written for"
         defined |= set(re.findall(r"(?m)^ *(?:def|class) (\w+)", code.decode(errors="replace")))
     owners: list[Any] = [m for name, m in list(sys.modules.items()) if name.startswith(PACKAGE)]

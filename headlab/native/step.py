@@ -25,7 +25,7 @@ KNOWN = {  # the kinds, in the order of their enum, and their options
     "delta": "value_heads key_heads key_dim value_dim conv_width negative",
 }
 FORMATS = torch.float32, torch.bfloat16, torch.float16  # in the order of their enum
-PACKED = {2: 3, 3: 3, 4: 4, 5: 4, 6: 4, 8: 5}  # the rest of that enum, by bits
+PACKED = {1: 7, 2: 3, 3: 3, 4: 4, 5: 4, 6: 4, 8: 5}  # the rest of that enum, by bits
 BLOCKS_OF_4 = 6
 BUFFERS = "normed projected queries phases mixed spare partial peaks sums scalars"
 MOST_PROMPT_TOKENS = 32  # past this, arithmetic is the limit, and a BLAS knows the CPU better
@@ -93,6 +93,8 @@ class Step:
         state, n = self.states[attention.owner], attention.cache_shape()[2]
         if codecs := getattr(state, "codecs", ()):
             parts = list(map(self.packed, state.tensors, codecs))
+            for part, exact in zip(parts, state.tensors[len(parts) :], strict=False):
+                part.exact = self.matrix(exact)
         else:
             parts = [Part(self.matrix(rows)) for rows in state.tensors[0]]
         made.keys, made.values = parts[0], parts[-1]
@@ -100,7 +102,7 @@ class Step:
         made.first_head = self.address([0, *accumulate(attention.groups)], torch.int64)
         # In its codec's basis, MLA's latent is mixed with its rotary key.
         made.value_features = n if codecs else n - made.rope_dim
-        made.chunk = min(CHUNK, 1 + UNPACKED // n) if codecs else CHUNK
+        made.chunk = min(CHUNK, 1 + made.recent + UNPACKED // n) if codecs else CHUNK
         made.expansions = made.heads
         if attention.kind == "lowrank":  # whose KV heads are in its expansion, and not in its cache
             made.expansions, made.groups = made.groups, 1
@@ -166,7 +168,7 @@ class Step:
         if not 0 <= first <= self.batch - count:
             raise ValueError(f"the cache has no {count} rows from row {first}")
         # In a shorter ring, later tokens would overwrite what earlier ones read.
-        fewest_slots = min(layer.slots or self.cache.capacity for layer in self.layers)
+        fewest_slots = min(each.recent or each.slots or self.cache.capacity for each in self.layers)
         if not 0 < ids.numel() <= MOST_PROMPT_TOKENS or length > fewest_slots:
             return None
         self.check()
@@ -200,7 +202,7 @@ class Step:
         """Each buffer could hold the widest row that any stage writes. Few pages get touched."""
         widths = []
         for layer in self.layers:
-            chunks = 1 + layer.slots // max(1, layer.chunk)
+            chunks = 2 + layer.slots // max(1, layer.chunk)
             widths += [layer.qkv.outputs, layer.out.outputs, layer.up.outputs]
             widths += [layer.heads * (layer.features * chunks + layer.key_dim)]
         self.room = [

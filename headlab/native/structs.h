@@ -8,7 +8,7 @@
 typedef int64_t Size;
 
 // BLOCKS_OF_4 is a faster way to read rows of 4 bits, if their blocks are whole.
-enum { FP32, BF16, FP16, BITS_2_OR_3, BITS_4_TO_6, BITS_8, BLOCKS_OF_4 };
+enum { FP32, BF16, FP16, BITS_2_OR_3, BITS_4_TO_6, BITS_8, BLOCKS_OF_4, BITS_1 };
 enum { GROUPED, MLA, LOW_RANK, DELTA };
 
 typedef struct {
@@ -32,9 +32,10 @@ typedef struct {
     Size outputs, inputs;  // 0 where the layer has no such matrix
 } Linear;
 
-// A layer's cached keys, values or latents. All but `rows` are the `Codec` of packed ones.
+// A layer's cached keys, values or latents. The fields from `basis` on are the `Codec` of packed ones.
 typedef struct {
     Matrix rows;            // (B, G, slots) of them; position p lies in slot p % slots
+    Matrix exact;           // (B, G, 1 + recent) of them in bf16, as in model/recent.py
     Matrix basis, inverse;  // (G, n) rows each
     const float *centre;    // null where these three would change nothing
     const uint8_t *nearest;
@@ -48,7 +49,7 @@ typedef struct {
     Norm attn_norm, q_norm, k_norm, latent_norm, norm, mlp_norm;
     Linear qkv, expand, gate, beta, step, out, up, down;
     const float *sinks, *key_mean, *log_rate, *step_bias;
-    Size heads, key_heads, head_dim, key_dim, rotary_dim, rope_dim, rotary, borrows_kv;
+    Size heads, key_heads, head_dim, key_dim, rotary_dim, rope_dim, rotary, borrows_kv, recent;
     float scale;
 
     Size kind;

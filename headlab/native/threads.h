@@ -10,7 +10,7 @@
 #define SHARE(task, count) \
     _Pragma("omp for schedule(guided)") for (Size task = 0; task < (count); task++)
 
-static void together(void work(const Step *), const Step *step, int threads) {
+static void together(void work(const void *), const void *step, int threads) {
 #pragma omp parallel num_threads(threads)
     work(step);
 }
@@ -24,8 +24,8 @@ static void together(void work(const Step *), const Step *step, int threads) {
 
 // A step's tasks are numbered through all of its loops, and each thread draws the next number.
 typedef struct {
-    void (*work)(const Step *);
-    const Step *step;
+    void (*work)(const void *);
+    const void *step;
     _Atomic Size drawn, done;
 } Team;
 
@@ -49,7 +49,7 @@ static void *join(void *joined) {
 }
 
 // If a thread cannot start, the others do its share.
-static void together(void work(const Step *), const Step *step, int threads) {
+static void together(void work(const void *), const void *step, int threads) {
     Team all = {work, step, 0, 0};
     pthread_t helpers[threads];
     int started = 0;

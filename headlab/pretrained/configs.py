@@ -5,11 +5,12 @@ import json
 import re
 from typing import Any
 
-from transformers import CONFIG_MAPPING, AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from headlab.errors import UserError
-from headlab.model import LayerSpec, ModelConfig, RopeScaling
+from headlab.model import LayerSpec, ModelConfig
 from headlab.model.errors import LIMITS
+from headlab.stored import config_of
 
 from .families import (
     DELTA,
@@ -29,6 +30,16 @@ from .families import (
 )
 
 COUNTS = re.compile(r"(n|num|num_hidden|num_attention)_(layer|head)s?")
+
+
+class HeadlabConfig(PreTrainedConfig):  # type: ignore[misc]
+    """Of an export that no class of transformers computes. headlab/hf.py has its model."""
+
+    model_type = "headlab"
+    eos_token_id = None
+
+
+AutoConfig.register("headlab", HeadlabConfig)
 
 
 def unsupported(
@@ -60,7 +71,7 @@ def language_model(settings: Settings) -> Settings:
             raise UserError("text_config must hold the text model's settings")
         tied = settings.get("tie_word_embeddings") or text.get("tie_word_embeddings", False)
         settings = settings | text | {"model_type": "qwen3_5_text", "tie_word_embeddings": tied}
-    elif str(name) not in FAMILIES:
+    elif name not in (*FAMILIES, "headlab"):
         raise unsupported("this family", "model_type", name, f"It loads {', '.join(FAMILIES)}")
     return dict(their_config(settings).to_dict())
 
@@ -68,6 +79,8 @@ def language_model(settings: Settings) -> Settings:
 def import_config(theirs: Settings) -> ModelConfig:
     """For what `language_model` returns."""
     name = theirs["model_type"]
+    if name == "headlab":
+        return config_of(theirs["headlab"], "config.json")
     family = FAMILIES[name]
     if name == "deepseek_v3":
         refuse_other_mla(theirs)
@@ -89,8 +102,7 @@ def import_config(theirs: Settings) -> ModelConfig:
             raise unsupported("partial RoPE in this family", "partial_rotary_factor", share)
         ours["rope_features"] = int(ours["head_dim"] * float(share))
     if rope["rope_type"] == "llama3" and "rope_scaling" in family.optional:
-        factor, low, high, original = (float(rope[key]) for key in ROPE_SCALING.values())
-        ours["rope_scaling"] = RopeScaling(factor, low, high, int(original))
+        ours["rope_scaling"] = {field: rope[key] for field, key in ROPE_SCALING.items()}
     # M-RoPE is of the default type: text has the same position on every axis, which is plain RoPE.
     elif rope["rope_type"] != "default" or FULL in rope:
         raise unsupported("this RoPE scaling", "rope_parameters", rope)

@@ -76,7 +76,6 @@ class Family(NamedTuple):
 
     always: Collection[str] = ()
     optional: Collection[str] = ()
-    gain_offset: float = 0.0  # its norms store the gain less this
 
 
 WINDOWS = "window", "full_every", "rope_scaling"
@@ -89,7 +88,7 @@ FAMILIES = {
     "qwen2": Family(["qkv_bias"], WINDOWS),
     "qwen3": Family(["qk_norm"], WINDOWS),
     "smollm3": Family([], ["nope", *WINDOWS]),
-    "qwen3_5_text": Family(["qk_norm", "gate"], ["delta", "rope_features", "rope_scaling"], 1.0),
+    "qwen3_5_text": Family(["qk_norm", "gate"], ["delta", "rope_features", "rope_scaling"]),
     "deepseek_v3": Family(["mla"]),
 }
 

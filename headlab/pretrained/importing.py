@@ -13,14 +13,16 @@ from headlab.errors import UserError
 from headlab.model import GPT, ModelConfig, count_parameters, skeleton
 
 from .configs import import_config, language_model
-from .families import FAMILIES, Settings
+from .families import Settings
 from .source import MAX_TABLE_BYTES, Source, read_json
 from .tokens import read_tokenizer
 from .weights import links
 
 # Constants that older versions of transformers saved with the weights, Qwen3.5's vision tower,
 # and its layer that drafts tokens for speculative decoding.
-UNUSED = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$|^model\.(visual|mtp)\.")
+UNUSED = re.compile(
+    r"transformer\..*\.attn\.(masked_)?bias|model\.((layers.*)?rotary_emb\.inv_freq|(visual|mtp)\..*)"
+)
 
 
 def load_pretrained(folder_or_id: str) -> tuple[GPT, Tokenizer]:
@@ -71,11 +73,10 @@ def weight_files(source: Source) -> list[Path]:
 
 
 def read_weights(source: Source, config: ModelConfig, theirs: Settings) -> dict[str, Tensor]:
-    interleaved = "latent" in config.kinds and theirs["rope_interleave"]
-    offset = FAMILIES[theirs["model_type"]].gain_offset
-    model = skeleton(config)
-    table, shapes = links(model, interleaved, offset), model.state_dict()
-    stored = open_tensors(source, "transformer." if config.block == "gpt2" else "model.")
+    model, model_type = skeleton(config), theirs["model_type"]
+    interleaved = model_type == "deepseek_v3" and theirs["rope_interleave"]
+    table, shapes = links(model, model_type, interleaved), model.state_dict()
+    stored = open_tensors(source, "transformer." if model_type == "gpt2" else "model.")
     if config.tie_embeddings and (head := stored.pop("lm_head.weight", None)) is not None:
         embedding = next(name for name, link in table.items() if link.ours == "embed.weight")
         if not torch.equal(stored.setdefault(embedding, head), head):
@@ -88,14 +89,14 @@ def read_weights(source: Source, config: ModelConfig, theirs: Settings) -> dict[
     if odd := stored.keys() ^ table.keys():
         problem = "lacks" if min(odd) in table else "has no place for"
         raise UserError(f"{misfit}: it {problem} {min(odd)}. {cure}")
-    weights = {name: torch.empty(tensor.shape) for name, tensor in shapes.items()}
+    weights = {name: torch.empty_like(tensor, device="cpu") for name, tensor in shapes.items()}
     for name, link in table.items():
-        tensor, wanted = stored.pop(name), link.read(shapes).shape
-        if not tensor.is_floating_point() or tensor.itemsize < 2:
+        tensor, wanted = stored.pop(name), link.read(shapes)
+        if wanted.is_floating_point() and not (tensor.is_floating_point() and tensor.itemsize > 1):
             raise UserError(f"{misfit}: {name} is {tensor.dtype}. {cure}")
-        if tensor.shape != wanted:
+        if tensor.shape != wanted.shape:
             raise UserError(
-                f"{misfit}: {name} has shape {list(tensor.shape)}, not {list(wanted)}. {cure}"
+                f"{misfit}: {name} has shape {list(tensor.shape)}, not {list(wanted.shape)}. {cure}"
             )
         link.write(weights, tensor)
     return weights
@@ -112,7 +113,7 @@ def open_tensors(source: Source, prefix: str) -> dict[str, Tensor]:
                     name = name.replace("model.language_model.", "model.")
                     if name in tensors:
                         raise UserError(f"{source.name} holds {name} twice. Use another copy")
-                    if not UNUSED.search(name):
+                    if not UNUSED.fullmatch(name):
                         tensors[name] = file.get_tensor(key)
         except SafetensorError as error:
             raise UserError(

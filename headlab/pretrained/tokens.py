@@ -1,9 +1,10 @@
 """Tokenizers in Hugging Face's files: read by transformers, and written for it."""
 
 import json
+from pathlib import Path
 from typing import Any
 
-from transformers import CONFIG_MAPPING, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoTokenizer, GPT2Tokenizer
 
 from headlab.data import Tokenizer
 from headlab.data.imported import ImportedTokenizer
@@ -25,8 +26,15 @@ EXPORTED = ("bos_token", "eos_token", "pad_token")  # an export names all three
 
 def read_tokenizer(source: Source, config: Settings) -> Tokenizer:
     """What AutoTokenizer makes of the model's files, frozen into data that needs none of them."""
-    theirs = auto_tokenizer(source)
+    cure = "Write one with transformers: AutoTokenizer.from_pretrained(MODEL).save_pretrained(DIR)"
+    path = source.need("tokenizer.json", cure)
+    steps = read_json(path, MAX_TABLE_BYTES).get("pre_tokenizer")
+    theirs = auto_tokenizer(source, path.parent)
     spec = json.loads(theirs.backend_tokenizer.to_str())
+    # That class splits text as GPT-2 does, and drops steps such as SmolLM2's for digits.
+    # The model was trained with those of its file.
+    if isinstance(theirs, GPT2Tokenizer) and steps and "pretokenizers" in steps:
+        spec["pre_tokenizer"] = steps
     templates = theirs.chat_template
     if not isinstance(templates, dict):
         templates = {"default": templates}
@@ -79,19 +87,14 @@ def read_tokenizer(source: Source, config: Settings) -> Tokenizer:
     )
 
 
-def auto_tokenizer(source: Source) -> Any:
-    cure = "Write one with transformers: AutoTokenizer.from_pretrained(MODEL).save_pretrained(DIR)"
-    path = source.need("tokenizer.json", cure)
+def auto_tokenizer(source: Source, folder: Path) -> Any:
     # transformers gets a folder, so every file is fetched first. Reading them names one
     # that is damaged or over its limit.
-    read_json(path, MAX_TABLE_BYTES)
     for file in filter(None, map(source.optional, FILES)):
         read = read_json if file.suffix == ".json" else read_limited
         read(file)
     try:
-        return AutoTokenizer.from_pretrained(
-            path.parent, trust_remote_code=False, local_files_only=True
-        )
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     except Exception as error:  # it has no error class of its own
         raise UserError(
             f"transformers cannot read the tokenizer of {source.name} "

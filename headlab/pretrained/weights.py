@@ -66,11 +66,11 @@ ATTENTION = {"grouped": GROUPED, "latent": LATENT, "delta": DELTA}
 
 class Link(NamedTuple):
     ours: str
-    rows: Tensor | slice
-    transposed: bool  # GPT-2's matrices are stored (inputs, outputs)
-    offset: float  # theirs is ours less this
-    gate: str | None  # ours, whose rows follow those of each head's query in theirs
-    heads: int
+    rows: Any = ...  # indices, or all
+    transposed: bool = False  # GPT-2's matrices are stored (inputs, outputs)
+    offset: int = 0  # theirs is ours less this
+    gate: str | None = None  # ours, whose rows follow those of each head's query in theirs
+    heads: int = 0
 
     def read(self, weights: dict[str, Tensor]) -> Tensor:
         rows = weights[self.ours][self.rows]
@@ -82,26 +82,29 @@ class Link(NamedTuple):
         return rows.t() if self.transposed else rows
 
     def write(self, weights: dict[str, Tensor], theirs: Tensor) -> None:
-        rows = (theirs.t() if self.transposed else theirs).float()
+        rows = (theirs.t() if self.transposed else theirs).type_as(weights[self.ours])
         if self.gate:
             rows, gate = rows.view(self.heads, 2, -1, rows.size(1)).transpose(0, 1).flatten(1, 2)
             weights[self.gate].copy_(gate)
-        weights[self.ours][self.rows] = rows + self.offset
+        weights[self.ours][self.rows] = rows + self.offset if self.offset else rows
 
 
-def links(model: GPT, interleaved: bool, gain_offset: float) -> dict[str, Link]:
+def links(model: GPT, model_type: str, interleaved: bool) -> dict[str, Link]:
     """By their name. With `interleaved`, their RoPE pairs features 2i and 2i + 1."""
+    if model_type == "headlab":
+        return {f"model.{name}": Link(name) for name in model.state_dict()}
     parameters, found = dict(model.named_parameters()), {}
     for layer, attention in enumerate(model.attentions):
         table = GPT2 if model.config.block == "gpt2" else LLAMA | ATTENTION[attention.kind]
         for theirs, entry in table.items():
             theirs = theirs.replace("*", str(layer))
             ours, *parts = entry.replace("*", str(layer)).split()
-            rows: Tensor | slice = slice(None)
+            rows: Any = ...
             if parts:
                 rows = part_rows(attention, model.get_submodule(ours).parts, parts, interleaved)
-            # DeltaNet's own norm stores the plain gain in every family.
-            offset = gain_offset if ours.endswith("norm") and "linear_attn" not in theirs else 0
+            # Qwen3.5's norms store the gain less 1, but for DeltaNet's own.
+            gain = ours.endswith("norm") and "linear_attn" not in theirs
+            offset = int(gain and model_type == "qwen3_5_text")
             gate = f"blocks.{layer}.attn.gate.weight" if parts == ["q"] and attention.gate else None
             for suffix in "", ".weight", ".bias":
                 if ours + suffix in parameters:

@@ -1,11 +1,13 @@
 """The model that a study stands in for, and how a layout carries over from one size to another."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from headlab.model import (
     UNQUANTISED,
     Cost,
+    Dimensions,
     LayerSpec,
     Layout,
     ModelConfig,
@@ -17,14 +19,7 @@ from headlab.model import (
 ITEM_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 
 
-@dataclass(frozen=True)
-class Size:
-    layers: int
-    width: int
-    heads: int
-    head_dim: int
-    context: int
-
+class Size(Dimensions):
     def __str__(self) -> str:
         return f"{self.layers} layers of width {self.width:,} at a context of {self.context:,}"
 
@@ -32,13 +27,12 @@ class Size:
         return Layout.parse(name, self.width, self.heads, head_dim=self.head_dim)
 
     def carry(self, layout: Layout, to: "Size") -> Layout:
-        """The layout of the same ratios: KV heads to heads, window to context, latent to width."""
-        ratios = to.heads / layout.heads, to.head_dim / layout.head_dim, to.context / self.context
+        """Each layer holds the same share of what a layer of MHA would, as nearly as it can."""
         pattern = []
         for spec in layout.pattern:
             share = (spec.kv_heads or layout.kv_heads or 1) * to.heads / layout.heads
             kv_heads = min(divisors(to.heads), key=lambda n: abs(n - share))
-            options = attention_class(spec.kind).scaled(dict(spec.options), *ratios)
+            options = attention_class(spec.kind).scaled(dict(spec.options), self, to)
             pattern.append(LayerSpec(spec.kind, options, kv_heads))
         return Layout(tuple(pattern), to.width, to.heads, None, to.head_dim)
 
@@ -50,6 +44,16 @@ class Target:
     batch: int = 1
     dtype: str = "bf16"
     cache_bits: int | None = None
+    layout: str | None = None  # the model's own, where rounding keeps it from carrying back
+
+    def stood_for(self, layout: Layout, here: Size) -> Layout:
+        """What a layout of a study's small model stands for at this size."""
+        if (
+            self.layout
+            and self.size.carry(own := self.size.parse(str(self.layout)), here) == layout
+        ):
+            return own
+        return here.carry(layout, self.size)
 
     def cache_bytes(self, layout: Layout) -> int:
         """Of all rows, for a layout that has this size's heads."""
@@ -59,6 +63,38 @@ class Target:
         return self.batch * row
 
 
+def period(layout: Layout) -> int:
+    """After so many layers all repeats, sharing included. No more need be built to cost it."""
+    return len(layout.pattern) * math.lcm(*(s.options.get("share", 1) for s in layout.pattern))
+
+
 @lru_cache(maxsize=1024)
 def costs(layout: Layout, layers: int) -> list[Cost]:
-    return layer_costs(ModelConfig(1, 1, layers, **vars(layout)))
+    first = layer_costs(ModelConfig(1, 1, min(layers, period(layout)), **vars(layout)))
+    return (first * layers)[:layers]
+
+
+def shares(layout: Layout, size: Size) -> dict[str, str]:
+    """What its windows and recurrent states hold, against a layer that keeps every token."""
+    found = {}
+    for cost in costs(layout, size.layers):
+        if cost.window:
+            found["window"] = cost.kept(size.context) / size.context
+        elif cost.fixed and not (cost.per_token or cost.borrowed):
+            full = 2 * size.heads * size.head_dim * size.context
+            found["recurrent state"] = (
+                cost.fixed_fp32 or cost.fixed
+            ) / full  # less a convolution's
+    return {name: f"{100 * share:.3g}%" for name, share in found.items()}
+
+
+def scaling_note(layout: Layout, here: Size, target: Target) -> str:
+    """A sentence on what was scaled in a layout of the size `here`. Empty if nothing was."""
+    there, parts = shares(target.stood_for(layout, here), target.size), []
+    for name, share in shares(layout, here).items():
+        large = there.get(name, share)
+        where = "at both sizes" if large == share else f"here, and {large} at the target"
+        parts.append(f"its {name} holds {share} of what a full layer would {where}")
+    if not parts or here == target.size:
+        return ""
+    return f"{layout.short_name} is scaled to a context of {here.context:,}: {'; '.join(parts)}."

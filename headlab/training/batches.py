@@ -12,9 +12,22 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from headlab.data import Task
+from headlab.data import Task, Tokenizer, prepare
 
 from .job import Job
+from .settings import Settings
+
+
+def load_task(settings: Settings, tokenizer: Tokenizer | None = None) -> Task:
+    """A synthetic task, or a text in the tokens of `tokenizer`, by default a new one."""
+    data, train = settings.data, settings.train
+    if data.task:
+        from headlab.data.tasks import SyntheticTask
+
+        return SyntheticTask(data, settings.model.context, train.steps, train.batch_size)
+    corpus = prepare(data, tokenizer or settings.tokenizer)
+    corpus.require(settings.model.context)
+    return corpus
 
 
 @dataclass
@@ -29,7 +42,7 @@ class TrainBatches(Batches):
         """This rank's micro-batches: inputs, targets, and how many targets count in the step."""
         settings, hardware = self.job.settings, self.job.hardware
         size, context = settings.train.batch_size, settings.model.context
-        pieces = hardware.ranks * hardware.accumulation
+        pieces = hardware.pieces
         for step in count(self.trainer.global_step):
             batch = self.task.train_batch(settings.seed, step, size, context)
             inputs, targets = map(torch.from_numpy, batch)
@@ -37,7 +50,7 @@ class TrainBatches(Batches):
             if hardware.accelerator == "cuda":  # so that the copy to the card does not wait
                 inputs, targets = inputs.pin_memory(), targets.pin_memory()
             for piece in range(self.trainer.global_rank, pieces, hardware.ranks):
-                rows = slice(piece * size // pieces, (piece + 1) * size // pieces)
+                rows = slice(piece * len(inputs) // pieces, (piece + 1) * len(inputs) // pieces)
                 yield inputs[rows], targets[rows], counted
 
 
@@ -51,7 +64,7 @@ class ValBatches(Batches):
             strides = [1]
         elif self.trainer.global_step == self.job.last_step and strides != [1]:
             strides.append(1)
-        at_once = train.batch_size // (ranks * self.job.hardware.accumulation)
+        at_once = self.job.rows_at_once
         for part, stride in enumerate(strides):
             # FSDP needs as many calls on each rank, so the last ones get a row past the end.
             each = ceil(all_rows / (stride * ranks))

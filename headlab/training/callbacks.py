@@ -135,7 +135,7 @@ class Checkpoints(StepCallback):
             "warm_up": module.warm_up,
             "metrics": module.metrics if module.is_logged else None,
             "settings": asdict(module.settings),
-            "data_hash": module.corpus.data_hash,
+            "data_hash": module.task.summary["data_hash"],
             "wandb_id": self.wandb.run_id,
         }
         save(module, "last.ckpt", training=training)
@@ -150,8 +150,8 @@ def save(module: LanguageModel, name: str, **extras: Any) -> None:
         try:
             for key, _ in model.named_parameters():
                 module.require_finite(weights[key].sum().item(), "a weight", module.global_step)
-            contents = checkpoint.pack(model.config, weights, module.corpus.tokenizer)
-            checkpoint.write(module.job.folder.path / name, contents | extras)
+            path = module.job.folder.path / name
+            checkpoint.write(path, model.config, weights, module.task.tokenizer, **extras)
         except (OSError, UserError) as error:
             failure = str(error)
     if failure := module.trainer.strategy.broadcast(failure):

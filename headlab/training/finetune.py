@@ -5,10 +5,11 @@ from math import ceil
 from pathlib import Path
 
 from headlab import checkpoint
-from headlab.data import Corpus, prepare
+from headlab.data import Task
 from headlab.errors import UserError
 from headlab.model import GPT, ModelConfig
 
+from .batches import load_task
 from .hardware import find_cluster
 from .job import Job
 from .resume import chosen_keys, less_respellings, refuse_changes, with_stored_run
@@ -34,6 +35,8 @@ def with_earlier_model(
 
 def with_model(flat: Flat, chosen: set[str]) -> tuple[Flat, ModelConfig]:
     """The settings that the model fixes. A choice that contradicts one is refused."""
+    if flat["data.task"]:
+        raise UserError("a task trains a new model, on tokens of its own. Leave out init=")
     source = Path(flat["init"]).expanduser()
     init = str(source.absolute()) if source.exists() else flat["init"]
     config, tokenizer = checkpoint.describe(init)
@@ -65,7 +68,7 @@ def with_recipe(flat: Flat, chosen: set[str]) -> Flat:
     steps, batch_size = flat["train.steps"], flat["train.batch_size"]
     if "train.steps" not in chosen:
         settings = Settings.from_flat(flat)
-        rows = PASSES * len(corpus_of(settings).train) / settings.model.context
+        rows = PASSES * corpus_of(settings).summary["train_tokens"] / settings.model.context
         several = find_cluster() or settings.trainer.devices not in ("auto", "1")
         if "train.batch_size" not in chosen and not several:  # each device needs its rows
             batch_size = max(1, min(batch_size, int(rows / FEWEST_STEPS)))
@@ -75,11 +78,10 @@ def with_recipe(flat: Flat, chosen: set[str]) -> Flat:
     return flat | {key: value for key, value in recipe.items() if key not in chosen}
 
 
-def corpus_of(settings: Settings) -> Corpus:
-    tokenizer = checkpoint.describe(settings.init)[1] if settings.init else settings.tokenizer
-    return prepare(settings.data, tokenizer)
+def corpus_of(settings: Settings) -> Task:
+    return load_task(settings, checkpoint.describe(settings.init)[1] if settings.init else None)
 
 
-def first_weights(job: Job) -> tuple[GPT, Corpus]:
+def first_weights(job: Job) -> tuple[GPT, Task]:
     model, tokenizer = checkpoint.load(str(job.settings.init))
-    return GPT.from_weights(job.config, model.state_dict()), prepare(job.settings.data, tokenizer)
+    return GPT.from_weights(job.config, model.state_dict()), load_task(job.settings, tokenizer)

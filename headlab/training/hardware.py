@@ -11,9 +11,11 @@ from headlab import devices as cards
 from headlab.errors import UserError
 from headlab.model import ModelConfig, count_parameters
 
-from .settings import PRECISIONS, Settings
+from .settings import Settings
 
 CPU_TOKENS = 4096  # in a micro-batch of `auto` off CUDA, where more is no faster
+PRECISIONS = {"auto": "32-true", "32": "32-true", "fp32": "32-true", "bf16": "bf16-mixed"}
+PRECISIONS |= {"16": "16-mixed", "fp16": "16-mixed"}  # Lightning's name for each short one
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,11 @@ class Hardware:
     @property
     def ranks(self) -> int:
         return self.devices * self.nodes
+
+    @property
+    def pieces(self) -> int:
+        """The micro-batches of a step, over all devices."""
+        return self.ranks * self.accumulation
 
 
 class Cluster(NamedTuple):
@@ -96,8 +103,7 @@ def find_hardware(settings: Settings, config: ModelConfig, in_process: bool = Fa
 def choose_precision(asked: str, device: torch.device, shards: int) -> str:
     if asked == "auto" and device.type == "cuda":
         return "bf16-mixed" if cards.has_bf16(device) else "32-true" if shards > 1 else "16-mixed"
-    named = (name for name, short in PRECISIONS.items() if asked in (name, *short.split()))
-    precision = next(named, "32-true")
+    precision = PRECISIONS.get(asked, asked)
     if precision == "16-mixed" and (device.type == "cpu" or shards > 1):
         raise UserError(
             "16-mixed needs a GPU and no FSDP. Use trainer.precision=bf16-mixed or 32-true"

@@ -42,5 +42,10 @@ class Job:
         return min(train.steps, train.stop_after or train.steps)
 
     @property
+    def rows_at_once(self) -> int:
+        """On one device, in a validation."""
+        return self.settings.train.batch_size // self.hardware.pieces
+
+    @property
     def tokens_per_step(self) -> int:
         return self.settings.train.batch_size * self.settings.model.context

@@ -9,7 +9,7 @@ validation_step            every train.eval_every steps, for each validation bat
 import math
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from headlab.data import Corpus
+from headlab.data import Task
 from headlab.errors import UserError
 from headlab.model import GPT
 
@@ -40,13 +40,14 @@ class Progress:
     val_bpb: float | None = None
     val_is_final: bool = False  # those two are of this very step, over the whole split
     best_loss: float | None = None  # best.ckpt's
+    scores: dict[str, Any] = field(default_factory=dict)  # a synthetic task's, for the summary
 
 
 class LanguageModel(LightningModule):
-    def __init__(self, job: Job, model: GPT, corpus: Corpus, saved: dict[str, Any]) -> None:
+    def __init__(self, job: Job, model: GPT, task: Task, saved: dict[str, Any]) -> None:
         """`saved` is the `training` part of the checkpoint to resume from, or empty."""
         super().__init__()
-        self.job, self.settings, self.corpus, self.saved = job, job.settings, corpus, saved
+        self.job, self.settings, self.task, self.saved = job, job.settings, task, saved
         self.model = model.train()
         self.run_model: Callable[..., Tensor] = model.__call__
         self.progress = Progress(**saved.get("progress", {}))
@@ -67,7 +68,8 @@ class LanguageModel(LightningModule):
             shard(model, mesh["data_parallel"], self.job.hardware.precision)
         if self.settings.compile:  # one graph with the loss; FSDP cuts it where it gathers a block
             torch.compiler.reset()  # earlier runs of a sweep would use up the limit on recompiling
-            one_graph = model.capturable and not mesh
+            # A task's many row lengths may pass that limit, which one graph makes an error.
+            one_graph = model.capturable and not (mesh or self.settings.data.task)
             self.run_model = torch.compile(self.run_model, fullgraph=one_graph, dynamic=False)
 
     def configure_optimizers(self) -> MuonAdamW:
@@ -133,13 +135,17 @@ class LanguageModel(LightningModule):
         self.val_sums[part] += torch.stack([nats, (targets >= 0).sum()]).cpu()
 
     def on_validation_epoch_end(self) -> None:
+        if self.settings.data.task:
+            from .accuracy import score
+
+            score(self)
         if self.device_mesh:
             self.model.reshard()  # type: ignore[operator]  # the root would stay gathered
         nats, counted, all_nats, all_counted = self.sum_over_ranks(self.val_sums.flatten())
         self.sampled_loss = nats / counted  # picks best.ckpt, since every validation has it
         loss = all_nats / all_counted if all_counted else self.sampled_loss
         self.require_finite(loss, "the validation loss", self.global_step)
-        bpb = loss / math.log(2) * len(self.corpus.val) / self.corpus.val_bytes
+        bpb = loss / math.log(2) * self.task.tokens_per_byte
         self.publish({"val/loss": loss, "val/bpb": bpb})
         if self.trainer.sanity_checking:
             self.progress.initial_loss = loss

@@ -55,7 +55,7 @@ class RunRecord(Callback):
         if self.is_writing:
             self.is_writing = False
             self.wandb.finish(self.summary)
-            show(closing(self.job, self.summary))
+            show(closing(self.job, module.task, self.summary))
 
     def on_exception(self, trainer: Trainer, module: Any, error: BaseException) -> None:
         status = "failed" if isinstance(error, Exception) else "interrupted"
@@ -80,6 +80,7 @@ class RunRecord(Callback):
             "val_loss": progress.val_loss,
             "val_bpb": progress.val_bpb,
             "best_val_loss": progress.best_loss,
+            **progress.scores,
             "train_seconds": progress.seconds,
             "tokens_per_second": steps * self.job.tokens_per_step / seconds if seconds else None,
             "wandb_id": self.wandb.run_id,
@@ -90,7 +91,7 @@ class RunRecord(Callback):
 
 def facts(module: LanguageModel, unused: dict[str, int]) -> dict[str, Any]:
     """The part of summary.json that training does not change."""
-    job, corpus, config = module.job, module.corpus, module.model.config
+    job, task, config = module.job, module.task, module.model.config
     settings, hardware, before = job.settings, job.hardware, job.folder.read_summary()
     context = settings.model.context
     device = (
@@ -107,12 +108,9 @@ def facts(module: LanguageModel, unused: dict[str, int]) -> dict[str, Any]:
         "kv_bytes_per_token": cache_bytes_per_token(config),
         "kv_cache_bytes": cache_bytes(config, context),
         "flops_per_token": forward_flops(config, context) // context,
-        "tokenizer": corpus.tokenizer.kind,
-        **{key: getattr(corpus, key) for key in ("data_hash", "val_hash", "documents", "bytes")},
-        "train_tokens": len(corpus.train),
-        "val_tokens": len(corpus.val),
-        "passes": settings.train.steps * job.tokens_per_step / len(corpus.train),
-        **corpus.facts,
+        "tokenizer": task.tokenizer.kind,
+        **task.summary,
+        "passes": settings.train.steps * job.tokens_per_step / task.summary["train_tokens"],
         "device": f"{hardware.ranks} x {device}, {hardware.precision}",
         "workers": max(job.workers, before.get("workers", 1)),
         "command": before.get("command", job.command),
@@ -122,10 +120,13 @@ def facts(module: LanguageModel, unused: dict[str, int]) -> dict[str, Any]:
 
 def opening(job: Job, facts: dict[str, Any], step: int) -> str:
     settings, hardware, tokens = job.settings, job.hardware, job.tokens_per_step
+    data = "{documents:,} document(s), {bytes:,} bytes, "
+    data += "{train_tokens:,} training and {val_tokens:,} validation tokens"
+    if settings.data.task:
+        data = settings.data.task + ", with new examples at each step and {documents:,} to test on"
     lines = [
-        "{head_config}, seed {seed}: {params:,} parameters on {device}\n"
-        "Data: {documents:,} document(s), {bytes:,} bytes, "
-        "{train_tokens:,} training and {val_tokens:,} validation tokens".format(**facts),
+        "{head_config}, seed {seed}: {params:,} parameters on {device}".format(**facts),
+        f"Data: {data.format(**facts)}",
         f"Plan: {settings.train.steps:,} steps of {tokens:,} tokens, {facts['passes']:.2f} passes",
     ]
     if hardware.accumulation > 1:
@@ -146,21 +147,28 @@ def opening(job: Job, facts: dict[str, Any], step: int) -> str:
     return "\n".join(lines)
 
 
-def closing(job: Job, summary: dict[str, Any]) -> str:
+def closing(job: Job, task: Any, summary: dict[str, Any]) -> str:
     folder = short_path(job.folder.path)
     if summary["status"] != "finished":
         how = "" if job.sweep else f" To resume:\n  {command_line('train', f'resume={folder}')}"
         return f"Saved at step {summary['steps']:,}.{how}"
     text = "Validation loss {val_loss:.4f} ({val_bpb:.4f} bits per byte)".format(**summary)
+    if job.settings.data.task:
+        from .accuracy import score_table
+
+        text = score_table(task.rules.unit, summary)
     if job.settings.init and summary["initial_loss"] is not None:
         text += f", from {summary['initial_loss']:.4f} before training"
     text += f"\nKV cache: {size(summary['kv_cache_bytes'])} for {job.settings.model.context:,} "
     text += "tokens in its quantised format\n" if job.config.cache_bits else "tokens in 16-bit\n"
     if job.sweep:
         return text
-    text += f"\n{short_sample(job)}".replace("\n", "\n  | ") + "\n\n"
+    if not job.settings.data.task:
+        text += f"\n{short_sample(job)}".replace("\n", "\n  | ") + "\n\n"
     if any(job.folder.path.glob("wandb/offline-run-*")):
         text += offline_hint(job.folder.path, "wandb") + "\n"
+    if job.settings.data.task:
+        return f"{text}Saved in {folder}"
     return f"{text}Next: {command_line('sample', '--ckpt', folder)}"
 
 

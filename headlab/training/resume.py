@@ -2,16 +2,18 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from headlab import checkpoint, migrate
-from headlab.data import Corpus, DataError, Tokenizer, prepare
+from headlab.data import DataError, Task, Tokenizer
 from headlab.errors import UserError
 from headlab.files import write_text
 from headlab.model import GPT, Layout, ModelConfig, ModelError
 from headlab.run_folder import COLUMNS, INCIDENTAL, RunFolder, flatten
 
+from .batches import load_task
 from .hardware import is_first_rank
 from .job import Job
 from .settings import Flat, Settings, is_layout_key, with_layout
@@ -20,17 +22,21 @@ from .settings import Flat, Settings, is_layout_key, with_layout
 MAY_CHANGE = (*(key for key in INCIDENTAL if key != "layout"), "trainer.precision", "data.")
 # Defaults that follow the text, the Hub or the release. A repeated command keeps its run's.
 DATA_DEFAULTS = ("data.revision", "data.find_splits", "data.allow_overlap")
+SOURCE_KEYS = ("data.name", "data.path", "data.hub", "data.task")
 INIT_DEFAULTS = ("train.steps", "train.batch_size")
 
 
 def chosen_keys(flat: Flat, typed: set[str], defaults: Flat) -> set[str]:
     """The keys that the user set. Naming a default counts: `model=tiny` sets all its sizes."""
-    groups: dict[str, Any] = {"model": "model.", "data": ("data.name", "data.path", "data.hub")}
-    named = [
-        key for group in typed & groups.keys() for key in flat if key.startswith(groups[group])
-    ]
-    changed = [key for key in flat if flat[key] != defaults.get(key)]
-    return {*named, *changed, *(key for key in flat if {key, key.removesuffix(".kind")} & typed)}
+    return {
+        key
+        for key in flat
+        if flat[key] != defaults.get(key)
+        or key in typed
+        or key.removesuffix(".kind") in typed
+        or ("model" in typed and key.startswith("model."))
+        or ("data" in typed and key in SOURCE_KEYS)
+    }
 
 
 def refuse_changes(what: str, before: Flat, now: Flat, keys: Iterable[str], cure: str) -> None:
@@ -115,20 +121,22 @@ def require_same_settings(folder: RunFolder, settings: Settings) -> None:
     refuse_changes(f"the run in {folder.path}", before, now, keys, "Give a new out=")
 
 
-def same_corpus(job: Job, tokenizer: Tokenizer, data_hash: str) -> Corpus:
+def same_corpus(job: Job, tokenizer: Tokenizer, data_hash: str) -> Task:
     """The corpus that the run began with, or an error."""
     data = job.settings.data
     # An earlier release's run, which has no find_splits, may have read its text otherwise.
-    readers: list[Any] = [prepare] if data.find_splits else [prepare, migrate.corpus_as_before]
+    readers = [partial(load_task, job.settings)]
+    if not (data.find_splits or data.task):
+        readers.append(partial(migrate.corpus_as_before, data))
     for read in readers:
         try:
-            corpus: Corpus = read(data, tokenizer)
-            if corpus.data_hash == data_hash:
+            corpus = read(tokenizer)
+            if (now := corpus.summary["data_hash"]) == data_hash:
                 return corpus
-            cause = f"data_hash was {data_hash} and is {corpus.data_hash}"
+            cause = f"data_hash was {data_hash} and is {now}"
         except DataError as error:  # such as a character that the run's tokenizer has never seen
             cause = str(error).rstrip(".")
-    cure = "Point data.path at the old text"
+    cure = "Restore its data.* settings" if data.task else "Point data.path at the old text"
     if data.name == "python" and not (data.path or data.hub):
         cure = "data=python is the running Python's own library: use the Python that began it"
     raise UserError(
@@ -137,7 +145,7 @@ def same_corpus(job: Job, tokenizer: Tokenizer, data_hash: str) -> Corpus:
     )
 
 
-def last_checkpoint(job: Job) -> tuple[GPT, Corpus, dict[str, Any]] | None:
+def last_checkpoint(job: Job) -> tuple[GPT, Task, dict[str, Any]] | None:
     """The model, its corpus and the training state. None if it was stopped before any save."""
     last = job.folder.path / "last.ckpt"
     if not last.exists():

@@ -125,7 +125,6 @@ class Settings:
 
 
 SECTIONS: dict[str, Any] = {f.name: f.type for f in fields(Settings) if is_dataclass(f.type)}
-PRECISIONS = {"32-true": "32 fp32", "bf16-mixed": "bf16", "16-mixed": "16 fp16"}  # and short names
 CHOICES = {
     "match": "none params",
     "on_existing": "refuse resume",
@@ -133,7 +132,7 @@ CHOICES = {
     "optimizer.kind": "muon adamw",
     "trainer.accelerator": "auto cpu cuda gpu mps",
     "trainer.strategy": "ddp fsdp",
-    "trainer.precision": " ".join(["auto", *PRECISIONS, *PRECISIONS.values()]),
+    "trainer.precision": "auto 32-true bf16-mixed 16-mixed 32 fp32 bf16 16 fp16",
     "wandb.mode": "auto online offline disabled",
 }
 RANGES = {  # the model checks its own sizes
@@ -174,6 +173,8 @@ def check(flat: Flat) -> None:
     require(tags_fit, "wandb.tags", "tags of 1 to 64 characters")
     is_name = len(project) <= 128 and not set(project) & set("/\\#?%:")
     require(is_name, "wandb.project", "up to 128 characters, none of /\\#?%:")
+    own_tokens = flat["tokenizer.kind"] == "char" or not flat["data.task"]
+    require(own_tokens, "tokenizer.kind", "left out, since a task has its own tokens")
     sized_twice = flat["match"] == "params" and flat["model.mlp_width"]
     require(not sized_twice, "model.mlp_width", "left out, since match sizes it. Or use match=none")
 

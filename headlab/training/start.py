@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from headlab.data import Corpus
+from headlab.data import Task
 from headlab.model import GPT
 
 from .job import Job
@@ -10,7 +10,7 @@ from .job import Job
 
 class Start(NamedTuple):
     model: GPT | None = None
-    corpus: Corpus | None = None  # in that model's tokens
+    task: Task | None = None  # in that model's tokens
     saved: dict[str, Any] = {}  # noqa: RUF012  # the `training` part of last.ckpt
 
 

@@ -15,7 +15,7 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
-from headlab.data import Corpus
+from headlab.data import Corpus, Task
 from headlab.errors import UserError
 from headlab.model import GPT, Generation, Sampling
 from headlab.wording import note, quote
@@ -157,14 +157,16 @@ class WandbRun(Logger):
 class SampleTable(Callback):
     """At each validation, W&B gets a new document and the validation text's start, continued."""
 
-    def __init__(self, corpus: Corpus, logger: WandbRun) -> None:
-        self.tokenizer, self.logger = corpus.tokenizer, logger
-        self.prompts = [[self.tokenizer.eot_id], corpus.val[:PROMPT_TOKENS].tolist()]
+    def __init__(self, task: Task, logger: WandbRun) -> None:
+        self.tokenizer, self.logger = task.tokenizer, logger
+        self.prompts = []  # a synthetic task has no text to continue
+        if isinstance(task, Corpus):
+            self.prompts = [[self.tokenizer.eot_id], task.val[:PROMPT_TOKENS].tolist()]
         self.rows: list[Any] = []
         self.last_time = time.perf_counter()
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if self.logger.settings.mode == "disabled" or trainer.sanity_checking:
+        if self.logger.settings.mode == "disabled" or trainer.sanity_checking or not self.prompts:
             return
         model = module.model
         weights = module.device_mesh and module.gathered(model.state_dict())  # every FSDP rank must

@@ -15,6 +15,7 @@ from torch import Tensor
 from . import kernels
 
 CPU_SLICE, GPU_SLICE = 1 << 23, 1 << 27  # logits held at once
+NARROW = 128  # up to this width, a CPU sums the weight's gradient faster into its transpose
 
 
 def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, smoothing: float) -> Tensor:
@@ -25,7 +26,8 @@ def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, smoothing: 
         weight = F.pad(weight, (0, 0, 0, -vocab_size % kernels.ALIGNMENT))
     if compiling:
         logits = F.linear(x, weight)[:, :vocab_size].float()
-        losses = summed(logits, logits.logsumexp(1, keepdim=True), targets[:, None], smoothing)
+        wanted = wanted_logits(logits, targets[:, None], smoothing)
+        losses = (logits.logsumexp(1, keepdim=True) - wanted).where(targets[:, None] >= 0, 0).sum(0)
     else:
         losses = SlicedLoss.apply(
             x, weight, targets, vocab_size, smoothing, torch.is_grad_enabled()
@@ -33,13 +35,11 @@ def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, smoothing: 
     return torch.stack([losses[0], losses[1].detach()])
 
 
-def summed(logits: Tensor, log_total: Tensor, targets: Tensor, smoothing: float) -> Tensor:
-    """The two losses of logits (N, V), given their log-sum-exp and the targets, each (N, 1)."""
-    plain = smoothed = log_total - logits.gather(1, targets.clamp(min=0))
-    if smoothing:
-        uniform = log_total - logits.mean(1, keepdim=True, dtype=plain.dtype)
-        smoothed = plain.lerp(uniform, smoothing)
-    return torch.cat([smoothed, plain], 1).where(targets >= 0, 0).sum(0)
+def wanted_logits(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+    """For logits (N, V) and targets (N, 1). Each of the two losses is the log-sum-exp less this."""
+    plain = logits.gather(1, targets.clamp(min=0))
+    smoothed = plain.lerp(logits.mean(1, keepdim=True), smoothing) if smoothing else plain
+    return torch.cat([smoothed, plain], 1)
 
 
 class SlicedLoss(torch.autograd.Function):
@@ -58,18 +58,23 @@ class SlicedLoss(torch.autograd.Function):
         dx = torch.empty_like(x) if with_grad else None
         learning = with_grad and weight.requires_grad
         dweight = torch.zeros_like(weight, dtype=exact) if learning else None
+        if dweight is not None and x.is_cpu and x.size(1) <= NARROW:
+            dweight = dweight.T.contiguous().T
         losses = x.new_zeros(2, dtype=exact)
         for start in range(0, len(x), step):
             rows, target = x[start : start + step], targets[start : start + step, None]
             logits = rows @ weight.T  # in half precision under autocast
             logits[:, vocab_size:] = -torch.inf
-            p = logits.softmax(1, dtype=exact)
+            p = logits.to(exact)
+            wanted = wanted_logits(p[:, :vocab_size], target, smoothing)
+            counted, target = target >= 0, target.clamp(min=0)
+            top = p.amax(1, keepdim=True)
+            torch.softmax(p, 1, out=p)
             # Read off the likeliest token, to spare a second pass of exponentials.
-            log_total = logits.amax(1, keepdim=True) - p.amax(1, keepdim=True).log()
-            losses += summed(logits[:, :vocab_size], log_total, target, smoothing)
+            log_total = top - p.amax(1, keepdim=True).log()
+            losses += (log_total - wanted).where(counted, 0).sum(0)
             if dx is None:
                 continue
-            counted, target = target >= 0, target.clamp(min=0)
             # The gradient of the logits is the predicted distribution less the wanted one.
             error = p.scatter_add_(1, target, p.new_full(target.shape, smoothing - 1))
             error = (error.sub_(smoothing / vocab_size) if smoothing else error).type_as(logits)

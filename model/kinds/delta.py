@@ -16,17 +16,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..attention import Attention, Cost
+from ..attention import Attention, Cost, Dimensions
 from ..cache import LayerState, Span
 from ..config import ModelConfig
 from ..conv import ShortConv
 from ..errors import LIMITS, MOST_TAPS, ModelError, require_range
+from ..fast import kernels
 from ..layers import Linear, RMSNorm
 from ..layout import LayerSpec
 from ..softmax import SoftmaxOptions
 
 UNIT_EPS = 1e-6  # under the root of a query's or key's length, as in Qwen3.5
 LOG_FLOOR = -30.0  # a smaller decay is as good as 0, and leads to denormals, which are slow
+LEAST_KEY_DIM = 4  # `scaled` stops here: shorter keys can hardly be told apart
 FOR_FULL_LAYERS = [option.name for option in fields(SoftmaxOptions)]
 
 
@@ -77,6 +79,26 @@ class DeltaAttention(Attention, kind="delta", capturable=True):
         linear = LayerSpec(cls.kind, {k: given.pop(k) for k in cls.layer_options() if k in given})
         every = given.pop("full_every", None)
         return (linear,) * (every - 1) + (LayerSpec("grouped", given),) if every else (linear,)
+
+    @classmethod
+    def scaled(cls, options: dict[str, Any], old: Dimensions, new: Dimensions) -> dict[str, Any]:
+        """A head tells about `key_dim` tokens apart, so that follows the context, as a window does.
+
+        The floor leaves no trace of the size that it replaced. So a key grows back only as far as
+        a head, or as many heads as it was long.
+        """
+        key_dim = options.get("key_dim", old.head_dim)
+        exact = math.ceil(key_dim * new.context / old.context)
+        most = new.head_dim * max(1, key_dim // old.head_dim) if exact > key_dim else exact
+        key_dim = max(min(exact, most), min(key_dim, LEAST_KEY_DIM))
+        options["key_dim"] = None if key_dim == new.head_dim else key_dim
+        if value_dim := options.get("value_dim"):
+            options["value_dim"] = math.ceil(value_dim * new.head_dim / old.head_dim)
+        heads = options.get("value_heads", old.heads)
+        run = heads // options.get("key_heads", heads)  # the value heads of one key head
+        key_heads = math.ceil(heads / run * new.heads / old.heads)
+        sizes = {"value_heads": key_heads * run, "key_heads": key_heads}
+        return options | {name: size for name, size in sizes.items() if name in options}
 
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__(config, layer)
@@ -131,8 +153,9 @@ class DeltaAttention(Attention, kind="delta", capturable=True):
 
     def unit_keys(self, x: Tensor, length: float) -> Tensor:
         """Queries or keys side by side, to (B, H, T, dk) of this length."""
-        x = torch.unflatten(x, -1, (self.key_heads, -1)).transpose(1, 2).contiguous()
-        x = x * (length * ((x * x).sum(-1, keepdim=True) + UNIT_EPS).rsqrt())
+        x, dk = torch.unflatten(x, -1, (self.key_heads, -1)), self.key_dim
+        # A vector's length is its root mean square times √dk.
+        x = kernels.rms_norm(x, x.new_full([dk], length * dk**-0.5), UNIT_EPS / dk).transpose(1, 2)
         repeats = self.heads // self.key_heads
         return x if repeats == 1 else x.repeat_interleave(repeats, 1)
 
@@ -147,6 +170,7 @@ def recurrent(
     return q @ memory
 
 
+@kernels.replaceable
 def chunked(
     q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_alpha: Tensor, memory: Tensor | None
 ) -> Tensor:

@@ -23,6 +23,8 @@ class GroupedAttention(SoftmaxAttention, kind="grouped", capturable=True):
         if self.qk_norm:
             self.q_norm = RMSNorm(self.head_dim, config.norm_eps)
             self.k_norm = None if self.borrows_kv else RMSNorm(self.head_dim, config.norm_eps)
+        if self.kind == "grouped" and self.cache_bits and not (self.window or self.shares_kv):
+            self.recent = config.cache_recent
         if self.sinks is not None and len(set(self.groups)) > 1:
             raise ModelError("sink needs the same number of query heads for each KV head")
 

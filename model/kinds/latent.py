@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ..attention import Dimensions
 from ..cache import Span
 from ..config import ModelConfig
 from ..errors import LIMITS, ModelError, require_range
@@ -65,9 +65,7 @@ class LatentAttention(SoftmaxAttention, kind="latent", capturable=True):
         if span.start != 0:  # there are earlier tokens, in the cache
             return self.apply_gate(self.absorbed(q, q_rope, entry, span, state), x)
         q, k, v = self.decompress(q, q_rope, *self.remember(span, state, *entry))
-        # The fused kernel wants values as wide as keys.
-        y = self.attend_to(q, k, F.pad(v, (0, self.rope_dim)), span)
-        return self.apply_gate(y[..., : self.head_dim], x)
+        return self.apply_gate(self.attend_to(q, k, v, span), x)
 
     def compress(self, x: Tensor, rotation: Rotation | None, state: Any = None) -> list[Tensor]:
         """Queries (B, H, T, d) and (B, H, T, r), and what it caches, if any: (B, 1, T, c + r)."""
@@ -119,10 +117,9 @@ class LatentAttention(SoftmaxAttention, kind="latent", capturable=True):
         return {"latent_dim": latent_dim, "rope_dim": rope_dim}
 
     @classmethod
-    def scaled(
-        cls, options: dict[str, Any], heads: float, head_dim: float, window: float
-    ) -> dict[str, Any]:
+    def scaled(cls, options: dict[str, Any], old: Dimensions, new: Dimensions) -> dict[str, Any]:
+        heads, head_dim = new.heads / old.heads, new.head_dim / old.head_dim
         cached = round((options["latent_dim"] + options["rope_dim"]) * heads * head_dim)
         rope_dim = max(2, round(options["rope_dim"] * head_dim / 2) * 2)
         sizes = {"latent_dim": max(1, cached - rope_dim), "rope_dim": rope_dim}
-        return super().scaled(options, heads, head_dim, window) | sizes
+        return super().scaled(options, old, new) | sizes

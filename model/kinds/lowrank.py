@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..attention import Attention, attend
+from ..attention import Attention, Dimensions, attend
 from ..cache import Span
 from ..config import ModelConfig
 from ..errors import LIMITS, ModelError, require_range
@@ -40,6 +39,12 @@ class LowRankAttention(Attention, kind="lowrank", capturable=True):
             require_range(self, "rotary", 2 * LIMITS["width"], least=0)
 
     frequencies: Tensor
+
+    @classmethod
+    def scaled(cls, options: dict[str, Any], old: Dimensions, new: Dimensions) -> dict[str, Any]:
+        ratio = new.heads * new.head_dim / (old.heads * old.head_dim)
+        sizes = {name: options[name] for name in ("rank", "rotary") if options.get(name)}
+        return options | {name: 2 * max(1, round(n * ratio / 2)) for name, n in sizes.items()}
 
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__(config, layer)
@@ -100,9 +105,7 @@ class LowRankAttention(Attention, kind="lowrank", capturable=True):
         if self.key_mean is not None:
             kv[:, :, 0] += self.mean_keys(span.rotation)
         *halves, v = kv.transpose(1, 3).unbind(2)  # each (B, G, T, d)
-        # The fused kernel wants values as wide as keys.
-        k, v = torch.cat(halves, -1), F.pad(v, (0, self.key_dim - self.head_dim))
-        return attend(q, k, v, None, self.scale, self.training)[..., : self.head_dim]
+        return attend(q, torch.cat(halves, -1), v, None, self.scale)
 
     def absorbed(self, q: Tensor, latent: Tensor, span: Span, state: Any) -> Tensor:
         """MQA on the cache itself: the expansion moves to the query and past the weighted sum."""

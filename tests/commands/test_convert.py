@@ -2,6 +2,7 @@ import argparse
 import json
 import random
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from headlab import api, checkpoint
 from headlab.commands import convert, inputs
 from headlab.data import Tokenizer
 from headlab.errors import UserError
+from headlab.tools import retrieval
 from headlab.tools.evaluation import mean_loss
 from tests.helpers import python, random_model, run_main
 
@@ -154,9 +156,11 @@ def test_the_windows_are_spread_over_the_whole_text(length):
 @pytest.mark.parametrize(
     ("model", "kv_heads"), [("openai-community/gpt2", 6), ("HuggingFaceTB/SmolLM2-135M", 1)]
 )
-def test_calibration_beats_mean_pooling_on_real_models(run, model, kv_heads):
+def test_calibration_beats_mean_pooling_on_real_models(run, model, kv_heads, monkeypatch):
     from pydoc_data.topics import topics
 
+    # At this context, every fact takes a window of its own.
+    monkeypatch.setattr(retrieval, "make_quizzes", partial(retrieval.make_quizzes, facts=2))
     Path("text.txt").write_text("\n".join(topics.values()), "utf-8")
     common = f"--json --ckpt {model} --kv-heads {kv_heads} --text text.txt --context 64"
     common += " --max-tokens 384 --eval-tokens 128"

@@ -49,7 +49,7 @@ def test_the_best_candidate_is_saved_and_the_figures_describe_it(run):
     candidates = result["candidates"]
     assert [each["method"] for each in candidates] == list(compressor.METHODS)
     assert all(each["ratio"] >= 3.5 and each["decode_tokens_per_second"] > 0 for each in candidates)
-    assert result["method"] == min(candidates, key=lambda each: each["loss"])["method"]
+    assert result["method"] == min(candidates, key=lambda each: each["kl"])["method"]
     assert {each["method"] for each in result["curve"]} == {result["method"]}
     assert Path("new/cache-curve.png").read_bytes().startswith(b"\x89PNG")
     for when, each in ("before", checkpoint.load("model")[0]), ("after", model):
@@ -62,15 +62,16 @@ def test_the_best_candidate_is_saved_and_the_figures_describe_it(run):
 def test_each_method_is_measured_or_says_why_it_is_skipped(run, monkeypatch):
     notes = []
     monkeypatch.setattr(search, "note", notes.append)
-    checkpoint.save("mqa/last.ckpt", random_model("mqa"), Tokenizer.for_bytes())
-    run("--ratio 9 --curve 9 --using heads,bits")
+    for kind in "mqa", "gqa":
+        checkpoint.save(f"{kind}/last.ckpt", random_model(kind), Tokenizer.for_bytes())
+    run("--ratio 3 --curve 3 --using heads,bits --ckpt gqa")
     run("--ratio 1.3 --curve 1.3 --ckpt mqa --out other")
     steps = [note.removeprefix("Method ") for note in notes if note.startswith("Method")]
     assert [step[:6] for step in steps] == [
-        f"{n} of {of}" for of in (3, 5) for n in range(1, of + 1)
+        f"{n} of {of}" for of in (2, 4) for n in range(1, of + 1)
     ]
-    assert steps[0].endswith("heads: skipped, since it reaches 8.0× at most")
-    assert "skipped, since fewer heads need" in steps[3]
+    assert steps[1].endswith("heads: skipped, since it reaches 2.0× at most")
+    assert "skipped, since fewer heads need" in steps[5]
     assert all("nats" in step or "skipped, since" in step for step in steps)
 
 
@@ -78,13 +79,14 @@ def test_a_latent_is_an_ordinary_model(run, monkeypatch, capsys):
     printed = run("--ratio 4 --using latent --curve 2")
     for part in ["latent (saved)", "tokens/s", "Before:", "After:", "held-out", "init=new"]:
         assert part in printed
-    assert "heads+bits" not in printed
+    assert "latent+bits" not in printed
     model, tokenizer = checkpoint.load("new")
-    assert model.config.kinds == {"lowrank"} and not model.config.cache_bits
+    assert {layer.kind for layer in model.attentions} == {"lowrank"}
+    assert not model.config.cache_bits
     planned = json.loads(run_main(plan, monkeypatch, capsys, "new", "--json"))
     assert planned["kv_bytes_per_token"] == model.new_cache(1, 1).nbytes // 2 <= 128
-    with pytest.raises(UserError, match="lowrank layers cannot be exported"):
-        run_main(export, monkeypatch, capsys, "--ckpt", "new", "--out", "exported")
+    run_main(export, monkeypatch, capsys, "--ckpt", "new", "--out", "exported")
+    assert checkpoint.load("exported")[0].config == model.config
     settings = "init=new data.path=text.txt train.steps=8 train.batch_size=4 wandb.mode=disabled"
     trained, _ = api.load(api.train([*settings.split(), "out=trained"])["out"])
     ids = tokenizer.encode(TEXT[:200])
@@ -106,7 +108,7 @@ def test_a_converted_model_can_be_converted_again(run, monkeypatch):
 def test_a_window_mix_meets_the_ratio_at_every_context(ratio):
     model = random_model("window-mix", layers=5)
     budget = int(cache_bytes_per_token(model.config) / ratio)
-    made = compressor.spread_bits(model, budget, {})
+    made = compressor.Compressor(model, random_ids(2, 17)).make("bits", budget)
     for context in 1, 6, 32:
         assert cache_bytes(made.config, context) <= cache_bytes(model.config, context) / ratio
 
@@ -129,15 +131,33 @@ def test_a_run_from_a_quantised_model_has_its_own_name_and_size(run, capsys):
 @pytest.mark.parametrize("count", [2, 5, 10, 11])
 def test_the_choice_is_made_on_windows_that_were_not_calibrated_on(count):
     windows = random_ids(count, 9)
-    made = search.Search(random_model(), windows, 2, ["bits"])
+    made = search.Search(random_model(), Tokenizer.for_bytes(), windows, 2, ["bits"])
     assert len(made.choice) and len(made.fit) >= len(made.choice)
     assert sorted(torch.cat([made.compressor.windows, made.choice]).tolist()) == sorted(
         windows.tolist()
     )
 
 
-def test_only_a_large_loss_is_warned_of():
+def test_long_windows_keep_exact_tokens_count_them_and_report_retrieval(run, monkeypatch):
+    monkeypatch.setattr(search, "GOOD_KL", 10)
+    model = random_model(context=512, layers=1, heads=2, kv_heads=1, head_dim=32)
+    checkpoint.save("long/last.ckpt", model, Tokenizer.for_bytes())
+    result = run("--ckpt long --ratio 4 --curve 4 --max-tokens 1024 --json")
+    made, tokenizer = checkpoint.load("new")
+    assert made.config.cache_recent == 16
+    assert [each["method"] for each in result["candidates"]] == ["bits"]
+    held, per_token = made.new_cache(1).nbytes, result["kv_bytes_per_token_after"]
+    assert 512 * (per_token - 1) < held <= 512 * per_token <= model.new_cache(1).nbytes / 2 / 4
+    p, q = (m(torch.tensor([tokenizer.encode(HELD_OUT)[:-1]])).softmax(2) for m in (model, made))
+    assert result["kl"] == pytest.approx((p * (p / q).log()).sum(2).mean().item(), rel=0.01)
+    assert result["facts"] >= 200 and result["retrieval_before"] == result["retrieval_after"] == 0
+    assert f"{result['facts']} planted facts: 0.0% to 0.0%" in report.format_change(result)
+
+
+def test_only_a_large_loss_or_lost_facts_are_warned_of():
     assert report.warning(0.05) is None
+    assert report.warning(0.05, lost=9, gained=4) is None
+    assert "retrieval has suffered: 12 facts were lost" in report.warning(0.05, lost=12, gained=2)
     assert "2.72 times the perplexity" in report.warning(1.0)
 
 
@@ -155,7 +175,7 @@ def test_a_mistake_is_named_before_any_work(run, monkeypatch, arguments, reason)
     for kind in "mqa", "delta":
         checkpoint.save(f"{kind}/last.ckpt", random_model(kind), Tokenizer.for_bytes())
     Path("short.txt").write_text(TEXT[:40])
-    monkeypatch.delattr(search, "window_loss")
+    monkeypatch.delattr(search, "Reference")
     with pytest.raises(UserError, match=reason):
         run(arguments)
     assert not Path("new").exists()

@@ -41,11 +41,13 @@ def test_nothing_is_overwritten(run, tmp_path, form, out):
     assert [path.read_bytes() for path in (tmp_path / "runs/a").iterdir()] == [before]
 
 
-@pytest.mark.parametrize("out", ["hf", "m.gguf"])
-def test_a_linear_latent_is_refused(run, out):
+def test_a_linear_latent_goes_to_transformers_with_the_import_that_it_needs(run):
     save("low/last.ckpt", random_model("lowrank"), Tokenizer.for_bytes())
-    with pytest.raises(UserError, match="lowrank layers cannot be exported"):
-        run("--ckpt", "low", "--out", out)
+    with pytest.raises(UserError, match=r"lowrank layers cannot be exported.*--format hf"):
+        run("--ckpt", "low", "--out", "m.gguf")
+    example = run("--ckpt", "low", "--out", "hf").splitlines()[-1].strip()
+    assert example.startswith("import headlab.hf; transformers.pipeline(")
+    exec(f"import transformers; {example}", {})  # it writes past the context of 32
 
 
 def test_help_loads_no_torch():

@@ -68,7 +68,7 @@ def move_scale(attention, where, factor):
 )
 def test_outlier_channels_cost_next_to_nothing(kind, where, factor, calibrated):
     def cost(model):
-        calibration = calibrate(model, random_ids(8, 33, seed=1)) if calibrated else None
+        calibration = calibrate(model, random_ids(8, 33, seed=1)).fit if calibrated else None
         return divergence(model, with_cache_bits(model, 4, calibration), ids)
 
     plain, model = (random_model(kind, head_dim=32) for _ in range(2))
@@ -92,13 +92,13 @@ def test_calibration_lowers_the_loss_on_other_tokens(kind):
     model, ids = random_model(kind), random_ids(16, 32, seed=1)
     for block in model.blocks:  # the stream favours some directions, as a trained one does
         block.attn_norm.weight.data[3:] /= 10
-    fitted = with_cache_bits(model, 3, calibrate(model, random_ids(16, 33)))
+    fitted = with_cache_bits(model, 3, calibrate(model, random_ids(16, 33)).fit)
     assert divergence(model, fitted, ids) < 0.8 * divergence(model, with_cache_bits(model, 3), ids)
 
 
 def test_short_windows_calibrate_for_the_whole_context():
     model, ids = with_key_bias([12, 28], context=4096), random_ids(8, 32, seed=1)
-    fitted = with_cache_bits(model, 4, calibrate(model, random_ids(16, 33)))
+    fitted = with_cache_bits(model, 4, calibrate(model, random_ids(16, 33)).fit)
     late = divergence(model, fitted, ids, 3000)  # RoPE has turned the bias half way round
     assert late < 2 * divergence(model, with_cache_bits(model, 4, {}), ids, 3000)
 
@@ -106,7 +106,7 @@ def test_short_windows_calibrate_for_the_whole_context():
 def test_a_format_can_be_changed_and_dropped():
     model, ids = random_model(), random_ids(2, 20)
     before = model(ids)
-    calibration = calibrate(model, ids)
+    calibration = calibrate(model, ids).fit
     changed = with_cache_bits(with_cache_bits(model, 2, calibration), 5)
     assert torch.equal(changed(ids), with_cache_bits(model, 5, calibration)(ids))
     dropped = with_cache_bits(changed, 16)
@@ -199,9 +199,10 @@ def test_the_flag_names_what_it_takes(bits, monkeypatch, capsys):
 
 
 def test_export_keeps_the_weights_and_names_llama_cpps_flags(saved, monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["headlab", "--ckpt=packed", "--out=hf"])
+    monkeypatch.setattr("sys.argv", ["headlab", "--ckpt=packed", "--out=first.gguf"])
     export.main()
-    assert "cannot be exported" in capsys.readouterr().err
+    assert "GGUF cannot hold the quantised cache" in capsys.readouterr().err
+    run_main(export, monkeypatch, capsys, "--ckpt=packed", "--out=hf", "--cache-bits=16")
     torch.testing.assert_close(checkpoint.load("hf")[0].state_dict(), saved["plain"].state_dict())
     shown = run_main(export, monkeypatch, capsys, "--ckpt=packed", "--out=m.gguf")
     assert "-m m.gguf" in shown

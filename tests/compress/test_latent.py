@@ -7,7 +7,7 @@ import torch
 from headlab.heads import remove_heads
 from headlab.model import cache_bytes_per_token
 from headlab.tools.compress import bits, formats, rounding
-from headlab.tools.compress.compressor import Compressor, smallest
+from headlab.tools.compress.compressor import Compressor
 from headlab.tools.compress.formats import Format, allocate
 from headlab.tools.compress.rounding import noise
 from tests.helpers import IMPORTED, random_ids, random_model
@@ -36,7 +36,7 @@ def test_with_rope_on_every_key_the_full_rank_is_exact(kind, changes):
     spectra = [factors.spectra[max(factors.spectra)] for factors in compressor.factors]
     assert all(spectrum.unturned == 0 for spectrum in spectra)
     converted = compressor.build([Format(0, 0, 16, len(s.worth), s.rotary) for s in spectra])
-    assert converted.config.kinds == {"lowrank"}
+    assert {layer.kind for layer in converted.attentions} == {"lowrank"}
     assert error(converted, model) < 1e-3
 
 
@@ -66,8 +66,9 @@ def test_rank_goes_to_what_the_loss_feels_and_not_to_what_is_large():
 @pytest.mark.parametrize("block", ["llama", "gpt2"])
 def test_each_method_keeps_to_its_budget_and_gains_from_a_larger_one(block):
     model = random_model("mha", block=block)
-    compressor, limits = Compressor(model, WINDOWS), smallest(model.config)
-    assert len(limits) == 5
+    compressor = Compressor(model, WINDOWS)
+    limits = compressor.smallest()
+    assert len(limits) == 4
     for method, least in limits.items():
         tight, roomy = (compressor.make(method, budget) for budget in (least, 300))
         assert cache_bytes_per_token(tight.config) == least
@@ -84,19 +85,24 @@ def test_each_method_keeps_to_its_budget_and_gains_from_a_larger_one(block):
     ],
 )
 def test_only_the_methods_that_apply_are_offered(model, methods):
-    assert set(smallest(model.config)) == set(methods)
+    assert set(Compressor(model, WINDOWS).smallest()) == set(methods)
     budget = cache_bytes_per_token(model.config) // 2
     assert cache_bytes_per_token(Compressor(model, WINDOWS).make("bits", budget).config) <= budget
 
 
-def test_the_formats_fitted_from_the_samples_are_those_of_a_pass_of_their_own():
-    model = random_model(context=64)
-    compressor = Compressor(model, WINDOWS)
-    latent = compressor.build([Format(0, 0, 4, 24, 8), Format(0, 0, 4)])
-    plain = bits.calibrate(model, WINDOWS)
-    for part in "01":
-        name = f"blocks.1.attn.quantiser.{part}.centre"
-        torch.testing.assert_close(latent.state_dict()[name], plain[name], atol=0.03, rtol=0)
+def test_a_latents_format_from_the_samples_is_that_of_a_pass_of_its_own():
+    compressor = Compressor(random_model(context=64), WINDOWS)
+    latent = compressor.build([Format(0, 0, 4, 32, 16), Format(0, 0, 4)])
+    own = bits.calibrate(latent, WINDOWS).fit
+    for name in "blocks.0.attn.quantiser.0.centre", "blocks.1.attn.quantiser.1.centre":
+        torch.testing.assert_close(latent.state_dict()[name], own[name], atol=0.03, rtol=0)
+
+
+def test_bits_go_to_the_layer_that_the_loss_feels():
+    model = random_model("gqa-qk_norm", head_dim=32)
+    model.attentions[0].out.weight.data *= 1e-4
+    made = Compressor(model, WINDOWS).make("bits", cache_bytes_per_token(model.config) // 4)
+    assert made.config.cache_bits[0] == 1
 
 
 @pytest.mark.parametrize(("kind", "block"), [("gqa", "gpt2"), ("mha", "gpt2"), ("gqa", "llama")])

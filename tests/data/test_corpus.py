@@ -296,9 +296,9 @@ def test_importing_loads_no_heavy_library():
 )
 def test_each_yaml_file_selects_its_own_name(group, schema):
     files = list((ROOT / "conf" / group).glob("*.yaml"))
-    chosen = [
-        getattr(schema(**yaml.safe_load(f.read_text())), fields(schema)[0].name) for f in files
-    ]
+    given = [yaml.safe_load(file.read_text()) for file in files]
+    given = [keys.get(group, keys) for keys in given]  # a task's file sets other groups too
+    chosen = [getattr(schema(**keys), fields(schema)[0].name) for keys in given]
     assert chosen == [file.stem for file in files] != []
 
 

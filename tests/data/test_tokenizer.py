@@ -8,11 +8,11 @@ import pytest
 import tokenizers
 from hypothesis import example, given, strategies as st
 
+from headlab.completion import Row
 from headlab.data import DataError, Tokenizer
 from headlab.data.bpe import BpeTokenizer
 from headlab.data.characters import CharTokenizer
 from headlab.data.imported import ImportedTokenizer
-from headlab.data.incremental import Stream
 from headlab.data.tokenizer import CHUNK, EOT, chunks
 from headlab.data.tokenizer_json import spell
 from tests.helpers import python
@@ -78,14 +78,14 @@ def test_a_million_spaces_round_trip(kind):
 
 @every_kind
 def test_streamed_pieces_join_to_the_whole(kind):
-    tokenizer, stream = make(kind), Stream(make(kind))
+    tokenizer, stream = make(kind), Row(make(kind), "", ())
     pieces = [stream.push(i) for i in [*tokenizer.encode("a 日本 🙂"), tokenizer.eot_id]]
     # After a prompt, SentencePiece's space before the first word is real.
     assert "".join(pieces) + stream.flush() == " " * (kind == "sentencepiece") + "a 日本 🙂"
 
 
 def test_flush_marks_an_unfinished_character():
-    stream = Stream(Tokenizer.for_bytes())
+    stream = Row(Tokenizer.for_bytes(), "", ())
     assert (stream.push(0xE6), stream.flush()) == ("", "\ufffd")
 
 

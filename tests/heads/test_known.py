@@ -7,7 +7,7 @@ from headlab.errors import UserError
 from headlab.heads import attention_patterns, head_importance, regroup, remove_heads
 from headlab.model import GroupedAttention, cache_bytes_per_token, kinds
 from headlab.tools.compress.bits import with_cache_bits
-from headlab.tools.compress.compressor import Compressor, smallest
+from headlab.tools.compress.compressor import Compressor
 from tests.heads.test_pruning import assert_same_logits, masked
 from tests.helpers import IMPORTED, random_ids, random_model
 
@@ -66,7 +66,7 @@ def test_pruning_names_what_it_does_not_know(layout):
 @torch.no_grad()
 def test_a_ratio_is_reached_by_bits_alone_and_stays_close(layout):
     model = random_model(layout)
-    assert list(smallest(model.config)) == ["bits"]
+    assert list(Compressor(model, IDS).smallest()) == ["bits"]
     budget = int(cache_bytes_per_token(model.config) / 1.5)
     made = Compressor(model, IDS).make("bits", budget)
     assert cache_bytes_per_token(made.config) <= budget
@@ -86,5 +86,10 @@ def test_a_subclass_is_not_taken_for_its_parent(monkeypatch):
     for tool, argument in calls.items():
         with pytest.raises(UserError, match="this model's sharp"):
             tool(model, argument)
-    assert list(smallest(model.config)) == ["bits"]
+    assert list(Compressor(model, IDS).smallest()) == ["bits"]
     assert (with_cache_bits(model, 8)(IDS) - model(IDS)).std() < 0.05 * model(IDS).std()
+
+
+def test_exact_tokens_are_refused_by_heads():
+    with pytest.raises(UserError, match="before quantising"):
+        attention_patterns(with_cache_bits(random_model(), 4, recent=3), IDS)

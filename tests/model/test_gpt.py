@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from headlab.model import GPT, ModelError, count_parameters, forward_flops
@@ -37,27 +36,6 @@ def test_the_sliced_loss_equals_cross_entropy(monkeypatch, smoothing, tied):
     torch.testing.assert_close(
         gradients(model, smoothed * 0.3), gradients(model, expected * 0.3), atol=1e-4, rtol=1e-4
     )
-
-
-@pytest.mark.parametrize("length", [128, 300])
-@pytest.mark.parametrize("kind", [*KINDS, "pruned"])
-def test_cpu_kernels_give_the_plain_gradients(monkeypatch, kind, length):
-    shape = {"groups": ((3, 1), (2,))} if kind == "pruned" else {"kind": kind}
-    model, ids = random_model(context=300, **shape).train(), random_ids(2, length)
-    with sdpa_kernel([]):  # raises if attention does not take the bands
-        fast = gradients(model, model(ids).square().mean())
-    monkeypatch.setattr(kernels, "eager_cpu", lambda x: False)
-    torch.testing.assert_close(fast, gradients(model, model(ids).square().mean()))
-
-
-def test_banded_attention_survives_recomputation_and_a_late_autocast():
-    model, ids = random_model(context=130).train(), random_ids(2, 130)
-    expected = gradients(model, model(ids).square().mean())
-    loss = checkpoint(model, ids, use_reentrant=False).square().mean()
-    torch.testing.assert_close(gradients(model, loss), expected)
-    loss = model(ids).square().mean()
-    with torch.autocast("cpu"):
-        torch.testing.assert_close(gradients(model, loss), expected, atol=0.02, rtol=0.05)
 
 
 @pytest.mark.parametrize(("rows", "outputs"), [(1, 768), (8, 768), (3, 1021), (1, 1021)])

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.profiler import profile
 
-from headlab.model import GPT, Generation, ModelError, Sampling, cache_bytes, with_attention
-from headlab.model.config import CACHE_BITS
+from headlab.model import GPT, Generation, ModelError, Sampling, Span, cache_bytes, with_attention
+from headlab.model.config import STORED_BITS
 from headlab.model.fast import step
 from headlab.model.quantise import LEVELS, TRIES, Codec, mixing
 from headlab.tools.compress.bits import calibrate, with_cache_bits
@@ -24,10 +24,10 @@ MODELS = {kind: {"kind": kind} for kind in (*KINDS, *LAYOUTS, "lowrank", "delta"
 }
 
 
-def quantised(name, bits):
+def quantised(name, bits, recent=0):
     """In float64, where no two orders of summing fall on different sides of a rounding."""
     model = random_model(**MODELS[name])
-    model = with_cache_bits(model, bits, calibrate(model, random_ids(2, 17)))
+    model = with_cache_bits(model, bits, calibrate(model, random_ids(2, 17), recent).fit, recent)
     return model if name == "delta" else model.double()  # DeltaNet computes in fp32
 
 
@@ -47,7 +47,7 @@ def plain_row(y, bits):
 
 
 @pytest.mark.parametrize("features", [5, 64, 75])
-@pytest.mark.parametrize("bits", CACHE_BITS)
+@pytest.mark.parametrize("bits", STORED_BITS)
 def test_rows_are_those_of_a_plain_loop(bits, features):
     codec = Codec(1, features, bits)
     codec.basis[:] = torch.eye(features)
@@ -74,7 +74,7 @@ def test_the_mixing_is_orthogonal_and_flat(n):
     assert mixing(n).square().max() < 2.001 / n
 
 
-@pytest.mark.parametrize("bits", [*CACHE_BITS, [3, 16], [16, 5]])
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8, [3, 16], [16, 5]])
 @pytest.mark.parametrize("name", MODELS)
 def test_allocated_bytes_are_the_costs(name, bits):
     model = random_model(**MODELS[name]).bfloat16()
@@ -113,10 +113,39 @@ def test_chunks_single_tokens_and_no_cache_round_alike(name, bits):
     assert rounds == ((random_model(**MODELS[name])(ids) - whole).abs().max() > 1e-3)
 
 
-@pytest.mark.parametrize("name", ["gqa", "mla", "lowrank", "shared-window-norm-gate"])
+@pytest.mark.parametrize("name", ["gqa", "gpt2", "pruned", "window-mix", "conv-sink"])
+@torch.no_grad()
+def test_exact_tokens_are_the_same_with_any_cache_and_are_counted(name, monkeypatch):
+    monkeypatch.setattr("headlab.model.recent.QUERIES", 5)
+    model, ids = quantised(name, 2, recent=3), random_ids(2, 14)
+    whole = model(ids)
+    for sizes in (1, [14], [2, 1, 4, 7]):
+        cache = model.new_cache(2, 14)
+        pieces = [model(chunk, cache) for chunk in ids.split(sizes, 1)]
+        torch.testing.assert_close(torch.cat(pieces, 1), whole, atol=1e-4, rtol=0)
+    assert cache.nbytes == 2 * cache_bytes(model.config, 14, 8)
+    assert cache.nbytes > quantised(name, 2).new_cache(2, 14).nbytes
+
+
+@torch.no_grad()
+def test_a_query_reads_the_first_and_the_newest_tokens_exact_and_the_rest_rounded():
+    attention = quantised("mha", 2, recent=3).attentions[0]
+    x = torch.randn(1, 12, 32, generator=torch.Generator().manual_seed(0)).double()
+    mixed = attention.mix(x, Span(torch.arange(12)[None], 12, 0), attention.quantiser)
+    q, *exact = attention.project(x, None)
+    rounded = [codec(part) for codec, part in zip(attention.quantiser.codecs, exact, strict=True)]
+    for at in range(12):
+        is_exact = torch.tensor([key == 0 or at - key < 3 for key in range(at + 1)])[:, None]
+        pairs = zip(exact, rounded, strict=True)
+        k, v = (a[:, :, : at + 1].where(is_exact, b[:, :, : at + 1]) for a, b in pairs)
+        expected = (q[:, :, at, None] @ k.mT / 8**0.5).softmax(-1) @ v
+        torch.testing.assert_close(mixed[:, :, at, None], expected, atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["gqa", "mla", "lowrank", "shared-window-norm-gate", "mqa"])
 def test_uneven_rows_and_the_static_step_give_the_uncached_tokens(name, monkeypatch):
     monkeypatch.setattr(step, "SMALLEST_BUCKET", 8)
-    model = quantised(name, 4)
+    model = quantised(name, 4, recent=3 if name == "mqa" else 0)
     expected = list(Generation(model, PROMPTS, 30, GREEDY, use_cache=False))  # past the context
     assert list(Generation(model, PROMPTS, 30, GREEDY)) == expected
     static = partial(step.StaticStep, compiled=False)
@@ -124,7 +153,7 @@ def test_uneven_rows_and_the_static_step_give_the_uncached_tokens(name, monkeypa
 
 
 def test_a_step_neither_waits_for_the_device_nor_uploads():
-    model = with_cache_bits(random_model("window-mix"), (5, 4))
+    model = with_cache_bits(random_model("window-mix"), (5, 4), recent=3)
     cache, ids = model.new_cache(2), random_ids(2, 1)
     with profile() as profiler:
         step.static_logits(model, cache, ids, ids % 8, 8)
@@ -136,7 +165,7 @@ def test_a_step_neither_waits_for_the_device_nor_uploads():
 @pytest.mark.slow
 def test_compiled_decoding_gives_the_eager_tokens(monkeypatch):
     monkeypatch.setattr(step, "SMALLEST_BUCKET", 8)
-    model = with_cache_bits(random_model("window-mix", layers=1), (4, 3))
+    model = with_cache_bits(random_model("window-mix"), (4, 3), recent=3)
     compiled = list(Generation(model, PROMPTS, 12, GREEDY, compiled=True))
     assert compiled == list(Generation(model, PROMPTS, 12, GREEDY))
 

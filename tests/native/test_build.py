@@ -24,8 +24,8 @@ needs_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere
 @pytest.fixture
 def short_source(tmp_path, monkeypatch):
     """The whole step takes seconds to compile."""
-    (tmp_path / "short.c").write_text(f'#include "{build.SOURCE.with_name("vectors.h")}"\n')
-    monkeypatch.setattr(build, "SOURCE", tmp_path / "short.c")
+    (tmp_path / "decode.c").write_text(f'#include "{build.FOLDER / "vectors.h"}"\n')
+    monkeypatch.setattr(build, "FOLDER", tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -120,6 +120,7 @@ def test_the_sanitizers_find_nothing():
 import tests.conftest
 from tests.native.test_step import *
 from tests.native.test_formats import *
+from tests.native.test_training import test_values_and_gradients_of_any_shape
 test_any_shape()
 test_any_shape_with_a_packed_cache()
 test_low_rank_layers_among_others_with_frequencies_of_their_own()
@@ -131,13 +132,15 @@ for kind, groups in ("gqa", ((1, 4), (), (2,))), ("mla", ((), (3,), (8,))):
 for kind in "shared-window-norm-gate", "mla", "lowrank", EVERY_KIND[-1]:
     test_short_prompts_are_prefilled_into_their_own_rows(kind)
     test_bits_by_layer_and_by_part(kind, "llama")
-for bits in CACHE_BITS:  # the last row of the cache is read too
+test_exact_tokens_beside_packed_ones("conv-sink", 10)
+for bits in STORED_BITS:  # the last row of the cache is read too
     for head_dim in 8, 32:
         assert_reads_and_writes(quantised(random_model(head_dim=head_dim), bits), [1, 5])
 for dtype in HALVES:
     test_a_16_bit_copy_is_read_where_it_loses_nothing("mla", dtype)
     test_a_16_bit_model_and_its_cache("gqa", dtype)
 test_pruned_models_with_a_packed_cache()
+test_values_and_gradients_of_any_shape()
 test_zeros_are_packed_and_a_nan_is_not_hidden()
 test_8_bit_weights("lowrank", pytest.MonkeyPatch())
 print("clean")

@@ -11,7 +11,7 @@ from hypothesis import given, strategies as st
 from headlab import native
 from headlab.errors import UserError
 from headlab.model import Generation, LayerSpec, Sampling
-from headlab.model.config import CACHE_BITS
+from headlab.model.config import STORED_BITS
 from headlab.model.quantise import Codec
 from headlab.native import copies
 from headlab.native.step import Step
@@ -23,9 +23,9 @@ pytestmark = needs_gcc
 HALVES = [torch.bfloat16, torch.float16]
 
 
-def quantised(model, bits):
+def quantised(model, bits, recent=0):
     """With a centre, and a basis that is not orthogonal, as calibration gives."""
-    model, generator = with_cache_bits(model, bits, {}), torch.Generator().manual_seed(0)
+    model, generator = with_cache_bits(model, bits, {}, recent), torch.Generator().manual_seed(0)
     for codec in codecs(model).values():
         codec.centre.normal_(generator=generator)
         codec.basis *= 0.5 + torch.rand(*codec.basis.shape[:2], 1, generator=generator)
@@ -54,13 +54,16 @@ def assert_reads_and_writes(model, starts, count=3):
                 written[n] += (right != before[n])[alike].any(-1).sum()
                 differing[n] += (right != mine)[alike].any(-1).sum()
                 alike &= (right == mine).flatten(1).all(1)
+            elif mine.dtype == torch.bfloat16:  # the exact tokens
+                torch.testing.assert_close(mine[alike], right[alike], atol=1e-4, rtol=0.01)
+                alike &= (right == mine).flatten(1).all(1)
         torch.testing.assert_close(logits[alike], expected[alike], atol=2e-4, rtol=0)
         compared += alike.sum()
     assert (differing <= 1 + written // 4).all() and 2 * compared >= count * len(starts)
     assert native.why_not(model, len(starts)) is None
 
 
-@pytest.mark.parametrize("bits", CACHE_BITS)
+@pytest.mark.parametrize("bits", STORED_BITS)
 @pytest.mark.parametrize(("head_dim", "heads"), [(64, 2), (32, 6), (96, 14), (46, 10)])
 def test_each_width_of_bits_across_chunks(bits, head_dim, heads):
     model = random_model(head_dim=head_dim, heads=heads, layers=1, context=210)
@@ -75,6 +78,15 @@ def test_bits_by_layer_and_by_part(kind, block):
     assert_reads_and_writes(model, [1, 4, 11], count=4)
 
 
+@pytest.mark.parametrize(("kind", "head_dim"), [("gqa", 32), ("conv-sink", 10), ("mqa", 32)])
+def test_exact_tokens_beside_packed_ones(kind, head_dim):
+    model = quantised(random_model(kind, head_dim=head_dim, context=210), [(3, 1), 2], recent=4)
+    assert_reads_and_writes(model, [1, 3, 195, 201], count=4)
+    prompts = [random_ids(length, seed=length).tolist() for length in (1, 4, 5, 9)]
+    in_c = Generation(model, prompts, 8, Sampling(0), make_step=native.make_step)
+    assert in_c.step and list(in_c) == list(Generation(model, prompts, 8, Sampling(0)))
+
+
 def test_a_centred_latent_that_is_packed():
     pattern = [LayerSpec("lowrank", {"rank": 64, "rotary": 10, "centred": True})]
     assert_reads_and_writes(quantised(random_model(pattern=pattern), 4), [1, 20])
@@ -87,7 +99,9 @@ def test_pruned_models_with_a_packed_cache():
 
 @given(st.data())
 def test_any_shape_with_a_packed_cache(data):
-    model = quantised(any_model(data), data.draw(st.sampled_from(CACHE_BITS)))
+    model = quantised(
+        any_model(data), data.draw(st.sampled_from(STORED_BITS)), data.draw(st.integers(0, 3))
+    )
     # A block of one or two features has many encodings that are as good as each other.
     if not any(codec.features % 32 in (1, 2) for codec in codecs(model).values()):
         assert_reads_and_writes(model, data.draw(STARTS)[:5], count=2)

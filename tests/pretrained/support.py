@@ -7,15 +7,20 @@ import itertools
 import json
 import textwrap
 
+import pytest
 import tokenizers
 import torch
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from headlab.checkpoint import load
 from headlab.data import Tokenizer
 from headlab.data.bpe import BpeTokenizer
 from headlab.data.characters import CharTokenizer
 from headlab.data.imported import ImportedTokenizer
+from headlab.errors import UserError
 from headlab.model import Generation, Sampling, with_attention
+from headlab.tools.export.gguf import export_gguf
+from headlab.tools.export.huggingface import export_huggingface
 from tests.helpers import random_model, small_config
 
 AWKWARD = "It's 2024:  naïve\tcafé, 日本語 🙂 12345\n\n  x = f(1) , I'LL go <|endoftext|> on ."
@@ -147,6 +152,17 @@ def edit_json(path, drop=(), **changes):
 @torch.no_grad()
 def assert_same_logits(ours, theirs, ids, tolerance=1e-4):
     torch.testing.assert_close(ours(ids), theirs(ids).logits, atol=tolerance, rtol=0)
+
+
+def assert_only_headlab_holds(model, folder, reason):
+    """GGUF refuses it and leaves nothing. For transformers it is written, and comes back."""
+    with pytest.raises(UserError, match=reason):
+        export_gguf(model, Tokenizer.for_bytes(), folder / "new" / "out")
+    assert list(folder.iterdir()) == []
+    assert export_huggingface(model, Tokenizer.for_bytes(), folder) == "headlab"
+    back = load(folder)[0]
+    assert back.config == model.config
+    torch.testing.assert_close(back.state_dict(), model.state_dict(), atol=0, rtol=0)
 
 
 def greedy(model, tokenizer, ids, count, **options):

@@ -13,7 +13,15 @@ from headlab.tools.export.gguf import export_gguf
 from headlab.tools.export.huggingface import export_huggingface
 from tests.helpers import OWN_KINDS, random_ids, random_model
 
-from .support import AWKWARD, CORPUS, KINDS, assert_same_logits, greedy, make_tokenizer
+from .support import (
+    AWKWARD,
+    CORPUS,
+    KINDS,
+    assert_only_headlab_holds,
+    assert_same_logits,
+    greedy,
+    make_tokenizer,
+)
 
 BYTES = Tokenizer.for_bytes()
 BOTH = pytest.mark.parametrize("export", [export_huggingface, export_gguf])
@@ -80,7 +88,6 @@ def test_the_weights_are_as_readable_as_the_other_files(tmp_path):
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
 
 
-@BOTH
 @pytest.mark.parametrize(
     ("kind", "changes", "reason"),
     [
@@ -97,34 +104,36 @@ def test_the_weights_are_as_readable_as_the_other_files(tmp_path):
         *((kind, {}, f"{kind}.* cannot be exported") for kind in OWN_KINDS if kind != "delta"),
     ],
 )
-def test_what_a_format_cannot_express_is_refused(tmp_path, export, kind, changes, reason):
-    with pytest.raises(UserError, match=reason):
-        export(random_model(kind, **changes), BYTES, tmp_path / "new" / "out")
-    assert list(tmp_path.iterdir()) == []
+def test_what_other_tools_lack_is_refused_as_gguf_and_else_kept(tmp_path, kind, changes, reason):
+    assert_only_headlab_holds(random_model(kind, **changes), tmp_path, reason)
 
 
-@BOTH
-def test_a_weight_that_an_edit_has_added_is_not_dropped(tmp_path, export):
+def test_a_weight_that_an_edit_has_added_is_not_dropped(tmp_path):
     model = random_model()
     model.attentions[1].temperature = torch.nn.Parameter(torch.ones(8))
     with pytest.raises(UserError, match=r"blocks.1.attn.temperature cannot be exported"):
-        export(model, BYTES, tmp_path / "out")
+        export_gguf(model, BYTES, tmp_path / "m.gguf")
+    assert export_huggingface(model, BYTES, tmp_path) == "headlab"
+    with pytest.raises(UserError, match=r"no place for model.blocks.1.attn.temperature"):
+        load(tmp_path)  # by code without that edit
 
 
-def test_a_window_of_one_is_refused_since_transformers_cache_misreads_it(tmp_path):
-    with pytest.raises(UserError, match="window=1"):
-        export_huggingface(random_model("gqa-window1"), BYTES, tmp_path)
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("gqa-window1", {}),
+        ("gqa", {"block": "gpt2", "head_dim": 4}),
+        ("gqa-kv2+gqa-kv4", {"groups": ((1, 1), (1, 1))}),
+    ],
+)
+def test_what_transformers_would_misread_goes_as_headlabs_own(tmp_path, kind, changes):
+    assert export_huggingface(random_model(kind, **changes), BYTES, tmp_path) == "headlab"
 
 
 def test_mixed_windows_in_qwen_are_marked_so_that_vllm_cannot_ignore_them(tmp_path):
     export_huggingface(random_model("gqa-window5-full_every2-qk_norm", layers=28), BYTES, tmp_path)
     config = AutoConfig.from_pretrained(tmp_path)  # whose default max_window_layers is 28
     assert config.max_window_layers != config.num_hidden_layers
-
-
-def test_gqa_in_gpt2s_block_is_refused_for_transformers(tmp_path):
-    with pytest.raises(UserError, match="GPT-2's block only with MHA"):
-        export_huggingface(random_model(block="gpt2", head_dim=4), BYTES, tmp_path)
 
 
 def test_a_tokenizer_that_llama_cpp_would_misread_is_refused(tmp_path):

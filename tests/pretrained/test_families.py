@@ -1,5 +1,6 @@
 """Each family's layouts beside transformers, both ways, beyond the window and the chunk."""
 
+import json
 import re
 
 import pytest
@@ -27,6 +28,7 @@ from tests.training.support import summary, train, write_text
 
 from .support import (
     AWKWARD,
+    assert_only_headlab_holds,
     assert_same_logits,
     byte_level,
     edit_json,
@@ -185,6 +187,19 @@ def test_their_kinds_of_tokenizer_load(tmp_path, kind):
     assert tokenizer.decode(tokenizer.encode(AWKWARD)) == AWKWARD
 
 
+def test_a_step_that_gpt2s_class_would_drop_is_kept(tmp_path):
+    inner, text = byte_level("digits"), "x:\n        1. a" + AWKWARD
+    folder = save_theirs(their_model("llama", vocab_size=512, eos_token_id=0), tmp_path / "in")
+    inner.save(str(folder / "tokenizer.json"))
+    names = dict.fromkeys(["bos_token", "eos_token", "unk_token"], "</s>")
+    settings = names | {"tokenizer_class": "GPT2Tokenizer"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    model, tokenizer = load(folder)
+    export_huggingface(model, tokenizer, tmp_path / "out")
+    assert tokenizer.encode(text) == inner.encode(text).ids
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").encode(text) == inner.encode(text).ids
+
+
 def test_a_very_long_context_is_not_allocated(tmp_path):
     save_theirs(their_model("qwen3_5_text", **LONG | {"max_position_embeddings": 2**24}), tmp_path)
     with torch.profiler.profile(profile_memory=True) as profile:
@@ -251,7 +266,6 @@ def windows(*sizes):
     return {"pattern": tuple(LayerSpec("grouped", {"window": size}) for size in sizes)}
 
 
-@pytest.mark.parametrize("export", [export_huggingface, export_gguf])
 @pytest.mark.parametrize(
     ("kind", "options", "changes", "reason"),
     [
@@ -278,10 +292,8 @@ def windows(*sizes):
         ("grouped", {}, windows(4, 8), "differ in the size of the window"),
     ],
 )
-def test_a_layout_that_neither_tool_computes(tmp_path, export, kind, options, changes, reason):
-    with pytest.raises(UserError, match=reason):
-        export(layout_model(kind, options, **changes), BYTES, tmp_path / "new" / "out")
-    assert list(tmp_path.iterdir()) == []
+def test_a_layout_that_neither_tool_computes(tmp_path, kind, options, changes, reason):
+    assert_only_headlab_holds(layout_model(kind, options, **changes), tmp_path, reason)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from headlab import native
 from headlab.checkpoint import load
@@ -22,7 +22,8 @@ from . import llama_cpp
 from .support import CORPUS, assert_same_logits, greedy
 
 pytestmark = pytest.mark.slow
-TEXT = CORPUS.replace("<|endoftext|>", "")  # which transformers would read as the special token
+# Without what transformers would read as the special token.
+TEXT = CORPUS.replace("<|endoftext|>", "") + "Steps:\n\n1. Wash\n    2. Dry"
 PROMPT = "In 1969, the first people to walk on the Moon"
 
 
@@ -31,7 +32,8 @@ def pair(request):
     name = request.param
     model, tokenizer = load(name)
     theirs = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    ids = AutoTokenizer.from_pretrained(name).encode(TEXT, add_special_tokens=False)
+    # The model's own file: AutoTokenizer would lose SmolLM2's step that splits digits.
+    ids = PreTrainedTokenizerFast.from_pretrained(name).encode(TEXT, add_special_tokens=False)
     return SimpleNamespace(name=name, model=model, tokenizer=tokenizer, theirs=theirs, ids=ids)
 
 

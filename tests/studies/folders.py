@@ -47,6 +47,23 @@ def fake_run(attn, seed, loss, *, settings=None, folder="run", **summary):
     return Run(Path(folder), config, summary, problem_of(config, summary))
 
 
+def recall_runs(attn, capacities, settings=None, **changes):
+    """Runs of data=recall, each right up to its capacity and at chance beyond."""
+    return [
+        fake_run(
+            attn,
+            seed,
+            5.0,
+            settings={"data.task": "recall"} | (settings or {}),
+            capacity=capacity,
+            accuracy={str(n): 0.99 if n <= capacity else 0.04 for n in (4, 8, 16, 32)},
+            val_hash="pairs",
+            **changes,
+        )
+        for seed, capacity in enumerate(capacities)
+    ]
+
+
 def write_run(parent, attn, seed, loss, *, name=None, **changes):
     parent.mkdir(parents=True, exist_ok=True)
     folder = parent / (name or f"{len(list(parent.iterdir())):02}-{attn}-seed{seed}")
@@ -78,5 +95,5 @@ def timed(models, device):
     """A comparison whose groups, in order, decoded as these models."""
     runs = [fake_run("mha", 0, 3.0, settings={"model.layers": n + 1}) for n in range(len(models))]
     result = Comparison(runs)
-    throughput.time_decoding(result, dict(zip(result.groups, models, strict=True)), device)
+    throughput.time_decoding(result, dict(zip(result.groups, models, strict=True)), device, int)
     return result

@@ -196,10 +196,8 @@ def test_a_rate_that_ran_only_on_a_lucky_seed_is_not_the_best(tmp_path):
 def test_the_frontier_leaves_out_what_is_beaten_on_both_counts(tmp_path):
     for kind, loss in {"mha": 3.05, "gqa": 3.1, "mla": 3.0, "mqa": 3.2}.items():
         write_run(tmp_path, kind, 0, loss)
-    assert [group.name for group in compared(tmp_path).groups if group.on_frontier] == [
-        "mqa",
-        "mla",
-    ]
+    groups = as_json(compared(tmp_path))["groups"]
+    assert [group["name"] for group in groups if group["on_frontier"]] == ["mqa", "mla"]
 
 
 def arguments(*folders):
@@ -214,10 +212,16 @@ def test_a_sweep_gets_its_own_command_with_more_seeds(tmp_path):
     ((*kept, seeds, out),), again = arguments(sweep)
     assert (kept, out, again) == (["study=kv", "heads=8"], f"out={sweep}", [str(sweep)])
     listed = seeds.removeprefix("seed=")
-    listed = range(int(listed[6:-1])) if "range" in listed else list(map(int, listed.split(",")))
-    assert {5, 6, 7} < set(listed) and len(set(listed)) == compared(sweep).groups[
-        1
-    ].gap.seeds_needed
+    numbers = list(map(int, listed.strip("range()").split(",")))
+    needed = compared(sweep).groups[1].gap.seeds_needed
+    assert list(range(*numbers) if "range" in listed else numbers) == list(range(5, 5 + needed))
+
+
+def test_a_studys_longer_runs_alone_get_no_command_that_would_train_short_ones(tmp_path):
+    for folder in "longer", "other":
+        write_group(tmp_path / folder, "mha", BASE)
+        write_group(tmp_path / folder, "gqa", NOISY)
+        assert bool(commands(compared(tmp_path / folder), [], [])) == (folder == "other")
 
 
 def test_the_commands_are_for_exactly_the_open_groups(tmp_path):

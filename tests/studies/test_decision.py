@@ -6,7 +6,7 @@ import pytest
 from headlab.errors import UserError
 from headlab.tools.studies.comparison import Comparison
 from headlab.tools.studies.decision import decide, extra_training
-from headlab.tools.studies.measure import recall_against_loss
+from headlab.tools.studies.measure import copying_against_loss
 from headlab.tools.studies.plan import StudyPlan
 from headlab.tools.studies.reruns import commands
 from headlab.tools.studies.tables import as_json, as_text
@@ -62,7 +62,7 @@ def test_candidates_get_seeds_until_they_are_told_apart():
     assert not result.open_pairs  # MHA fits, and has beaten both
     result = Comparison(every, None, None, StudyPlan(12, target=TARGET | {"cache_budget": "300MB"}))
     assert [(a.name, b.name) for a, b in result.open_pairs] == [("gqa-kv2", "mqa")]
-    assert decide(result).text.startswith("No decision yet. Still open: gqa-kv2 against mqa.")
+    assert decide(result).text.startswith("No decision yet. Still open: gqa-kv4 against gqa-kv2.")
     assert as_json(result)["recommendation"] is None
     assert "max_seeds=12" in commands(result, [], [])[0]
     assert "seed=range" in commands(result, [], ["--margin", "0.01"])[0]
@@ -76,7 +76,7 @@ def test_a_group_that_stopped_on_lucky_seeds_is_not_taken():
         for seed in range(seeds)
     ]
     result = Comparison(runs, None, None, StudyPlan(12))
-    assert decide(result).text.startswith("Take mha") and all(g.on_frontier for g in result.groups)
+    assert decide(result).text.startswith("Take mha") and result.frontier == result.groups
     assert "the best smaller one, gqa-kv2" in decide(result).text
 
 
@@ -90,15 +90,15 @@ def test_the_extra_training_follows_the_curve(tmp_path):
 
 @pytest.mark.parametrize(
     ("gap", "far", "warned"),
-    [(-0.1, 0.0, "recalls less"), (-0.1, 0.3, None), (0.1, 0.0, None), (0.1, 0.9, "recalls more")],
+    [(-0.1, 0.0, "copies less"), (-0.1, 0.3, None), (0.1, 0.0, None), (0.1, 0.9, "copies more")],
 )
-def test_recall_that_disagrees_with_the_loss_is_warned_of(gap, far, warned):
+def test_copying_that_disagrees_with_the_loss_is_warned_of(gap, far, warned):
     result = decided(None, mha=0, mqa=gap)
     for group, score in zip(result.groups, (0.3, far), strict=True):
-        group.recalls = {  # the mean over the two distances hides it
+        group.copies = {  # the mean over the two distances hides it
             seed: {8: 0.6 - score + seed / 100, 64: score * (1 + seed / 100)} for seed in range(3)
         }
-    found = list(recall_against_loss(result))
+    found = list(copying_against_loss(result))
     assert [warned in line and "longest" in line for line in found] == [True] * bool(warned)
 
 

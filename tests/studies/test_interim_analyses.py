@@ -6,16 +6,17 @@ from scipy import stats
 
 from headlab.errors import UserError
 from headlab.tools.studies.comparison import Comparison
+from headlab.tools.studies.decision import decide
 from headlab.tools.studies.plan import StudyPlan
-from tests.studies.folders import compared, fake_run, write_group
+from tests.studies.folders import compared, fake_run, recall_runs, write_group
 
 KINDS = ("mha", "gqa", "mqa", "mla")
 MEASURED = (0.009, 0.009, 0.016, 0.026)  # from run to run, and no part of it pairs off
 
 
-def study(noise, gaps=(0,) * 4, margin=0.02):
+def study(noise, gaps=(0,) * 4, margin=0.02, target=None, beside=()):
     """`noise` is (kinds, seeds). Returns the last comparison, and the count of runs."""
-    plan, open_kinds = StudyPlan(12, margin), KINDS
+    plan, open_kinds = StudyPlan(12, margin, target), KINDS
     losses = dict(zip(KINDS, (3 + np.array(gaps)[:, None] + noise).tolist(), strict=True))
     own_runs = {kind: [] for kind in KINDS}
     for count in plan.analyses:
@@ -23,7 +24,7 @@ def study(noise, gaps=(0,) * 4, margin=0.02):
             seeds = range(len(own_runs[kind]), count)
             own_runs[kind] += [fake_run(kind, seed, losses[kind][seed]) for seed in seeds]
         runs = [run for kind in KINDS for run in own_runs[kind]]
-        result = Comparison(runs, plan=plan)
+        result = Comparison([*runs, *beside], plan=plan)
         open_kinds = {group.settings["attn.kind"] for pair in result.open_pairs for group in pair}
         if not open_kinds:
             break
@@ -55,6 +56,43 @@ def test_with_no_true_difference_at_most_5_percent_of_studies_call_one(case, stu
     calls = sum(any(group.verdict in ("better", "worse") for group in rows) for rows in tables)
     print(f"{case}: {calls / studies:.1%}")
     assert calls <= stats.binom.ppf(0.99, studies, 0.05)
+
+
+def budget_study(rng, noise, gaps=(0,) * 4, margin=0.02):
+    """With every look: recall, which each seed learns by the toss of a coin, and longer runs."""
+    target = {"layers": 4, "width": 128, "heads": 8, "context": 32, "cache_budget": "1GB"}
+    beside = [
+        r for kind in KINDS for r in recall_runs(kind, (32 * rng.integers(2, size=5)).tolist())
+    ]
+    result = study(noise(), gaps, margin, target, beside)[0]
+    late = 2 + np.array(gaps)[:, None] + noise()
+    for group in decide(result).finalists or ():
+        kind = group.settings["attn.kind"]
+        losses = enumerate(late[KINDS.index(kind), :3])
+        group.longer = {n: fake_run(kind, n, loss, tokens=204_800) for n, loss in losses}
+    return result, decide(result)
+
+
+@pytest.mark.parametrize("studies", [25, pytest.param(500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("case", ["equal groups", "skewed noise, unequal groups"])
+def test_recall_and_longer_runs_keep_false_verdicts_within_5_percent(case, studies):
+    rng, (draw, spreads), calls = np.random.default_rng(0), NO_DIFFERENCE[case], 0
+    for _ in range(studies):
+        result, decision = budget_study(rng, lambda: draw(rng, spreads), margin=0.0)
+        by_loss = any(gap.verdict in ("better", "worse") for gap in result.gaps.values())
+        calls += by_loss or bool(result.passed_over) or " gains " in decision.text
+    print(f"with every look, {case}: {calls / studies:.1%}")
+    assert calls <= stats.binom.ppf(0.99, studies, 0.05)
+
+
+@pytest.mark.parametrize("studies", [25, pytest.param(500, marks=pytest.mark.slow)])
+def test_a_budgets_study_seldom_takes_a_layout_that_loses_twice_the_margin(studies):
+    rng, gaps = np.random.default_rng(2), (0, 0.005, 0.04, 0.04)
+    found = [budget_study(rng, lambda: normal(rng, MEASURED), gaps)[1] for _ in range(studies)]
+    taken = [decision.choice.name for decision in found if decision.choice]
+    wrong = taken.count("mqa") + taken.count("mla")
+    print(f"decided: {len(taken) / studies:.1%}, wrongly: {wrong / studies:.1%}")
+    assert wrong <= stats.binom.ppf(0.99, studies, 0.05) and len(taken) >= 0.7 * studies
 
 
 @pytest.mark.parametrize("studies", [150, pytest.param(2000, marks=pytest.mark.slow)])

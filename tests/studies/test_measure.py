@@ -10,7 +10,7 @@ from headlab.model import attention_class
 from headlab.model.generate import GRAPH_TOKENS
 from headlab.tools import speed
 from headlab.tools.studies import throughput
-from headlab.tools.studies.recall import distances, recall
+from headlab.tools.studies.copying import copying, distances
 from tests.helpers import KINDS, fake_cards, needs_gcc, random_ids, random_model
 from tests.studies.folders import timed
 
@@ -40,28 +40,28 @@ class Copier:
 def test_a_model_that_copies_scores_up_to_its_reach_and_no_further():
     tokens = np.random.default_rng(0).permutation(VOCABULARY)
     saved = math.log(0.5 * VOCABULARY)
-    assert recall(Copier(64), tokens, 128) == pytest.approx(
+    assert copying(Copier(64), tokens, 128) == pytest.approx(
         {24: saved, 40: saved, 64: saved, 112: 0}
     )
-    assert recall(Copier(63), tokens, 128)[64] == pytest.approx(0)
+    assert copying(Copier(63), tokens, 128)[64] == pytest.approx(0)
 
 
 def test_a_model_that_sees_only_the_last_token_scores_nothing():
     model = random_model()
     for attention in model.attentions:
         attention.out.weight.data.zero_()
-    scores = recall(model, random_ids(500).numpy().astype(np.uint16), 32)
+    scores = copying(model, random_ids(500).numpy().astype(np.uint16), 32)
     assert list(scores.values()) == pytest.approx([0] * len(scores), abs=1e-5)
 
 
 @torch.no_grad()
-def test_recall_equals_the_same_figure_from_plain_logits():
+def test_copying_equals_the_same_figure_from_plain_logits():
     model, seen = random_model(), []
     hook = model.register_forward_pre_hook(
         lambda _, args, kwargs: seen.append(torch.cat([args[0], kwargs["targets"][:, -1:]], 1)),
         with_kwargs=True,
     )
-    score = recall(model, random_ids(500).numpy(), 32)[12]
+    score = copying(model, random_ids(500).numpy(), 32)[12]
     hook.remove()
     control, repeated = seen[:2]
     assert torch.equal(repeated[:, :8], repeated[:, 12:])

@@ -52,9 +52,10 @@ def test_a_group_that_had_stopped_gets_more_seeds_when_a_rival_appears(
         for job in jobs:
             kind, seed = job.config.layout.kind, job.settings.seed
             write_run(sweep.folder, kind, seed, losses[kind][seed], name=job.folder.path.name)
+            yield job
 
-    monkeypatch.setattr(study, "train", write)
-    train("study=kv", *small, "attn=mha,gqa,mqa", "max_seeds=5", "out=s")
+    monkeypatch.setattr(study.Sweep, "run", write)
+    train("study=kv", *small, "attn=mha,gqa,mqa", "max_seeds=5", "longer=1", "out=s")
     result = compared(tmp_path / "s")
     assert [len(group.runs) for group in result.groups] == [5, 5, 5]
     assert decide(result).choice.name == "gqa-kv2"
@@ -65,7 +66,60 @@ def test_a_list_of_seeds_is_one_analysis_and_a_pause_says_how_to_go_on(small, tm
     command = capsys.readouterr().out.rpartition("To go on:")[2]
     train(*shlex.split(command)[2:])
     _, hybrid = compared(tmp_path / "s").groups
-    assert (hybrid.name, list(hybrid.gap.pairs), hybrid.gap.alpha) == ("delta+mla", [5, 7], 0.05)
+    assert (hybrid.name, list(hybrid.gap.pairs), hybrid.gap.alpha) == (
+        "delta+mla-conv4",
+        [5, 7],
+        0.05,
+    )
+
+
+def test_a_budgets_study_has_controls_recall_and_longer_runs_and_repeats_none(
+    small, tmp_path, capsys
+):
+    target = "layers=2", "width=64", "heads=8", "context=4096", "cache_budget=1GB"
+    words = "study=budget", *small, "layout=mha,delta+mqa", "baseline=delta+mqa", "margin=9"
+    words += "max_seeds=2", "first_seed=7", "recall_seeds=1", *(f"target.{t}" for t in target)
+    train(*words, "out=s")
+    result = compared(tmp_path / "s")
+    assert [group.name for group in result.groups] == ["mha-conv4", result.baseline.name]
+    for group in result.groups:
+        assert list(group.runs) == list(group.longer) == [7, 8] and len(group.recall.runs) == 1
+        assert [run.config["train.steps"] for run in group.longer.values()] == [12, 12]
+        tied = [run.config["model.tie_embeddings"] for run in (group.first, *group.recall.runs)]
+        assert tied == [False, True]  # recall keeps its own recipe
+    assert decide(result).longer.times == 4 and not result.warnings
+    printed = capsys.readouterr().out
+    assert "convolution in every layout" in " ".join(printed.split())
+    assert "Longer: 4 of 4 done, at most about 00:00 left" in printed
+    train(*words, "out=s")
+    assert " done" not in capsys.readouterr().out
+
+
+def test_recall_takes_no_corpus_or_recipe_from_the_users_own_config(small, tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        "defaults: [config, _self_]\ndata: {path: words.txt}\ntrain: {lr: 0.123}\n"
+    )
+    words = "-m", *small[:-1], "max_seeds=1", "recall_seeds=1"
+    train("--config-path", tmp_path, "--config-name", "mine", *words, "out=s")
+    (group,) = compared(tmp_path / "s").groups
+    assert [run.lr != group.lr == 0.123 for run in group.recall.runs] == [True]
+
+
+def test_a_window_learns_recall_without_its_convolution(small, tmp_path):
+    layouts = "layout=mqa-window4-full_every2-conv4,mqa-window4-full_every2,mla-window4-conv4+mqa"
+    train("study=budget", *small, layouts, "seed=0", "recall_seeds=1", "out=s")
+    result = compared(tmp_path / "s")
+    assert [len(group.recall.runs) for group in result.groups] == [1] * 3 and not result.left_out
+    trained = [folder.name for folder in (tmp_path / "s/recall").iterdir()]
+    assert len(trained) == 2 and not any("conv" in name for name in trained)
+
+
+def test_a_sweep_that_began_without_controls_keeps_its_layouts_and_is_warned(small, tmp_path):
+    train("-m", *small, "layout=mha,delta", "seed=0", "out=s")
+    train("-m", *small, "layout=mha,delta", "max_seeds=2", "margin=0", "out=s")
+    result = compared(tmp_path / "s")
+    assert [(group.name, len(group.runs)) for group in result.groups] == [("mha", 2), ("delta", 2)]
+    assert any("convolution that mha lack" in line for line in result.warnings)
 
 
 def test_a_bad_rate_is_dropped_and_the_study_goes_on(small, tmp_path):
@@ -95,6 +149,8 @@ def test_a_study_repeated_on_changed_text_says_so(small, tmp_path):
     [
         ("study=kv seed=0 margin=-1", "0 or more"),
         ("study=kv seed=0 target.layers=2", "target.width"),
+        ("study=kv seed=0 baseline=delta", "one of the layout= list"),
+        ("study=kv seed=0 longer=0", "from 1 to"),
         ("study=ladder seed=0 train.steps=9999", "more text"),
     ],
 )

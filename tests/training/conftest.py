@@ -1,4 +1,4 @@
-import multiprocessing
+import multiprocessing.forkserver
 from functools import partial
 
 import pytest
@@ -34,7 +34,13 @@ def forked(monkeypatch):
     server = multiprocessing.get_context("forkserver")
     server.set_forkserver_preload(["train", "tests.helpers", "headlab.launch.sweep", "wandb"])
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    with monkeypatch.context() as patch:  # the server outlives this process's W&B service
+        patch.delenv("WANDB_SERVICE", raising=False)
+        multiprocessing.forkserver.ensure_running()
     monkeypatch.setattr(
         ranks, "LaunchConfig", partial(ranks.LaunchConfig, start_method="forkserver")
     )
+    # To label its log, torch's rendezvous inspects the stack, which takes seconds under pytest.
+    label = "torch.distributed.elastic.rendezvous.dynamic_rendezvous.get_method_name"
+    monkeypatch.setattr(label, lambda depth=2: "rendezvous")
     monkeypatch.setattr(workers, "get_context", lambda method: server)

@@ -84,6 +84,14 @@ def assert_same_weights(a, b):
     torch.testing.assert_close(saved(a)["weights"], saved(b)["weights"], atol=0, rtol=0)
 
 
+def assert_same_course(folder, reference):
+    """Each step's loss and gradient, and the validation loss, but for rounding."""
+    for name, tolerance in ("train/loss", 1e-4), ("train/grad_norm", 1e-3):
+        actual, expected = dict(column(folder, name)), dict(column(reference, name))
+        assert expected and actual == pytest.approx(expected, abs=tolerance), (folder.name, name)
+    assert summary(folder)["val_loss"] == pytest.approx(summary(reference)["val_loss"], abs=1e-4)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -16,7 +16,10 @@ from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 
 from headlab import api
 from headlab.launch.run import run_here
+from headlab.model.fast.kernels import STAND_INS
 from headlab.training.hardware import Hardware
+from tests.helpers import needs_gcc
+from tests.native.test_training import spy
 from tests.training.support import (
     assert_same_weights,
     column,
@@ -25,6 +28,14 @@ from tests.training.support import (
     summary,
     train,
 )
+
+
+@needs_gcc
+def test_a_run_on_the_cpu_takes_the_kernels_in_c_and_puts_pytorch_back(small):
+    with spy() as run:
+        api.train([*small, "train.steps=1", "out=run"])
+    backward = {call[0] for (call, _, grads, _), _ in run.call_args_list if grads}
+    assert backward == {"attention", "rms_norm", "swiglu"} and not STAND_INS
 
 
 class Watcher(Callback):

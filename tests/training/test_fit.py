@@ -272,6 +272,7 @@ def test_a_model_that_sees_the_future_is_refused_before_it_trains(
 
 
 def test_unused_weights_are_named_and_not_matched(small, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HEADLAB_CC", "none")  # the patch below would switch the kernels off too
     words = *small, "train.steps=1", "match=params"
     train(*words, "out=plain")
     build = GroupedAttention.__init__

@@ -6,7 +6,14 @@ import pytest
 import yaml
 
 from tests.helpers import OWN_KINDS, ROOT, python
-from tests.training.support import assert_same_weights, planned_jobs, refusal, summary, train
+from tests.training.support import (
+    assert_same_course,
+    assert_same_weights,
+    planned_jobs,
+    refusal,
+    summary,
+    train,
+)
 
 PLUGINS = {"HEADLAB_PLUGINS": f"{ROOT}/tests/kinds.py,{ROOT}/examples/custom_attention.py"}
 
@@ -99,17 +106,17 @@ def test_a_sweep_of_own_kinds_is_compared_and_sampled(small, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_two_ranks_train_every_layout_as_one_does(small, forked, tmp_path, strategy):
-    sweep = "-m", *small, f"layout=recurrent,{','.join(LAYOUTS)}", "match=params"
+def test_two_ranks_train_every_layout_as_one_does(small, forked, tmp_path):
+    sweep = "-m", *small, f"layout=recurrent,{','.join(LAYOUTS)}", "match=params", "train.steps=4"
     train(*sweep, "out=one")
-    ranks = "trainer.devices=2", f"trainer.strategy={strategy}"
-    train(*sweep, *ranks, "train.activation_checkpointing=true", "out=two")
-    one, two = (
-        {run.name: summary(run)["val_loss"] for run in (tmp_path / name).glob("*-seed0")}
-        for name in ("one", "two")
-    )
-    assert len(one) == 6 and two == pytest.approx(one, abs=2e-3)
+    one = {run.name: summary(run)["val_loss"] for run in tmp_path.glob("one/*-seed0")}
+    for strategy in "ddp", "fsdp":
+        ranks = "trainer.devices=2", f"trainer.strategy={strategy}"
+        train(*sweep, *ranks, "train.activation_checkpointing=true", f"out={strategy}")
+        two = {run.name: summary(run)["val_loss"] for run in tmp_path.glob(f"{strategy}/*-seed0")}
+        assert len(one) == 6 and two == pytest.approx(one, abs=2e-3)
+        for name in one:
+            assert_same_course(tmp_path / strategy / name, tmp_path / "one" / name)
 
 
 def test_patterns_can_be_swept_and_repeated(small, tmp_path):

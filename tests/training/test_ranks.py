@@ -12,6 +12,7 @@ import torch
 from headlab import checkpoint
 from tests.helpers import ROOT, wandb_records
 from tests.training.support import (
+    assert_same_course,
     assert_same_weights,
     background,
     column,
@@ -26,8 +27,21 @@ from tests.training.support import (
 slow = pytest.mark.slow
 
 
+@pytest.fixture(scope="module")
+def small(small):
+    """Ranks wait for each other many times in a step, so they take few, and all are compared."""
+    return [*small, "train.steps=5"]
+
+
+@pytest.fixture(scope="module")
+def reference(small, tmp_path_factory):
+    out = tmp_path_factory.mktemp("reference")
+    train(*small, f"out={out}")
+    return out
+
+
 def assert_matches(folder, reference):
-    assert summary(folder)["val_loss"] == pytest.approx(summary(reference)["val_loss"], abs=1e-3)
+    assert_same_course(folder, reference)
     for name in ("train/loss", "train/grad_norm"):
         assert column(folder, name)[0] == pytest.approx(column(reference, name)[0], abs=1e-5)
     weights = checkpoint.load(folder)[0].state_dict()
@@ -83,9 +97,9 @@ def test_a_sweep_on_two_ranks_matches_one(small, forked, tmp_path, strategy):
 
 @slow
 def test_a_run_goes_on_with_other_devices(small, forked, reference, tmp_path):
-    train(*small, "train.stop_after=5", "out=run")
-    train("resume=run", "trainer.devices=2", "trainer.strategy=fsdp", "train.stop_after=10")
-    train("resume=run", "trainer.strategy=ddp", "train.stop_after=15")
+    train(*small, "train.stop_after=2", "out=run")
+    train("resume=run", "trainer.devices=2", "trainer.strategy=fsdp", "train.stop_after=3")
+    train("resume=run", "trainer.strategy=ddp", "train.stop_after=4")
     train("resume=run", "trainer.devices=1")
     assert_matches(tmp_path / "run", reference)
 
@@ -94,7 +108,7 @@ def test_a_run_goes_on_with_other_devices(small, forked, reference, tmp_path):
 def test_two_ranks_resume_bit_for_bit(small, forked, tmp_path):
     settings = [*small, "trainer.devices=2", "model.dropout=0.2", "train.micro_batch_size=2"]
     train(*settings, "out=whole")
-    train(*settings, "out=broken", "train.stop_after=7")
+    train(*settings, "out=broken", "train.stop_after=3")
     train("resume=broken")
     assert_same_weights(tmp_path / "whole", tmp_path / "broken")
 

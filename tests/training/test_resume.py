@@ -279,7 +279,9 @@ def test_a_sweep_is_not_repeated_on_changed_text(small, tmp_path):
 
 
 def test_the_built_in_corpus_of_another_python_names_the_cause(monkeypatch):
-    monkeypatch.setattr(resume, "prepare", lambda *_: SimpleNamespace(data_hash="new"))
+    monkeypatch.setattr(
+        resume, "load_task", lambda *_: SimpleNamespace(summary={"data_hash": "new"})
+    )
     with pytest.raises(UserError, match="use the Python that began it"):
         resume.same_corpus(planned_jobs()[0], None, "old")
 

@@ -13,6 +13,7 @@ import pytest
 from headlab import devices
 from headlab.launch import workers
 from headlab.launch.sweep import Sweep
+from headlab.tools.studies import charts, throughput
 from tests.helpers import ROOT
 from tests.studies.folders import compared
 from tests.training.support import (
@@ -104,10 +105,13 @@ def test_a_killed_worker_gives_one_line_and_the_command_to_go_on(
 
 @slow
 def test_a_study_that_is_killed_and_repeated_reaches_the_same_verdicts(
-    small, forked, tmp_path, capsys
+    small, forked, tmp_path, capsys, monkeypatch
 ):
+    monkeypatch.setattr(charts, "CHARTS", {})
+    monkeypatch.setattr(throughput, "CONTEXTS", (16,))
+    monkeypatch.setattr(throughput, "ROUNDS", 1)
     words = ROOT / "train.py", "study=kv", *small, "layout=mha,mqa,mla", "max_seeds=5", "workers=2"
-    words += "train.steps=40", "train.save_every=5"
+    words += "train.steps=40", "train.save_every=5", "longer=2"
     train(*words[1:], "out=whole")
     rng, folder = random.Random(0), tmp_path / "cut"
     for seed, number in (0, signal.SIGKILL), (1, signal.SIGTERM), (3, signal.SIGKILL):

@@ -1,20 +1,17 @@
 """One HTML file that holds its own data, style and script, and asks the network for nothing."""
 
-import html
-import json
 from pathlib import Path
-from string import Template
 from typing import Any
 
+import jinja2
 import torch
 
+from headlab.completion import Row
 from headlab.data import Tokenizer
-from headlab.data.incremental import Stream
 from headlab.errors import UserError
 from headlab.heads import leaders, probes, survey
 from headlab.model import GPT
 
-FILES = Path(__file__).parent
 PROMPT = "The cat sat on the mat because it was tired."
 LONGEST_PROMPT = 256  # tokens; the page grows with the square
 MARKS = str.maketrans(" \n\r\t", "·↵␍⇥")
@@ -31,35 +28,40 @@ def encode_prompt(prompt: str | None, tokenizer: Tokenizer, context: int) -> lis
 
 
 def render(model: GPT, tokenizer: Tokenizer, prompt: list[int], result: dict[str, Any]) -> str:
-    ids, heads = torch.tensor([prompt]), result["heads"]
+    ids, heads, chance = torch.tensor([prompt]), result["heads"], result["chance"]
     weights = (probes.attention_patterns(model, ids)[0] * 10_000).round().int()  # (N, T, T)
     groups = [attention.groups for attention in model.attentions]
-    decoder = Stream(tokenizer)  # a character that spans tokens is shown at its last, after dots
-    data = {
+    text = Row(tokenizer, "", ())  # a character that spans tokens is shown at its last, after dots
+    maps = [
+        {
+            "label": score.replace("_", " "),
+            "values": [head[score] for head in heads],
+            "full": chance[score] if score == "entropy" else 1,  # is drawn darkest
+            "chance": chance[score],
+            "meaning": meaning,
+        }
+        for score, meaning in survey.SCORES.items()
+    ]
+    data = {  # for the script
         "heads": [head | {"name": leaders.name(head)} for head in heads],
-        "chance": result["chance"],
-        "syntax": list(zip(*leaders.syntax_table(result["syntax"]).values(), strict=True)),
-        "meanings": survey.SCORES,
-        "groups": groups,
-        "tokens": [visible(decoder.push(token) or "…") for token in prompt],
+        "maps": maps,
+        "tokens": [visible(text.push(token) or "…") for token in prompt],
         "weights": [weights[:, query, : query + 1].tolist() for query in range(len(prompt))],
-        "stream": stream(model, tokenizer, ids),
     }
-    shared = "shared" if sum(map(len, groups)) < len(heads) else ""
-    return Template((FILES / "page.html").read_text("utf-8")).substitute(
-        model=html.escape(result["model"]),
-        text=html.escape(result["text"] or "a built-in sample"),
-        layout=html.escape(model.config.layout.short_name),
-        layers=len(groups),
-        heads=len(heads),
-        unclear=sum(not head["roles"] for head in heads),
-        tokens=f"{result['tokens']:,}",
+    pages = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True
+    )
+    pages.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return pages.get_template("page.html.jinja").render(
+        result,
+        data=data,
+        layout=model.config.layout.short_name,
+        groups=groups,
         widest=max(map(sum, groups)),
-        classes=f"{shared} alike" if len(set(groups)) == 1 else shared,
-        style=(FILES / "page.css").read_text("utf-8"),
-        script=(FILES / "page.js").read_text("utf-8"),
-        # Without a "<", no text can close the element that holds it.
-        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+        shared=sum(map(len, groups)) < len(heads),
+        alike=len(set(groups)) == 1,
+        syntax=leaders.syntax_table(result["syntax"]),
+        stream=stream(model, tokenizer, ids),
     )
 
 
@@ -69,11 +71,11 @@ def visible(text: str) -> str:
 
 @torch.no_grad()
 def stream(model: GPT, tokenizer: Tokenizer, ids: torch.Tensor) -> list[Any]:
-    """For each layer's attention and MLP: what it adds to each token, and the next token so far."""
+    """For each token, and each attention and MLP: what it adds, and the next token so far."""
     terms, steps = probes.residual_stream(model, ids)[:, 0], []
     for term, total in zip(terms[1:], terms.cumsum(0)[1:], strict=True):
         p, best = model.logits(total)[:, : tokenizer.vocab_size].softmax(-1).max(-1)
         share = term.norm(dim=-1) / total.norm(dim=-1).clamp(min=1e-30)
         guesses = [visible(tokenizer.decode([token])) or "(end of text)" for token in best.tolist()]
-        steps.append({"share": share.tolist(), "p": p.tolist(), "next": guesses})
-    return list(zip(steps[::2], steps[1::2], strict=True))
+        steps.append(zip(share.tolist(), p.tolist(), guesses, strict=True))
+    return list(zip(*steps, strict=True))

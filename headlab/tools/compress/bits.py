@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from headlab.heads.gradients import loss_at
 from headlab.heads.probes import hooks
@@ -20,16 +21,26 @@ DAMPING = 0.3  # of the mean eigenvalue, since other texts use other directions
 OUTLIER = 4  # times the size of a head's median channel
 MOST_EXCESS = 3  # how many times outliers may enlarge the error of rounding to 4 bits or fewer
 NOISE_TOKENS = 256
+REPEAT, EMPHASIS = 4, 3  # a token that repeats a run this long counts this many times
 TINY = 1e-30
 
 
-def with_cache_bits(model: GPT, bits: Bits | list[Bits], calibration: Fit | None = None) -> GPT:
+class Calibration(NamedTuple):
+    fit: Fit
+    prices: list[list[float]]  # for each layer's codecs: the KL that a `noise` of 1 would add
+
+
+def with_cache_bits(
+    model: GPT, bits: Bits | list[Bits], calibration: Fit | None = None, recent: int | None = None
+) -> GPT:
     """The model, on the same weights, with a cache of `bits`: a number, (K, V), or a list by layer.
 
     16 is no quantisation. A layer's fit comes from `calibration`, or else from the model, or else
     from noise. With no `calibration` at all nobody measures the loss, so too few bits are refused.
     """
-    config = replace(model.config, cache_bits=tuple(bits) if isinstance(bits, list) else (bits,))
+    by_layer = tuple(bits) if isinstance(bits, list) else (bits,)
+    recent = model.config.cache_recent if recent is None else recent
+    config = replace(model.config, cache_bits=by_layer, cache_recent=recent)
     made, given = skeleton(config), {**model.state_dict(), **(calibration or {})}
     weights = {name: given[name] for name in made.state_dict() if name in given}
     for prefix, codec in codecs(made).items():
@@ -133,7 +144,12 @@ def fit_codec(x: Tensor, g: Tensor) -> Fit:
     centre = weight.mT @ x
     x = x - centre
     spread, felt = x.mT @ (x * weight), g.mT @ (g * x.square().sum(-1, keepdim=True))
-    return fitted(centre, spread.double(), felt.double())
+    return {k: halved(v) for k, v in fitted(centre, spread.double(), felt.double()).items()}
+
+
+def halved(matrix: Tensor) -> Tensor:
+    """The C step reads half the bytes of a matrix that fp16 holds exactly."""
+    return matrix.half().float().where(matrix.half().isfinite(), matrix)
 
 
 def placed(config: ModelConfig, rows: int, length: int) -> Tensor:
@@ -145,15 +161,31 @@ def placed(config: ModelConfig, rows: int, length: int) -> Tensor:
     return (room * torch.linspace(0, 1, rows) ** 3).long()[:, None] + torch.arange(length)
 
 
-def calibrate(model: GPT, windows: Tensor) -> Fit:
-    """For any choice of bits, from a forward and a backward pass over ids (8 or more, T + 1)."""
-    probe = with_cache_bits(model, 8, {}).eval().requires_grad_(False)
-    seen = defaultdict(list)
+def price(codec: Codec, x: Tensor, g: Tensor) -> float:
+    """Half the loss's squared change for each token, if rounding's errors were as large as y."""
+    power = ((x - codec.centre) @ codec.basis).square().mean(-1)
+    return float((power * (g @ codec.inverse.mT).square().sum(-1)).mean(1).sum()) / 2
+
+
+def emphasis(window: Tensor) -> Tensor:
+    """Weights (T,) for the targets. What is copied from earlier on is rare, and is lost first."""
+    runs = F.pad(window, (REPEAT - 2, 0)).unfold(0, REPEAT, 1)
+    repeats = (runs[:, None] == runs).all(2).tril(-1).any(1)
+    return torch.where(repeats, EMPHASIS, 1)
+
+
+def calibrate(model: GPT, windows: Tensor, recent: int = 0) -> Calibration:
+    """For any choice of bits, from a forward and a backward pass over ids (N, T + 1)."""
+    probe = with_cache_bits(model, 8, {}, recent).eval().requires_grad_(False)
+    seen, prices = defaultdict(list), {}
     positions = placed(model.config, len(windows), windows.size(1) - 1)
-    for row in zip(windows, positions, strict=True):
-        for codec, pair in trace(probe, partial(loss_at, probe, *row)).items():
+    for row in tqdm(range(len(windows)), "pricing bits", leave=False, disable=None):
+        loss = partial(loss_at, probe, windows[row], positions[row], emphasis(windows[row]))
+        for codec, pair in trace(probe, loss).items():
             seen[codec].append(pair.bfloat16())  # to save memory
     for codec, pairs in seen.items():
-        fit = fit_codec(*torch.cat(pairs, 2).float())
-        codec.load_state_dict(fit, strict=False, assign=True)  # not into `model`'s own tensors
-    return {name: value for name, value in probe.state_dict().items() if ".quantiser." in name}
+        x, g = torch.cat(pairs, 2).float()
+        codec.load_state_dict(fit_codec(x, g), strict=False, assign=True)  # not into `model`'s
+        prices[codec] = price(codec, x, g)
+    fit = {name: value for name, value in probe.state_dict().items() if ".quantiser." in name}
+    return Calibration(fit, [[prices[c] for c in codecs(a).values()] for a in probe.attentions])

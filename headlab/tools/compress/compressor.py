@@ -1,4 +1,4 @@
-"""Each method's best model for a given size of cache. All share one pass over the text."""
+"""Each method's best model for a given size of cache. All sizes share the passes over the text."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -15,7 +15,6 @@ from headlab.model import (
     CACHE_BITS,
     GPT,
     UNQUANTISED,
-    Attention,
     LayerSpec,
     ModelConfig,
     cache_bytes_per_token,
@@ -27,9 +26,10 @@ from . import bits, formats, rounding
 from .formats import Format
 from .latent import Factors
 
-METHODS = ("heads", "heads+bits", "latent", "bits", "latent+bits")
-SAFE_BITS = 4  # with fewer KV heads, the cut is the mildest that needs no fewer bits than this
+METHODS = ("bits", "latent+bits", "latent", "heads")
 REFIT_STRIDE = 4
+LONG_WINDOW = 512  # tokens; in a shorter one, exact tokens would take too much of the cache
+RECENT = 16
 
 
 def is_plain(config: ModelConfig) -> bool:
@@ -47,45 +47,41 @@ def fewer_heads(config: ModelConfig) -> list[int]:
     return divisors(config.kv_heads or 1)[-2::-1]
 
 
-def smallest(config: ModelConfig) -> dict[str, int]:
-    """The methods that apply, with the fewest bytes per token that each can reach."""
-    layers, least = layer_costs(config), min(CACHE_BITS)
-    sizes = {"bits": sum(formats.token_bytes(cost, least) for cost in layers)}
-    if fewer_heads(config):
-        sizes["heads"] = cache_bytes_per_token(replace(config, kv_heads=1))
-        sizes["heads+bits"] = cache_bytes_per_token(
-            replace(config, kv_heads=1, cache_bits=(least,))
-        )
-    if is_plain(config):
-        for name, each in ("latent", UNQUANTISED), ("latent+bits", least):
-            sizes[name] = sum(formats.latent_bytes(formats.rank_step(c), each) for c in layers)
-    return sizes
-
-
 class Compressor:
     def __init__(self, model: GPT, windows: Tensor, thorough: bool = True) -> None:
         """`model` is not quantised. Unless `thorough`, merged heads are refitted on less text."""
         self.model, self.config, self.windows = model, model.config, windows
         self.refit_windows = windows if thorough else windows[::REFIT_STRIDE]
-        self.costs = layer_costs(model.config)
+        self.context = windows.size(1) - 1
+        self.recent = RECENT if self.context >= LONG_WINDOW else 0
+        self.costs = layer_costs(replace(self.config, cache_bits=(8,), cache_recent=self.recent))
+
+    def smallest(self) -> dict[str, int]:
+        """The methods that apply, with the fewest bytes per token that each can reach."""
+        costs = self.costs
+        sizes = {"bits": sum(formats.token_bytes(cost, 1, self.context) for cost in costs)}
+        if fewer_heads(self.config):
+            sizes["heads"] = cache_bytes_per_token(replace(self.config, kv_heads=1))
+        if is_plain(self.config):
+            for name, each in ("latent", UNQUANTISED), ("latent+bits", CACHE_BITS[0]):
+                sizes[name] = sum(formats.latent_bytes(formats.rank_step(c), each) for c in costs)
+        return sizes
 
     @torch.no_grad()
     def make(self, method: str, budget: int) -> GPT:
         """A model with at most `budget` bytes per token, which is no less than `smallest` gives."""
-        if method.startswith("heads"):
-            return self.with_fewer_heads(budget, quantised=method != "heads")
-        if not is_plain(self.config):
-            return spread_bits(self.model, budget, self.calibration)
+        if method == "heads":
+            return self.with_fewer_heads(budget)
         menus = [self.menu(layer, method) for layer in range(self.config.layers)]
-        return self.build(formats.allocate(menus, budget))
+        return self.build(self.allot(menus, budget))
 
     @cached_property
     def samples(self) -> list[Sample]:
         return observe(self.model, self.windows)
 
     @cached_property
-    def calibration(self) -> bits.Fit:
-        return bits.calibrate(self.model, self.windows)
+    def calibration(self) -> bits.Calibration:
+        return bits.calibrate(self.model, self.windows, self.recent)
 
     @cached_property
     def factors(self) -> list[Factors]:
@@ -93,73 +89,57 @@ class Compressor:
         progress = tqdm(layers, "pricing ranks", leave=False, disable=None)
         return [Factors(*layer, self.config.rotary_dim) for layer in progress]
 
-    @cached_property
-    def plain_fits(self) -> list[list[tuple[bits.Fit, float]]]:
-        layers = zip(self.model.attentions, self.samples, strict=True)
-        return [rounding.fit_plain(self.config, *layer) for layer in layers]
-
     def menu(self, layer: int, method: str) -> list[Format]:
         cost, choices = self.costs[layer], [UNQUANTISED]
         prices = []
         if "bits" in method:
-            prices = [price for _, price in self.plain_fits[layer]]
+            prices = self.calibration.prices[layer]
             choices += CACHE_BITS
-        menu = list(formats.quantised(cost, prices))
+        menu = list(formats.quantised(cost, prices, self.context))
         for spectrum in self.factors[layer].spectra.values() if "latent" in method else ():
             menu += formats.latents(spectrum, formats.rank_step(cost), choices)
         return menu
 
     def build(self, chosen: list[Format]) -> GPT:
         weights = {name: weight.cpu() for name, weight in self.model.state_dict().items()}
-        pattern = [LayerSpec("grouped")] * len(chosen)
+        pattern = list(map(self.config.spec, range(len(chosen))))
         for layer, each in enumerate(chosen):
             if each.rank:
                 rotary = {"rotary": each.rotary, "centred": True} if each.rotary else {}
                 pattern[layer] = LayerSpec("lowrank", {"rank": each.rank, **rotary})
                 made = self.factors[layer].weights(each.rank, each.rotary)
                 weights |= {f"blocks.{layer}.attn.{name}": made[name] for name in made}
-        config = replace(self.config, pattern=tuple(pattern))
-        model = GPT.from_weights(config, weights)
-        calibration = {
-            f"blocks.{layer}.attn.quantiser.{part}.{name}": fit[name]
-            for layer, each in enumerate(chosen)
-            if each.bits != UNQUANTISED
-            for part, fit in enumerate(self.fits(layer, model.attentions[layer]))
-            for name in fit
-        }
-        model = bits.with_cache_bits(model, [each.bits for each in chosen], calibration)
-        for attention in model.attentions:
-            if attention.kind == "lowrank" and attention.quantiser:
-                rounding.streamline(attention)
+        has_latent = any(each.rank for each in chosen)
+        config = replace(self.config, pattern=tuple(pattern)) if has_latent else self.config
+        model, fit, latents = GPT.from_weights(config, weights), bits.Fit(), []
+        if any(each.bits != UNQUANTISED for each in chosen):
+            fit |= self.calibration.fit
+        for layer, each in enumerate(chosen):
+            if each.rank and each.bits != UNQUANTISED:
+                made = rounding.fit_latent(config, model.attentions[layer], self.samples[layer])
+                fit |= {f"blocks.{layer}.attn.quantiser.0.{name}": made[name] for name in made}
+                latents.append(layer)
+        model = bits.with_cache_bits(model, [each.bits for each in chosen], fit, self.recent)
+        for layer in latents:
+            rounding.streamline(model.attentions[layer])
         return model.to(self.model.head_weight.device)
 
-    def fits(self, layer: int, attention: Attention) -> list[bits.Fit]:
-        if attention.kind == "lowrank":
-            return [rounding.fit_latent(self.config, attention, self.samples[layer])]
-        return [fit for fit, _ in self.plain_fits[layer]]
-
-    def with_fewer_heads(self, budget: int, quantised: bool) -> GPT:
-        """The same count in every layer, since the merit of this method is that it exports."""
-        config = replace(self.config, cache_bits=(SAFE_BITS,) if quantised else ())
-        counts = fewer_heads(self.config)
-        count = next(
-            (n for n in counts if cache_bytes_per_token(replace(config, kv_heads=n)) <= budget), 1
-        )
+    def with_fewer_heads(self, budget: int) -> GPT:
+        """The same count in every layer, so that any program can run it."""
+        most = budget * (self.config.kv_heads or 1) // cache_bytes_per_token(self.config)
+        count = next(count for count in fewer_heads(self.config) if count <= most)
         merged = regroup.convert(self.model, count, "mean")
         calibrate(self.model, merged, self.refit_windows, self.samples)
-        return spread_bits(merged, budget, {}) if quantised else merged
+        return merged
 
-
-def spread_bits(model: GPT, budget: int, calibration: bits.Fit) -> GPT:
-    """With no prices to go by, each cached element counts the same."""
-    layers = layer_costs(model.config)
-    menus = [formats.worthwhile(formats.quantised(cost, [cost.per_token])) for cost in layers]
-    least = [menu[0].nbytes for menu in menus]
-    room = [menu[-1].nbytes - menu[0].nbytes for menu in menus]
-    spare, chosen = budget - sum(least), dict[int, Format]()
-    # A ring stops growing, so each window gets its own share: the ratio then holds at any context.
-    for window in {cost.window for cost in layers}:
-        own = [n for n, cost in enumerate(layers) if cost.window == window]
-        share = sum(least[n] for n in own) + spare * sum(room[n] for n in own) // max(1, sum(room))
-        chosen |= zip(own, formats.allocate([menus[n] for n in own], share), strict=True)
-    return bits.with_cache_bits(model, [chosen[n].bits for n in sorted(chosen)], calibration)
+    def allot(self, menus: list[list[Format]], budget: int) -> list[Format]:
+        """A ring stops growing, so each window has its own share: the ratio holds as text grows."""
+        least = [min(menu).nbytes for menu in menus]
+        room = [menu[0].nbytes - min(menu).nbytes for menu in menus]
+        spare, chosen = budget - sum(least), dict[int, Format]()
+        for window in {cost.window for cost in self.costs}:
+            own = [n for n, cost in enumerate(self.costs) if cost.window == window]
+            share = spare * sum(room[n] for n in own) // max(1, sum(room))
+            share += sum(least[n] for n in own)
+            chosen |= zip(own, formats.allocate([menus[n] for n in own], share), strict=True)
+        return [chosen[n] for n in sorted(chosen)]

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from headlab.model import CACHE_BITS, UNQUANTISED, Bits, Cost
+from headlab.model import UNQUANTISED, Bits, Cost, ModelConfig, layer_costs
+from headlab.model.config import STORED_BITS
 
 from .latent import Spectrum
 from .rounding import noise
@@ -16,19 +17,31 @@ from .rounding import noise
 # Prices take each token's error to be independent. Rounding's nearly is. But like tokens lose like
 # features to a latent, and those errors add up in a head that reads many of them.
 TRUNCATION = 4.0
+# Every head reads all of a latent. Packed, one of a greater share of the full rank decodes more
+# slowly than the layer that it replaces. With RoPE it does so at any useful rank.
+WIDEST = 0.8
+COARSE = 4.0  # a softmax makes more of large errors than their squares would say
 
 
 class Format(NamedTuple):
     nbytes: int  # per token
-    price: float  # the loss that it is expected to add; only prices of one model are compared
+    price: float  # the KL that it is expected to add; only prices of one model are compared
     bits: Bits = UNQUANTISED
     rank: int = 0  # 0: the layer keeps its own kind of attention
     rotary: int = 0
 
 
-def token_bytes(cost: Cost, bits: Bits) -> int:
-    """Scales included. What is not quantised counts at 16 bits."""
-    return replace(cost, bits=None if bits == UNQUANTISED else bits).packed(cost.per_token, 2)
+def token_bytes(cost: Cost, bits: Bits, context: int = 1) -> int:
+    """With the scales, and a share of the exact tokens. What is not quantised counts at 16 bits."""
+    cost = replace(cost, bits=None if bits == UNQUANTISED else bits)
+    return cost.packed(cost.per_token, 2) + math.ceil(cost.exact_bytes / context)
+
+
+def model_bytes(config: ModelConfig, context: int) -> int:
+    """For each token of a context."""
+    costs = layer_costs(config)
+    exact = math.ceil(sum(cost.exact_bytes for cost in costs) / context)
+    return exact + sum(cost.packed(cost.per_token, 2) for cost in costs)
 
 
 def latent_bytes(rank: int, bits: int) -> int:
@@ -40,13 +53,14 @@ def rank_step(cost: Cost) -> int:
     return 8 * math.ceil(cost.per_token / 2048) if cost.per_token >= 256 else 2
 
 
-def quantised(cost: Cost, prices: list[float]) -> Iterator[Format]:
+def quantised(cost: Cost, prices: list[float], context: int) -> Iterator[Format]:
     """The layer as it is, and with fewer bits. `prices` has one for each part, as K and V."""
     yield Format(token_bytes(cost, UNQUANTISED), 0.0)
-    for bits in product(CACHE_BITS, repeat=len(prices)) if prices and cost.per_token else ():
-        price = sum(noise(each) * part for each, part in zip(bits, prices, strict=True))
+    for bits in product(STORED_BITS, repeat=len(prices)) if prices and cost.per_token else ():
+        harms = [noise(each) * (1 + COARSE * noise(each)) for each in bits]
+        price = sum(harm * part for harm, part in zip(harms, prices, strict=True))
         chosen = bits[0] if len(set(bits)) == 1 else (bits[0], bits[1])
-        yield Format(token_bytes(cost, chosen), price, chosen)
+        yield Format(token_bytes(cost, chosen, context), price, chosen)
 
 
 def latents(spectrum: Spectrum, step: int, choices: Iterable[int]) -> Iterator[Format]:
@@ -57,6 +71,8 @@ def latents(spectrum: Spectrum, step: int, choices: Iterable[int]) -> Iterator[F
     for rank, bits in product(ranks, choices):
         price = TRUNCATION * (spectrum.unturned + lost[rank])
         if bits != UNQUANTISED:
+            if rank > WIDEST * most and not spectrum.rotary:
+                continue
             price += noise(bits) * roots[rank - 1] ** 2 / rank
         yield Format(latent_bytes(rank, bits), price, bits, rank, spectrum.rotary)
 

@@ -1,18 +1,17 @@
-"""A layer's quantised format, fitted to its `Sample`, so that no pass over the text is repeated."""
+"""A latent's quantised format, fitted to its `Sample`, with no further pass over the text."""
 
 from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from headlab.heads.gradients import Sample
-from headlab.model import ModelConfig, Rotation, rotate, rotation
+from headlab.model import ModelConfig, rotate, rotation
 from headlab.model.attention import BLOCK
 from headlab.model.quantise import Codec
 
-from .bits import Fit, fit_codec, placed
+from .bits import Fit, fit_codec, halved, placed
 
 
 @cache
@@ -22,43 +21,16 @@ def noise(bits: int) -> float:
     return float((Codec(1, BLOCK, bits)(x) - x).square().mean())
 
 
-def turns(config: ModelConfig, sample: Sample) -> Rotation | None:
-    """RoPE is relative, so the windows can be moved afterwards to lie all over the context."""
-    if not config.rotary_dim:
-        return None
-    positions = placed(config, *sample.inputs.shape[:2])
-    return rotation(positions, config.rotary_dim, config.rope_base, config.rope_scaling)
-
-
-def by_head(x: Tensor, turn: Rotation | None) -> Tensor:
-    """(N, T, G, n) after RoPE, as (G, N·T, n)."""
-    return rotate(x, turn).flatten(0, 1).transpose(0, 1)
-
-
-def fit_plain(config: ModelConfig, attention: Any, sample: Sample) -> list[tuple[Fit, float]]:
-    """For the keys and for the values: the fit, and the price of a `noise` of 1."""
-    turn, queries = turns(config, sample), attention.heads * attention.head_dim
-    weights = [weight.detach()[queries:].cpu() for weight in attention.qkv.parameters()]
-    kv = F.linear(sample.inputs.float(), *weights).unflatten(-1, (2, -1, attention.head_dim))
-    found = []
-    for part, rope in (0, turn), (-1, None):
-        x, g = by_head(kv[:, :, part], rope), by_head(sample.gradients[:, :, part].float(), rope)
-        fit = fit_codec(x, g)
-        power = ((x - fit["centre"]) @ fit["basis"]).square().mean(-1)
-        felt = (g @ fit["inverse"].mT).square().sum(-1)
-        found.append((fit, float((power * felt).mean(1).sum()) / 2))
-    return found
-
-
 def fit_latent(config: ModelConfig, attention: Any, sample: Sample) -> Fit:
     """For a `LowRankAttention` on the CPU, which replaces the layer that gave the sample."""
     weights = [weight[-attention.rank :] for weight in attention.qkv.parameters()]
     expand = attention.expand.weight
     x = F.linear(sample.inputs.float(), *weights)[:, :, None]
     g = (sample.gradients.flatten(2)[..., -len(expand) :].float() @ expand)[:, :, None]
-    turn = turns(config, sample)
-    turn = attention.own_rotation(turn) if attention.rotary else None
-    return fit_codec(by_head(x, turn), by_head(g, turn))
+    turn = None
+    if attention.rotary:  # RoPE is relative, so the windows can be moved afterwards
+        turn = attention.own_rotation(rotation(placed(config, *x.shape[:2]), *attention.rope))
+    return fit_codec(*(rotate(each, turn).flatten(0, 2)[None] for each in (x, g)))
 
 
 @torch.no_grad()
@@ -76,6 +48,5 @@ def streamline(attention: Any) -> None:
         expand.weight.data = expand.weight @ codec.inverse[0].T
         codec.centre = torch.zeros_like(codec.centre)
         codec.basis, codec.inverse = torch.eye(c)[None], torch.eye(c)[None]
-    # The C step reads half the bytes of a matrix that fp16 holds exactly.
-    for matrix in qkv.weight, expand.weight, out.weight, codec.basis, codec.inverse:
-        matrix.data = matrix.half().float().where(matrix.half().isfinite(), matrix)
+    for matrix in qkv.weight, expand.weight, out.weight:
+        matrix.data = halved(matrix)

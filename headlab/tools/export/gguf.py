@@ -45,7 +45,7 @@ def export_gguf(model: GPT, tokenizer: Tokenizer, path: Path, dtype: str = "fp32
     if path.exists():
         raise UserError(f"{path} already exists. Give --out a new file, such as model.gguf")
     layers = Layers(model.config)
-    config, family = layers.config, layers.choose("llama.cpp", ARCHITECTURES)
+    config, family = layers.config, layers.choose(ARCHITECTURES)
     writer = gguf.GGUFWriter(None, family)
     writer.add_name(printable(path.stem))
     writer.add_file_type(gguf.LlamaFileType[FILE_TYPES[dtype]])
@@ -54,7 +54,7 @@ def export_gguf(model: GPT, tokenizer: Tokenizer, path: Path, dtype: str = "fp32
     add_vocabulary(writer, tokenizer)
 
     # Under transformers' names, which the gguf package maps.
-    tensors = their_tensors(model, interleaved=family in ("llama", "deepseek2"))
+    tensors = their_tensors(model, family, interleaved=family in ("llama", "deepseek2"))
     if family == "deepseek2":
         absorb(tensors, config)
     if layers.window:  # these architectures never tie the head

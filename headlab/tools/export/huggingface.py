@@ -24,6 +24,7 @@ from headlab.pretrained.families import (
     Settings,
 )
 from headlab.pretrained.tokens import named_id, tokenizer_files
+from headlab.stored import pack_config
 
 from .layers import Layers
 from .tensors import cast, their_tensors
@@ -33,9 +34,21 @@ WEIGHTS = "model.safetensors"
 STAGING = ".export.partial"
 
 
-def export_huggingface(model: GPT, tokenizer: Tokenizer, folder: Path, dtype: str = "fp32") -> None:
-    """Fill a new or empty folder. A failure leaves none of its files."""
-    config = export_config(model.config)
+def export_huggingface(model: GPT, tokenizer: Tokenizer, folder: Path, dtype: str = "fp32") -> str:
+    """Fill a new or empty folder, and return its model_type. A failure leaves none of its files."""
+    try:
+        config = export_config(model.config)
+        tensors = their_tensors(model, config["model_type"], "rope_interleave" in config)
+    except ValueError:  # none of transformers' classes computes all of this model
+        config = {
+            "architectures": ["HeadlabForCausalLM"],
+            "model_type": "headlab",
+            "headlab": pack_config(model.config),
+            # Other tools look for these two.
+            "vocab_size": model.config.vocab_size,
+            "max_position_embeddings": model.config.context,
+        }
+        tensors = their_tensors(model, "headlab", False)
     config["dtype"] = str(DTYPES[dtype]).removeprefix("torch.")
     texts = json_files(config, tokenizer, model.config.context)
     files = [WEIGHTS, *texts]  # with config.json last, a part is never taken for a model
@@ -43,8 +56,6 @@ def export_huggingface(model: GPT, tokenizer: Tokenizer, folder: Path, dtype: st
     leftovers = [STAGING, *files] if staging.exists() else []
     if folder.is_file() or any(path.name not in leftovers for path in folder.glob("*")):
         raise UserError(f"{folder} already exists. Give --out a new or empty folder")
-    offset = FAMILIES[config["model_type"]].gain_offset
-    tensors = their_tensors(model, "rope_interleave" in config, offset)
     tensors = {name: cast(name, tensor, dtype) for name, tensor in tensors.items()}
     to_remove = staging if folder.exists() else folder
     staging.mkdir(parents=True, exist_ok=True)
@@ -60,11 +71,16 @@ def export_huggingface(model: GPT, tokenizer: Tokenizer, folder: Path, dtype: st
         raise OSError(f"could not write {folder}: {error}") from error
     finally:
         shutil.rmtree(to_remove)
+    return str(config["model_type"])
 
 
 def export_config(config: ModelConfig) -> Settings:
     layers = Layers(config)
-    config, name = layers.config, layers.choose("transformers", FAMILIES)
+    config, name = layers.config, layers.choose(FAMILIES)
+    shared_heads = name == "gpt2" and config.kv_heads != config.heads  # that class has only MHA
+    # With a window of 1, transformers' cache keeps every token.
+    if config.cache_bits or shared_heads or layers.window == 1:
+        raise UserError("transformers would give other logits")
     if name == "llama" and config.width % config.heads:
         name = "mistral"  # LlamaConfig refuses such a width. With no window it is the same network.
     family, keys = FAMILIES[name], GPT2_SIZES if name == "gpt2" else SIZES
@@ -75,8 +91,6 @@ def export_config(config: ModelConfig) -> Settings:
     theirs |= {key: getattr(config, field) for field, key in keys.items()}
     theirs |= {(DELTA | LATENT)[option]: size for option, size in layers.sizes.items()}
     if name == "gpt2":
-        if config.kv_heads != config.heads:
-            raise UserError("transformers has GPT-2's block only with MHA. Use --format gguf")
         dropout = {"resid_pdrop": config.dropout, "embd_pdrop": config.dropout, "attn_pdrop": 0.0}
         return theirs | dropout | {"activation_function": "gelu_new"}
     if name == "deepseek_v3":
@@ -87,11 +101,6 @@ def export_config(config: ModelConfig) -> Settings:
             "first_k_dense_replace": config.layers,
             "num_nextn_predict_layers": 0,
         }
-    if layers.window == 1:
-        raise UserError(
-            "attn.window=1 cannot be exported: with that window, transformers' cache keeps every "
-            "token and gives other logits. Train with a window of 2 or more"
-        )
     if "window" in family.optional:
         theirs["sliding_window"] = layers.window
     if name in ("qwen2", "qwen3", "smollm3"):

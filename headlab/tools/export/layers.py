@@ -1,11 +1,14 @@
-"""A model's layers in the terms that other tools have, and which of their classes fits them."""
+"""A model's layers in the terms that other tools have, and which of their classes fits them.
+
+Only GGUF's export shows these refusals. That for transformers then writes our own model_type.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from headlab.errors import UserError
-from headlab.model import LayerSpec, ModelConfig
+from headlab.model import ModelConfig
 from headlab.pretrained.families import (
     DELTA,
     FULL,
@@ -18,17 +21,24 @@ from headlab.pretrained.families import (
 
 # Any other kind or option is refused, so that a new one is never dropped in silence.
 KNOWN = {"grouped": ("window", "qk_norm", "gate", "nope"), "latent": LATENT, "delta": DELTA}
-SEE_DOCS = "docs/pretrained.md lists the layouts that can be exported"
 
 
 class Layers:
     def __init__(self, config: ModelConfig) -> None:
         specs = [config.spec(layer) for layer in range(config.layers)]
-        self.types = [layer_type(spec, config.context) for spec in specs]  # as in layer_types
+        for spec in specs:
+            if spec.kind not in KNOWN:
+                raise UserError(f"{spec.kind} layers cannot be exported as GGUF. Use --format hf")
+            if unknown := spec.options.keys() - KNOWN[spec.kind]:
+                raise UserError(f"attn.{min(unknown)} cannot be exported as GGUF. Use --format hf")
+        windows = [spec.options.get("window", config.context) for spec in specs]
+        self.types = [  # as in layer_types
+            LINEAR if spec.kind == "delta" else WINDOW if window < config.context else FULL
+            for spec, window in zip(specs, windows, strict=True)
+        ]
         self.has_rope = [int(not spec.options.get("nope")) for spec in specs]
         softmax = [spec for spec in specs if spec.kind != "delta"]
         mla = alike("being MLA", (spec.kind == "latent" for spec in softmax))
-        windows = (spec.options.get("window", config.context) for spec in specs)
         self.window = alike("the size of the window", (n for n in windows if n < config.context))
         present = {
             "gpt2": config.block == "gpt2",
@@ -59,10 +69,10 @@ class Layers:
         if present["gpt2"] and sum(group) * config.head_dim != config.width:
             raise UserError(
                 "other tools' GPT-2 needs heads × head_dim = width. This model has "
-                f"{sum(group)} heads of {config.head_dim} and width {config.width}"
+                f"{sum(group)} heads of {config.head_dim} and width {config.width}. Use --format hf"
             )
 
-    def choose(self, tool: str, offered: dict[str, Family]) -> str:
+    def choose(self, offered: dict[str, Family]) -> str:
         """The first of a tool's classes that computes these layers."""
         hint = ""
         for name, family in offered.items():
@@ -71,27 +81,14 @@ class Layers:
                     return name
                 hint = hint or f" Its {name} also needs {' and '.join(sorted(needed))}."
         raise UserError(
-            f"{tool} has nothing that computes a model with "
-            f"{' and '.join(sorted(self.features))}.{hint} {SEE_DOCS}"
+            f"llama.cpp has no model with {' and '.join(sorted(self.features))}.{hint} "
+            "Use --format hf"
         )
-
-
-def layer_type(spec: LayerSpec, context: int) -> str:
-    if spec.kind not in KNOWN:
-        raise UserError(f"{spec.kind} layers cannot be exported. {SEE_DOCS}")
-    if unknown := spec.options.keys() - KNOWN[spec.kind]:
-        raise UserError(
-            f"attn.{min(unknown)} cannot be exported: other tools would compute this model's "
-            f"{spec.kind} layers without it. {SEE_DOCS}"
-        )
-    if spec.kind == "delta":
-        return LINEAR
-    return WINDOW if spec.options.get("window", context) < context else FULL
 
 
 def alike(what: str, values: Iterable[Any]) -> Any:
     """The one value that all layers have, or None if there are none."""
     first, *others = list(values) or [None]
     if any(value != first for value in others):
-        raise UserError(f"this model's layers differ in {what}, and the format has one for all")
+        raise UserError(f"this model's layers differ in {what}, as GGUF's cannot. Use --format hf")
     return first

@@ -8,8 +8,8 @@ from headlab.model import GPT
 from headlab.pretrained.weights import links
 
 
-def their_tensors(model: GPT, interleaved: bool, gain_offset: float = 0.0) -> dict[str, Tensor]:
-    table, ours = links(model, interleaved, gain_offset), model.state_dict()
+def their_tensors(model: GPT, model_type: str, interleaved: bool) -> dict[str, Tensor]:
+    table, ours = links(model, model_type, interleaved), model.state_dict()
     taken = {name for link in table.values() for name in (link.ours, link.gate)}
     # An edit to model/ can add weights without adding an option.
     if left := [name for name, _ in model.named_parameters() if name not in taken]:
@@ -18,7 +18,8 @@ def their_tensors(model: GPT, interleaved: bool, gain_offset: float = 0.0) -> di
 
 
 def cast(name: str, tensor: Tensor, dtype: str) -> Tensor:
-    stored = tensor.to("cpu", DTYPES[dtype]).contiguous()
+    precision = DTYPES[dtype] if tensor.is_floating_point() else tensor.dtype
+    stored = tensor.to("cpu", precision, copy=True).contiguous()  # tied weights part here
     if not stored.isfinite().all():
         raise UserError(
             f"{name} reaches {tensor.abs().max():.4g}, which overflows {dtype}. "

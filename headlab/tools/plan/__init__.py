@@ -2,4 +2,5 @@
 
 sources.py makes a Shape (shape.py) of a checkpoint or of flags, and configs.py of a config.json.
 planner.py sizes it. budget.py lists the layouts that fit a budget, and the study for them.
+duration.py times that study.
 """

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from headlab.errors import UserError
 from headlab.model import LayerSpec, ModelConfig
 from headlab.model.errors import LIMITS
-from headlab.pretrained.configs import shortest_repeat, their_config
+from headlab.pretrained.configs import import_config, shortest_repeat, their_config
 from headlab.pretrained.families import DELTA, LATENT, Settings
 from headlab.pretrained.source import Source, read_json
 
@@ -49,6 +49,8 @@ def from_file(model: str) -> Shape:
     is_file = model.lower().endswith(".json")
     settings = read_json(Path(model).expanduser()) if is_file else Source(model).config()
     try:
+        if settings.get("model_type") == "headlab":
+            return from_model(import_config(settings))
         return from_config(settings)
     except (ValueError, AttributeError, LookupError) as error:  # families spell things many ways
         raise UserError(

@@ -3,9 +3,10 @@
 from argparse import Namespace
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
-from headlab.tools.tables import Table, count, format_table
+from headlab.tools.tables import count, format_table
 from headlab.tools.target import ITEM_BYTES
 from headlab.wording import size
 
@@ -30,6 +31,7 @@ def needs(shape: Shape, flags: Namespace) -> Report:
         "params": params,
         "active_params": active,
         "flops_per_token": flops,
+        "bytes_read_per_token": sum(layer.bytes_read(flags.context, element) for layer in layers),
         "weight_bytes": weights,
         "kv_bytes_per_token": sum(layer.packed(layer.per_token, element) for layer in layers),
         "state_bytes_per_row": shape.cache_bytes(0, element),
@@ -102,27 +104,37 @@ def plan(shape: Shape, flags: Namespace) -> Report:
     }
 
 
+def limit(value: int | None) -> str:
+    return "any" if value is None else f"{value:,}"
+
+
+COLUMNS: list[tuple[str, str, Callable[[Any], str]]] = [
+    ("Layout", "name", str),
+    ("Bits", "cache_bits", lambda bits: str(bits or "")),
+    ("Heads", "heads", str),
+    ("Parameters", "params", lambda params: count(params).replace("G", "B")),
+    ("FLOPs/token", "flops_per_token", count),
+    ("Read/token", "bytes_read_per_token", size),
+    ("Cache/token", "kv_bytes_per_token", size),
+    ("State/row", "state_bytes_per_row", lambda state: size(state) if state else ""),
+    ("Cache", "kv_bytes", size),
+    ("Max batch", "max_batch", limit),
+    ("Max context", "max_context", limit),
+]
+
+
+def as_table(rows: list[Report]) -> str:
+    """With the columns that have something to show."""
+    table = {
+        title: [style(row[key]) for row in rows] for title, key, style in COLUMNS if key in rows[0]
+    }
+    return format_table({title: cells for title, cells in table.items() if any(cells)}, ["Heads"])
+
+
 def as_text(found: Report) -> str:
     own, rows = found["kind"], found["kinds"]
     rows = rows if own in rows else {own: found} | rows
-
-    def limit(value: int | None) -> str:
-        return "any" if value is None else f"{value:,}"
-
-    table: Table = {"Kind": [kind.upper() + " (this)" * (kind == own) for kind in rows]}
-    for title, key, style in (
-        ("Heads", "heads", str),
-        ("Parameters", "params", lambda params: count(params).replace("G", "B")),
-        ("FLOPs/token", "flops_per_token", count),
-        ("Cache/token", "kv_bytes_per_token", size),
-        ("State/row", "state_bytes_per_row", lambda state: size(state) if state else ""),
-        ("Cache", "kv_bytes", size),
-        ("Max batch", "max_batch", limit),
-        ("Max context", "max_context", limit),
-    ):
-        if key in found and any(cells := [style(row[key]) for row in rows.values()]):
-            table[title] = cells
-
+    named = [row | {"name": kind.upper() + " (this)" * (kind == own)} for kind, row in rows.items()]
     lines = [f"{own.upper()}, {found['layers']} attention layers, {found['dtype']}"]
     if params := found["params"]:
         active = found["active_params"]
@@ -138,4 +150,4 @@ def as_text(found: Report) -> str:
         lines.append(f"Indexer: {size(indexer)} more, for the keys of its sparse attention")
     if memory := found["memory_bytes"]:
         lines.append(f"Memory:  this {'fits' if found['fits'] else 'does not fit'} {size(memory)}")
-    return "\n".join([*lines, "", format_table(table, ["Heads"]), "", *found["notes"]]).rstrip()
+    return "\n".join([*lines, "", as_table(named), "", *found["notes"]]).rstrip()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from headlab.model import Cost, LayerSpec, Layout, ModelConfig, divisors, skeleton
+from headlab.model import UNQUANTISED, Cost, LayerSpec, Layout, ModelConfig, divisors, skeleton
 
 KINDS = ("mha", "gqa", "mqa", "mla")
 UNVERIFIED = "Warning: not verified"  # how a note starts when the figures may be wrong
@@ -64,6 +64,7 @@ class Shape:
 
     def set_bits(self, bits: int | None) -> None:
         """Also where nothing is rounded, since `as_kind` hands a layer's bits on."""
+        bits = None if bits == UNQUANTISED else bits
         self.layers = [replace(layer, bits=bits) for layer in self.layers]
 
     def as_kind(self, kind: str) -> "Shape":

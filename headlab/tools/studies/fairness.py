@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
-from .groups import Group, differing
+from headlab.tools.controls import lack_control, taps
+
+from .groups import Group, differing, tokenizers_differ
+from .runs import Run
 
 SPEED_KEYS = (
     "compile",
@@ -53,22 +56,34 @@ def joined(values: Iterable[object]) -> str:
     return ", ".join(map(str, values))
 
 
-def unequal_terms(groups: list[Group], metric: str) -> Iterator[str]:
-    def extremes(key: str, tolerance: float) -> str | None:
-        figures = [(group.summary[key], group.name) for group in groups]
-        (low, least), (high, most) = min(figures), max(figures)
-        return f"from {low:,} ({least}) to {high:,} ({most})" if high > low * tolerance else None
+def spread(groups: list[Group], key: str) -> str:
+    """Of their tokens or params. Empty if those are matched, the parameters to within 1%."""
+    figures = [(group.summary[key], group.name) for group in groups]
+    (low, least), (high, most) = min(figures), max(figures)
+    unequal = high > low * (1.01 if key == "params" else 1)
+    return f"from {low:,} ({least}) to {high:,} ({most})" if unequal else ""
 
+
+def matched(groups: list[Group]) -> Iterator[str]:
+    if not spread(groups, "tokens"):
+        yield "training tokens"
+    if not spread(groups, "params"):
+        yield "parameters"
+    if all(group.layout and taps(group.layout) > 1 for group in groups):
+        yield "a short convolution in every layout"
+
+
+def unequal_terms(groups: list[Group]) -> Iterator[str]:
     varied = differing(groups)
-    if found := extremes("tokens", 1):
+    if found := spread(groups, "tokens"):
         yield f"Unequal training budgets: {found} tokens. A gap may be due to that."
-    if found := extremes("params", 1.01):
+    if found := spread(groups, "params"):
         other_causes = any(key.startswith(("model.", "tokenizer.", "init")) for key in varied)
         cure = "" if other_causes else " match=params makes them equal."
         yield f"Unequal parameter counts: {found}. A gap may be due to that.{cure}"
-    if metric == "val_bpb":
+    if tokenizers_differ(groups):
         yield (
-            "The tokenizers differ, so losses are in bits per byte. Figures per token, recall "
+            "The tokenizers differ, so losses are in bits per byte. Figures per token, copying "
             "among them, do not compare, and equal token budgets cover unequal amounts of text."
         )
     if "model.context" in varied:
@@ -80,6 +95,22 @@ def unequal_terms(groups: list[Group], metric: str) -> Iterator[str]:
     }
     if len(machines) > 1:
         yield "The runs differ in device or speed settings, so training speeds do not compare."
+    lacking = lack_control([group.layout for group in groups if group.layout])
+    if names := joined(group.name for group in groups if group.layout in lacking):
+        yield (
+            f"Others have a convolution that {names} lack, which alone wins much of a short run. "
+            "A study gives it to every kind that has the option conv."
+        )
+
+
+def left_out(runs: list[Run], groups: list[Group], recall_runs: list[Run]) -> dict[Run, str]:
+    """The runs that count for nothing, with the reasons."""
+    reasons = dict.fromkeys(recall_runs, "it repeats a seed, or no group has its layout and size")
+    for group in groups:
+        reasons |= group.left_out
+        for run in group.recall.runs if group.recall else ():
+            reasons.pop(run, None)
+    return reasons | {run: run.problem for run in runs if run.problem}
 
 
 def learning_rates(groups: list[Group]) -> Iterator[str]:

@@ -1,4 +1,7 @@
-"""A group's name shows what sets it apart, as in gqa-kv2, mha-h16 or mqa layers=6."""
+"""A group's name shows what sets it apart, as in gqa-kv2, mha-h16 or mqa layers=6.
+
+The baseline is chosen by name, and under a budget a group is labelled as the target would be.
+"""
 
 import re
 from dataclasses import replace
@@ -8,10 +11,12 @@ from typing import Any
 
 from headlab.errors import UserError
 from headlab.model import Layout
+from headlab.tools.target import Size, Target
 from headlab.wording import printable
 
-from .groups import LAYOUT_KEYS, Group, differing, is_ladder
+from .groups import LAYOUT_KEYS, Group, differing
 
+SIZE_KEYS = ("model.layers", "model.width", "heads", "head_dim", "model.context")
 ORDER = {"mha": 0, "gqa": 1, "mqa": 2, "mla": 3}  # other kinds come after these
 # A key that begins as on the left goes unsaid if one that begins as on the right differs too.
 FOLLOWS: dict[str, str | tuple[str, ...]] = {
@@ -27,6 +32,10 @@ FOLLOWS: dict[str, str | tuple[str, ...]] = {
 }
 
 
+def is_ladder(groups: list[Group]) -> bool:
+    return all(group.first.study == "ladder" for group in groups)
+
+
 def name_and_sort(groups: list[Group]) -> None:
     keys, ladder = differing(groups), is_ladder(groups)
     unsaid = (*LAYOUT_KEYS, "train.steps") if ladder else LAYOUT_KEYS  # its steps follow its size
@@ -39,12 +48,29 @@ def name_and_sort(groups: list[Group]) -> None:
     for said, whole_paths in (main, False), (others, False), (main, True), (keys, True):
         for group in groups:
             words = [word(key, group.settings.get(key), said, whole_paths) for key in said]
-            group.name = " ".join([group.layout_name, *words] if with_layout else words)
+            group.label = group.name = " ".join(
+                [group.layout_name, *words] if with_layout else words
+            )
         if len({group.name for group in groups}) == len(groups):
             break
     groups.sort(key=lambda group: (ORDER.get(group.settings["attn.kind"], 4), natural(group.name)))
     if ladder:
         groups.sort(key=lambda group: group.size)
+
+
+def name_at_target(groups: list[Group], target: Target) -> None:
+    for group in groups:
+        config = group.first.config
+        layout = target.stood_for(Layout.from_settings(config), size_of(config))
+        group.label, group.cache = layout.short_name, target.cache_bytes(layout)
+        group.fits = group.cache <= target.cache_budget
+    if len({group.label for group in groups}) < len(groups):  # more differs than the layout
+        for group in groups:
+            group.label += f" ({group.name})"
+
+
+def size_of(config: dict[str, Any]) -> Size:
+    return Size(*(config[key] for key in SIZE_KEYS))
 
 
 def follows(key: str, keys: list[str]) -> bool:
@@ -91,6 +117,15 @@ def natural(name: str) -> list[str | float]:
     return [float(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
 
 
+def set_baselines(groups: list[Group], wanted: str | None) -> None:
+    """In a ladder, each size has its own. Unless another is wanted, it is the first group."""
+    if ladder := is_ladder(groups):  # "mqa width=32" stands for that layout at every size
+        wanted = next((group.layout_name for group in groups if group.name == wanted), wanted)
+    for group in groups:
+        peers = [other for other in groups if not ladder or other.size == group.size]
+        group.baseline = find_group(peers, wanted) if wanted else peers[0]
+
+
 def find_group(groups: list[Group], wanted: str) -> Group:
     """By its name, or by words that fit it alone, such as gqa or heads=8."""
     words = set(wanted.lower().split())
@@ -105,5 +140,6 @@ def find_group(groups: list[Group], wanted: str) -> Group:
 
 def aliases(group: Group) -> set[str]:
     kind, full_name = group.settings["attn.kind"], group.summary.get("head_config")
+    names = f"{group.name} {group.label} {full_name}"
     settings = " ".join(f"{key}={value}" for key, value in group.settings.items())
-    return set(f"{group.name} {kind} attn={kind} {full_name} {settings}".lower().split())
+    return set(f"{names} {kind} attn={kind} {settings}".lower().split())

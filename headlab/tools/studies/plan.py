@@ -14,6 +14,7 @@ from headlab.tools.sizes import parse_size
 from headlab.tools.target import ITEM_BYTES, Size, Target
 
 FILE = "study.json"
+LONGER = "longer"  # the folder of the longer runs, within the study's
 INTERIM_SEEDS = (3, 5, 8, 12, 18, 27, 40, 60, 90, 135, 200, 300, 450)
 SPENT = 0.5  # of the 5%. With all of it, skewed noise gave false verdicts in 7% of studies
 TARGET_SIZES = ("layers", "width", "heads", "head_dim", "context")
@@ -24,6 +25,7 @@ class StudyPlan:
     max_seeds: int | None = None  # None: one analysis, of whatever seeds there are
     margin: float = 0.02
     target: dict[str, Any] | None = None  # the `target.*` settings that were given
+    baseline: str | None = None  # a layout's full name
 
     def __post_init__(self) -> None:
         seeds = self.max_seeds
@@ -69,14 +71,14 @@ class StudyPlan:
 
 
 def read_plan(folders: Iterable[Path]) -> StudyPlan:
-    """Of several studies: the most seeds, and the margin and target only where they agree."""
+    """Of several studies: the most seeds, and the other terms only where they agree."""
     plans = []
-    for file in {folder / FILE for folder in folders}:
+    for file in filter(Path.exists, {folder / FILE for folder in folders}):
         try:
-            plans += [StudyPlan(**json.loads(file.read_bytes()))] if file.exists() else []
+            plans.append(StudyPlan(**json.loads(file.read_bytes())))
         except (TypeError, ValueError) as error:
             raise UserError(f"{file}: {error}. Remove it, and repeat the study's command") from None
     seeds = max((plan.max_seeds or 0 for plan in plans), default=0) or None
-    terms = [(plan.margin, plan.target) for plan in plans]
+    terms = [(plan.margin, plan.target, plan.baseline) for plan in plans]
     agreed = terms and terms.count(terms[0]) == len(terms)
     return StudyPlan(seeds, *terms[0]) if agreed else StudyPlan(seeds)

@@ -1,61 +1,42 @@
-"""Recall: how much easier a span of text is when the model has seen it earlier in its context.
+"""What runs of `data=recall` or `data=swaps` say of a layout.
 
-    repeated:  SPAN  ...filler...  SPAN
-    control:   other ...filler...  SPAN
-
-The score is the loss on the last SPAN in the control, minus that in the repeated window. A model
-that cannot copy scores about 0, however well it knows the language.
+A seed either learns such a task or does not, so seeds are counted, and a mean gets no interval.
 """
 
-import numpy as np
-import torch
+from collections.abc import Collection
+from statistics import median, median_low
 
-from headlab.model import GPT
-from headlab.tools.evaluation import Tokens
+from scipy import stats
 
-SPAN = 16
-SAMPLES = 32  # for each distance; the same ones for every model
-BATCH_TOKENS = 4096
+from .runs import Run
 
-
-def span_length(context: int) -> int:
-    return min(SPAN, context // 4)
+# The p-value at which a capacity is clearly lower. With five seeds each, all five of one layout
+# must be below all five of the other.
+CLEARLY = 0.005
 
 
-def distances(context: int) -> list[int]:
-    """From a span's start to its copy's: up to four, evenly spaced on a log scale."""
-    span = span_length(context)
-    # At least half a span of filler, so that both windows lead into the copy with the same words.
-    step = span // 2
-    steps = np.geomspace(3, (context - span) // step, 4).round()
-    return sorted({int(count) * step for count in steps})
+class Recall:
+    def __init__(self, runs: Collection[Run]) -> None:
+        self.runs = runs  # one for each seed
+        self.capacities: list[int] = [run.summary["capacity"] for run in runs]
+        self.capacity = median_low(self.capacities)
+        # Each seed's accuracy, by difficulty
+        self.curves = [{int(n): share for n, share in r.summary["accuracy"].items()} for r in runs]
+        self.accuracy = {n: median(curve[n] for curve in self.curves) for n in self.curves[0]}
+        self.hardest = max(self.accuracy)
+        self.solved = self.capacities.count(self.hardest)
 
+    def __str__(self) -> str:
+        return f"{self.solved} of {len(self.runs)}"
 
-@torch.inference_mode()
-def recall(model: GPT, tokens: Tokens, context: int) -> dict[int, float]:
-    """Nats saved on each token of the copy, by distance."""
-    span = span_length(context)
-    # Each distance hides the same spans, at the end of the same stretches of text.
-    rng = np.random.default_rng(0)
-    spans, filler = (
-        tokens[rng.integers(len(tokens) - length + 1, size=(SAMPLES, 1)) + np.arange(length)]
-        for length in (span, context)
-    )
-    others = np.roll(spans, 1, 0)
-    scores = {}
-    for distance in distances(context):
-        between = filler[:, context - (distance - span) :]
-        control = copy_loss(model, np.hstack([others, between, spans]), span)
-        scores[distance] = control - copy_loss(model, np.hstack([spans, between, spans]), span)
-    return scores
-
-
-def copy_loss(model: GPT, windows: Tokens, span: int) -> float:
-    """The mean over the last span, less its first token: nothing says that a copy begins there."""
-    ids = torch.from_numpy(windows.astype(np.int64)).to(model.head_weight.device)
-    total = 0.0
-    for batch in ids.split(max(1, BATCH_TOKENS // ids.size(1))):
-        targets = batch[:, 1:].clone()
-        targets[:, : -(span - 1)] = -1
-        total += model(batch[:, :-1], targets=targets)[1].item()
-    return total / (len(ids) * (span - 1))
+    def is_below(self, other: "Recall") -> bool:
+        """By a permutation test, which assumes nothing of how the capacities are spread."""
+        if self.capacity >= other.capacity or min(len(self.runs), len(other.runs)) < 2:
+            return False
+        test = stats.permutation_test(
+            (self.capacities, other.capacities),
+            lambda own, _, axis: own.mean(axis),
+            alternative="less",
+            random_state=0,
+        )
+        return bool(test.pvalue <= CLEARLY)

@@ -30,6 +30,7 @@ HEAD = b"""<!doctype html>
 <meta name="generator" content="headlab compare">
 """
 RUN_FIGURES = ("val_loss", "val_bpb", "tokens", "tokens_per_second", "workers")
+Records = list[dict[str, Any]]
 
 
 def compare_folders(
@@ -56,6 +57,8 @@ def compare_folders(
     given = {"baseline": baseline, "margin": margin}
     flags = [f"--{key}={value}" for key, value in given.items() if value is not None]
     commands, charts = reruns.commands(result, folders, flags), draw_charts(result, folder)
+    records = [tables.record(result, group) for group in result.groups]
+    write_csv(folder / "groups.csv", records)
     write_report(result, charts, commands, title, folder)
     if json:
         found = tables.as_json(result) | {"commands": commands, "report": str(folder / PAGE)}
@@ -63,7 +66,7 @@ def compare_folders(
     else:
         show(f"{tables.as_text(result, commands)}\n\nReport: {short_path(folder / PAGE)}")
     if wandb:
-        log_to_wandb(result, charts, folder, title)
+        log_to_wandb(result, records, charts, folder, title)
 
 
 def claim(folder: Path) -> None:
@@ -108,11 +111,10 @@ def write_report(
         runs=runs,
     )
     write_text(folder / PAGE, page)
-    write_csv(folder / "groups.csv", [tables.record(group) for group in result.groups])
     write_csv(folder / "runs.csv", runs)
 
 
-def write_csv(path: Path, records: list[dict[str, Any]]) -> None:
+def write_csv(path: Path, records: Records) -> None:
     def cell(value: Any) -> Any:
         if not isinstance(value, str):
             return value
@@ -123,7 +125,9 @@ def write_csv(path: Path, records: list[dict[str, Any]]) -> None:
         csv.writer(file).writerows([records[0], *(map(cell, row.values()) for row in records)])
 
 
-def log_to_wandb(result: Comparison, charts: dict[Path, str], folder: Path, title: str) -> None:
+def log_to_wandb(
+    result: Comparison, records: Records, charts: dict[Path, str], folder: Path, title: str
+) -> None:
     """As one more run, in the group of the runs that it compares."""
     import wandb  # slow, and most comparisons do without it
 
@@ -143,7 +147,6 @@ def log_to_wandb(result: Comparison, charts: dict[Path, str], folder: Path, titl
         config={"baseline": result.baseline.name, "metric": result.metric, "margin": result.margin},
     )
     try:
-        records = [tables.record(group) for group in result.groups]
         table = wandb.Table(list(records[0]), [list(row.values()) for row in records])
         images = {png.stem: wandb.Image(png, caption=text) for png, text in charts.items()}
         logged.log({"comparison": table, **images})

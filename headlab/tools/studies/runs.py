@@ -1,10 +1,11 @@
-"""Finding run folders and reading what they hold."""
+"""Finding run folders, reading what they hold, and sorting them by what they are for."""
 
 import json
 import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -14,9 +15,13 @@ from headlab.errors import UserError
 from headlab.plugins import load_plugins
 from headlab.run_folder import RunFolder
 from headlab.training.schedule import learning_rate
+from headlab.training.settings import is_layout_key
 from headlab.wording import short_path
 
-NUMBERS = ("seed", "train.lr", "heads", "head_dim", "model.width", "model.layers", "model.context")
+from .plan import FILE, LONGER
+
+MODEL_SIZES = ("model.width", "model.layers", "model.context")
+NUMBERS = ("seed", "train.lr", "heads", "head_dim", *MODEL_SIZES)
 RESULTS = ("val_loss", "val_bpb", "params", "tokens", "kv_cache_bytes")
 CLEAR_RISE = 0.05  # nats. The validation loss of a trained model wanders by less
 MANY_PASSES, OVERFIT_GAP = 4, 0.5  # passes over the text, and nats above the training loss
@@ -29,16 +34,19 @@ class Run:
     summary: dict[str, Any]
     problem: str = ""  # why it has no result
 
+    def __post_init__(self) -> None:
+        config = self.config  # empty if it cannot be read
+        self.seed, self.lr = config.get("seed", 0), config.get("train.lr", 0)
+        self.study = config.get("study")
+        self.task = config.get("data.task")  # recall or swaps, and None for text
+
     def __str__(self) -> str:
         return short_path(self.folder)
 
-    @property
-    def seed(self) -> int:
-        return int(self.config["seed"])
-
-    @property
-    def lr(self) -> float:
-        return float(self.config["train.lr"])
+    @cached_property
+    def shape(self) -> dict[str, Any]:
+        """Its layout and size."""
+        return shape_of(self.config)
 
     def section(self, name: str) -> dict[str, Any]:
         """The settings that begin with `name`, such as "train.", without it."""
@@ -82,6 +90,10 @@ class Run:
         )
 
 
+def shape_of(config: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in config.items() if is_layout_key(k) or k in MODEL_SIZES}
+
+
 def find_runs(folders: list[Path]) -> list[Run]:
     """Every run in or under the folders, once, however many paths lead to it."""
     load_plugins()
@@ -99,12 +111,37 @@ def find_runs(folders: list[Path]) -> list[Run]:
 
 
 def run_folders(folder: Path, above: list[Path]) -> Iterator[Path]:
-    children = {path.name: path for path in sorted(folder.glob("[!.]*"))}
-    if "config.yaml" in children and children.keys() & {"summary.json", "metrics.csv"}:
+    names = {path.name for path in folder.glob("*")}
+    if "config.yaml" in names and names & {"summary.json", "metrics.csv"}:
         yield folder
     elif folder.resolve() not in above:  # a link may lead back up
-        for child in children.values():
+        for child in sorted(folder.glob("[!.]*")):
             yield from run_folders(child, [*above, folder.resolve()])
+
+
+def sort_runs(runs: list[Run]) -> tuple[list[Run], list[Run], dict[Path, Run]]:
+    """Those to compare, and beside them the runs of recall and the longer ones, by folder."""
+    folders = {each / LONGER for each in {r.folder.parent for r in runs} if (each / FILE).exists()}
+    longer = {run.folder: run for run in runs if run.folder.parent in folders}
+    recall = [run for run in runs if run.task == "recall"]
+    main = [run for run in runs if run.task != "recall" and run.folder not in longer]
+    if not any(run.config for run in main):
+        main, recall = runs, []
+
+    texts = {run.summary.get("val_hash"): run for run in main if not run.problem}
+    if not texts:
+        listed = "".join(f"\n  {run}: {run.problem}" for run in main)
+        raise UserError(
+            "no run has finished with a result, so there is no decision. Resume those that "
+            f"stopped. For any that diverged, give a lower train.lr and a new out=:{listed}"
+        )
+    if len(texts) > 1:
+        listed = "".join(f"\n  text {digest}: {run}" for digest, run in texts.items())
+        raise UserError(
+            "these runs were validated on different text, so their losses cannot be ranked. "
+            f"Compare each set alone, or train with one data.val_path. One run of each:{listed}"
+        )
+    return main, recall, longer
 
 
 def read_run(path: Path) -> Run:
@@ -129,14 +166,15 @@ def read_run(path: Path) -> Run:
 
 
 def problem_of(config: dict[str, Any], summary: dict[str, Any]) -> str:
-    status = str(summary.get("status"))
+    status, error = summary.get("status"), summary.get("error")
     if status != "finished":
-        cause = str(summary.get("error") or "").partition("\n")[0]
-        return f"{status}: {cause}" if cause else status
+        return f"{status}: {error}".partition("\n")[0] if error else str(status)
     for key in RESULTS:
         value = summary.get(key)
         if not isinstance(value, int | float) or not 0 <= value < math.inf:
             return f"failed: its {key} is {value}"
+    if config.get("data.task"):  # not to learn it is a result
+        return ""
     began, ended = summary["initial_loss"], summary["val_loss"]
     # A new model has far to fall. A fine-tune may begin at its best, and end a little above it.
     if began and ended > began + (CLEAR_RISE if config.get("init") else 0):

@@ -1,81 +1,97 @@
-"""A study: train some seeds, analyse them, and add seeds where the gaps are still open."""
+"""A study: measure recall, add seeds while gaps are open, then train the best two for longer."""
 
 import json
 import sys
-import time
 from dataclasses import replace
-from typing import Any
-
-from tqdm import tqdm
+from itertools import chain
 
 from headlab.errors import UserError
 from headlab.files import write_text
+from headlab.launch.command import Command
 from headlab.launch.sweep import Sweep
-from headlab.model import ModelConfig, count_parameters
-from headlab.run_folder import RunFolder
-from headlab.training.finetune import corpus_of
-from headlab.training.job import VOCAB_SIZES, Job
+from headlab.training.job import Job
 from headlab.wording import short_path, show
 
 from .comparison import Comparison
-from .decision import named
+from .decision import decide, named
+from .jobs import controlled, longer_job, recall_jobs, require_text, scale_ladder
+from .longer import SEEDS
 from .plan import FILE, StudyPlan, read_plan
+from .progress import Paused, Progress, steps
 from .report import compare_folders
 from .runs import find_runs
+from .scorecard import needs_recall
+
+__all__ = ["controlled", "run_study", "scale_ladder"]
 
 
-def run_study(sweep: Sweep) -> None:
+def run_study(command: Command, sweep: Sweep) -> None:
     """A repeat makes the same analyses, and trains only what is not finished."""
     config, jobs = sweep.config, sweep.jobs
-    target = {key: value for key, value in config.target.items() if value is not None}
-    plan = StudyPlan(config.max_seeds, config.margin, target or None)
-    if config.study == "ladder" and jobs[0].local:
-        require_text(max(jobs, key=tokens_of))
-    # Seeds that were added at planned analyses stay so, whatever is typed later.
-    kept = replace(plan, max_seeds=plan.max_seeds or read_plan([sweep.folder]).max_seeds)
-    write_text(sweep.folder / FILE, json.dumps(vars(kept), indent=2))
+    plan = write_plan(sweep)
+    longest = max(map(steps, jobs))
+    asked = [job for job in jobs if config.study != "scorecard" or needs_recall(job.config.layout)]
+    # Recall gets at most a few times the study's steps, so that a short trial stays short.
+    recall = recall_jobs(command, asked, config.recall_seeds, max(config.longer, 4) * longest)
     show(f"Study in {short_path(sweep.folder)}: up to {len(jobs)} runs, {sweep.workers} at a time")
-
-    tried: set[RunFolder] = set()
-    for seeds in plan.analyses or [sys.maxsize]:  # a seed= list is analysed once, whole
-        # More than once only if the analysis reopens a group that had stopped at fewer seeds.
-        while now := [j for j in jobs if j.settings.seed < seeds and j.folder not in tried]:
-            tried.update(job.folder for job in now)
-            train(sweep, [job for job in now if job.status != "finished"])
-            statuses = {job.status for job in now}
-            if "paused" in statuses and config.train.stop_after:
-                return show(f"Paused. To go on:\n  {sweep.again}")
-            if statuses & {None, "paused"}:
-                raise UserError("some runs did not start; see above")
-            result = Comparison(
-                [r for r in find_runs([sweep.folder]) if r.config and r.seed < seeds]
-            )
-            jobs = [] if result.spoiled else open_jobs(sweep.jobs, result)
-            if plan.analyses:
-                still_open = named(result.open_pairs) or "nothing"
-                show(f"Open after {seeds} of {plan.max_seeds} seeds: {still_open}")
-
+    progress = Progress(sweep)
+    if with_longer := config.longer > 1 and not jobs[0].settings.data.task:
+        progress.reserve = 2 * SEEDS * config.longer * longest
+    try:
+        with progress.bar:
+            progress.train("Recall", recall, jobs)
+            result = add_seeds(sweep, plan, progress)
+            progress.reserve = 0
+            if with_longer and (finalists := decide(result).finalists):
+                chosen = {run.folder for g in finalists for run in [*g.runs.values()][:SEEDS]}
+                again = [job for job in jobs if job.folder.path in chosen]
+                progress.train("Longer", [longer_job(command, j, config.longer) for j in again], [])
+    except Paused:
+        return show(f"Paused. To go on:\n  {sweep.again}")
     print()
-    compare_folders([sweep.folder], wandb=sweep.jobs[0].settings.wandb.mode != "disabled")
+    compare_folders([sweep.folder], wandb=jobs[0].settings.wandb.mode != "disabled")
     if result.spoiled:
         raise UserError("the study lacks runs that failed; see above")
 
 
-def train(sweep: Sweep, jobs: list[Job]) -> None:
-    """With a line for each run as it ends."""
-    began = time.monotonic()
-    for done, job in enumerate(sweep.run(jobs), 1):
-        left = (time.monotonic() - began) * (len(jobs) - done) / max(done, sweep.workers)
-        result = job.status
-        if result == "finished":
-            result = f"{job.folder.read_summary()['val_loss']:.4f}"
-        progress = f"{done} of {len(jobs)} done, {tqdm.format_interval(left)} left"
-        show(f"  {result}  {job.folder.path.name:<40} {progress}")
+def write_plan(sweep: Sweep) -> StudyPlan:
+    config, jobs = sweep.config, sweep.jobs
+    target = {key: value for key, value in config.target.items() if value is not None}
+    typed = {f"layout={config.baseline}", f"attn={config.baseline}"}
+    baseline = next((job.config.layout.name for job in jobs if typed & {*job.overrides}), None)
+    earlier = read_plan([sweep.folder])
+    if config.baseline and not (baseline or earlier.baseline):
+        raise UserError(f"baseline={config.baseline} must be one of the layout= list, as typed")
+    plan = StudyPlan(config.max_seeds, config.margin, target or None, baseline or earlier.baseline)
+    if config.study == "ladder" and jobs[0].local:
+        require_text(jobs)
+    # Seeds that were added at planned analyses stay so, whatever is typed later.
+    kept = replace(plan, max_seeds=plan.max_seeds or earlier.max_seeds)
+    write_text(sweep.folder / FILE, json.dumps(vars(kept), indent=2))
+    return plan
+
+
+def add_seeds(sweep: Sweep, plan: StudyPlan, progress: Progress) -> Comparison:
+    """Returns the last analysis. A seed= list, or a task, is analysed once and whole."""
+    jobs, tried = sweep.jobs, set[object]()
+    counts = [] if jobs[0].settings.data.task else plan.analyses
+    for count in counts or [sys.maxsize]:
+        end = sweep.config.first_seed + count
+        # More than once only if the analysis reopens a group that had stopped at fewer seeds.
+        while now := [job for job in jobs if job.settings.seed < end and job.folder not in tried]:
+            tried.update(job.folder for job in now)
+            progress.train("Training", now, [job for job in jobs if job.folder not in tried])
+            result = Comparison([r for r in find_runs([sweep.folder]) if r.task or r.seed < end])
+            jobs = [] if result.spoiled else open_jobs(sweep.jobs, result)
+            if counts:
+                still_open = named(result.open_pairs) or "nothing"
+                progress.bar.write(f"Open after {count} of {plan.max_seeds} seeds: {still_open}")
+    return result
 
 
 def open_jobs(jobs: list[Job], result: Comparison) -> list[Job]:
     """Every seed of the groups that are open, at the learning rates that were not dropped."""
-    groups = [group for pair in result.open_pairs for group in pair]
+    groups = chain(*result.open_pairs)
     folders = {run.folder for group in groups for run in group.tried if run.lr in group.by_lr}
     going_on = [unseeded(job) for job in jobs if job.folder.path in folders]
     return [job for job in jobs if unseeded(job) in going_on]
@@ -83,34 +99,3 @@ def open_jobs(jobs: list[Job], result: Comparison) -> list[Job]:
 
 def unseeded(job: Job) -> object:
     return replace(job.settings, seed=0, out=None)
-
-
-def tokens_of(job: Job) -> int:
-    settings = job.settings
-    return settings.train.steps * settings.train.batch_size * settings.model.context
-
-
-def scale_ladder(runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """train.steps is for the smallest size. The others get tokens in proportion to their size."""
-
-    def size(run: dict[str, Any]) -> float:
-        """MHA's parameters, which all layouts of a size go by, over the tokens of a step."""
-        keys = ("context", "layers", "width", "block", "tie_embeddings")
-        vocab_size = VOCAB_SIZES.get(run["tokenizer.kind"]) or run["tokenizer.vocab_size"]
-        config = ModelConfig(vocab_size, heads=1, **{key: run[f"model.{key}"] for key in keys})
-        return count_parameters(config) / max(1, int(run["train.batch_size"]) * config.context)
-
-    sizes = [size(run) for run in runs]
-    return [
-        run | {"train.steps": round(run["train.steps"] * own / min(sizes))}
-        for run, own in zip(runs, sizes, strict=True)
-    ]
-
-
-def require_text(largest: Job) -> None:
-    """A ladder that read its text twice would overfit at the top, and bend."""
-    if (passes := tokens_of(largest) / len(corpus_of(largest.settings).train)) > 1:
-        raise UserError(
-            f"the ladder's largest model would read its text {passes:.3g} times. "
-            "Give more text, or smaller sizes, or divide train.steps by that much"
-        )

@@ -6,15 +6,18 @@ from textwrap import fill
 from typing import Any
 
 from headlab.tools.tables import Table, count, format_table
+from headlab.tools.target import scaling_note
 from headlab.wording import printable, size
 
 from .comparison import Comparison
 from .decision import decide
-from .fairness import joined
+from .fairness import joined, matched
 from .groups import Group, differing
+from .names import size_of
 from .statistics import Estimate
 
-WORDS = ("Group", "Verdict", "At the target", "Fits", "With size")  # columns that are not figures
+# Columns that are not figures
+WORDS = ("Group", "Verdict", "Trained as", "Fits", "With size", "Published", "Measured", "Result")
 FROM_SUMMARY = ("tokens", "params", "flops_per_token", "kv_bytes_per_token", "kv_cache_bytes")
 
 
@@ -25,7 +28,7 @@ def bounds(key: str, value: Estimate | None) -> dict[str, float | None]:
     return {key: value.mean if value else None, f"{key}_low": low, f"{key}_high": high}
 
 
-def record(group: Group) -> dict[str, Any]:
+def record(result: Comparison, group: Group) -> dict[str, Any]:
     """One row of groups.csv and of the W&B table."""
     gap = group.gap
     return {
@@ -37,10 +40,12 @@ def record(group: Group) -> dict[str, Any]:
         **bounds("difference", gap),
         "paired": gap and bool(gap.pairs),
         "seeds_needed": gap and gap.seeds_needed,
-        **bounds("recall", group.recall),
+        **bounds("recall", group.copying),
+        "capacity": group.recall and group.recall.capacity,
+        "solved": group.recall and group.recall.solved,
         "lr": group.lr,
         **{key: group.summary.get(key) for key in FROM_SUMMARY},
-        "on_frontier": group.on_frontier,
+        "on_frontier": group in result.frontier,
         "train_tokens_per_second": group.train_speed,
         "decode_tokens_per_second": group.decode_speed,
     }
@@ -48,17 +53,15 @@ def record(group: Group) -> dict[str, Any]:
 
 def as_json(result: Comparison) -> dict[str, Any]:
     varied, decision = differing(result.groups), decide(result)
-    recommendation = None
-    if result.target and decision.settled:
-        choice = decision.choice
-        recommendation = {
-            "name": choice and choice.name,
-            "reason": decision.text,
-            "layout": choice and choice.label,
-            "cache_bytes": choice and choice.cache,
-        }
+    choice, longer = decision.choice, decision.longer
+    recommendation = {
+        "name": choice and choice.name,
+        "reason": decision.text,
+        "layout": choice and choice.label,
+        "cache_bytes": choice and choice.cache,
+    }
     groups = [
-        record(g)
+        record(result, g)
         | {
             "settings": {key: g.settings.get(key) for key in varied},
             "against": g.gap and g.baseline.name,
@@ -66,9 +69,11 @@ def as_json(result: Comparison) -> dict[str, Any]:
             and {"layout": g.label, "cache_bytes": g.cache, "fits": g.fits},
             "runs": [str(run.folder) for run in g.runs.values()],
             "val_loss_by_lr": g.loss_by_lr,
+            "capacities": g.recall and g.recall.capacities,
+            "accuracy": g.recall and g.recall.accuracy,
             "recall_by_distance": {
-                distance: fmean(scores[distance] for scores in g.recalls.values())
-                for distance in next(iter(g.recalls.values()), ())
+                distance: fmean(scores[distance] for scores in g.copies.values())
+                for distance in next(iter(g.copies.values()), ())
             },
             "decode_by_context": g.decode_by_context,
         }
@@ -86,7 +91,17 @@ def as_json(result: Comparison) -> dict[str, Any]:
     ]
     return {
         "decision": decision.text or None,
-        "recommendation": recommendation,
+        "longer": longer
+        and {
+            "ahead": longer.ahead.name,
+            "behind": longer.behind.name,
+            "times": longer.times,
+            "before": longer.before,
+            **bounds("after", longer.after),
+            "lead": longer.outcome,
+        },
+        "findings": result.findings,
+        "recommendation": recommendation if result.target and decision.settled else None,
         "trends": trends,
         "looks": result.plan.analyses,
         "baseline": result.baseline.name,
@@ -112,22 +127,29 @@ def all_tables(result: Comparison) -> list[Table]:
     ]
     quality = [
         {
-            "Group": g.name,
+            "Group": g.label,
             "Seeds": str(len(g.runs)),
-            "Loss": f"{g.loss:.4f}",
+            "Loss": "" if result.task else f"{g.loss:.4f}",
             "Difference": f"{g.gap:+.4f}" if g.gap else "",
             "Verdict": g.verdict,
             "Seeds needed": count(g.gap.seeds_needed) if g.gap else "",
-            "Recall": f"{g.recall:.3f}" if g.recall else "",
+            "Copying": f"{g.copying:.3f}" if g.copying else "",
         }
         for g in result.groups
     ]
+    recall = [
+        {"Group": g.label, "Solved": str(g.recall), "Capacity": str(g.recall.capacity)}
+        | {f"At {n}": f"{share:.0%}" for n, share in g.recall.accuracy.items()}
+        for g in result.groups
+        if g.recall
+    ]
+    findings = [{key.title(): text for key, text in row.items()} for row in result.findings]
     costs = [
         {
-            "Group": g.name,
+            "Group": g.label,
             "Parameters": f"{g.summary['params']:,}",
             "FLOPs/token": count(g.summary.get("flops_per_token")),
-            "Cache": cache_cell(g),
+            "Cache as trained": cache_cell(g),
             "Train tokens/s": count(g.train_speed),
             "Decode tokens/s": count(g.decode_speed),
         }
@@ -135,22 +157,22 @@ def all_tables(result: Comparison) -> list[Table]:
     ]
     at_target = [
         {
-            "Group": g.name,
-            "At the target": g.label,
-            "Cache": size(g.cache),
+            "Group": g.label,
+            "Trained as": g.name,
+            "Cache at the target": size(g.cache),
             "Fits": "yes" if g.fits else "no",
         }
         for g in result.groups
         if result.target
     ]
     rates = [
-        {"Group": g.name, "Best lr": f"{g.lr:g}"}
+        {"Group": g.label, "Best lr": f"{g.lr:g}"}
         | {f"Loss at lr={lr:g}": f"{loss:.4f}" for lr, loss in g.loss_by_lr.items()}
         for g in result.groups
         if len(g.by_lr) > 1
     ]
     tables = []
-    for rows in trends, quality, costs, at_target, rates:
+    for rows in findings, trends, quality, recall, at_target, costs, rates:
         columns = {title: [row.get(title, "") for row in rows] for row in rows for title in row}
         if rows:
             tables.append({title: cells for title, cells in columns.items() if any(cells)})
@@ -158,32 +180,45 @@ def all_tables(result: Comparison) -> list[Table]:
 
 
 def cache_cell(group: Group) -> str:
-    own, base = group.summary["kv_cache_bytes"], group.baseline.summary["kv_cache_bytes"]
+    own, base = (g.summary["kv_cache_bytes"] for g in (group, group.baseline))
     return f"{size(own)} ({own / max(1, base):.3g}×)"
 
 
 def rivals(result: Comparison) -> list[str]:
     """The gaps between candidates, which the tables do not show."""
     return [
-        f"{group.name} against {other.name}: {gap:+.4f}, {gap.verdict}."
+        f"{group.label} against {other.label}: {gap:+.4f}, {gap.verdict}."
         for (group, other), gap in result.gaps.items()
-        if other is not group.baseline
+        if other is not group.baseline and not result.findings
     ]
 
 
 def legend(result: Comparison) -> list[str]:
-    difference = (
-        "Difference: from the baseline, seed by seed. These intervals hold all together at 95%, "
-        f"and one within ±{result.margin:.3g} is equivalent. With unequal seeds, go by these."
+    lines = []
+    if not result.task:
+        planned = f" They allow for the analyses at {joined(result.plan.analyses)} seeds."
+        lines += [
+            f"Loss: {result.unit} on the validation text. ± is a 95% interval over seeds.",
+            "Difference: from the baseline, seed by seed, at this length of training. These "
+            f"intervals hold all together at 95%, and one within ±{result.margin:.3g} is "
+            f"equivalent.{planned if result.plan.analyses else ''}",
+        ]
+    if any(group.longer for group in result.groups):
+        lines.append("Longer training: ± is a 90% interval, since only one direction is in doubt.")
+    if any(group.recall for group in result.groups):
+        lines.append(
+            f"Solved: seeds that got 90% right at the hardest of data={result.task or 'recall'}. "
+            "Capacity is the hardest at 90%. It and the shares right are medians over seeds."
+        )
+    if len(result.peers) > 1 and (alike := joined(matched(result.peers))):
+        lines.append(f"Matched: {alike}.")
+    for group in result.peers:
+        if result.target and group.layout:
+            lines.append(scaling_note(group.layout, size_of(group.first.config), result.target))
+    lines.append(
+        "FLOPs: one forward pass. Cache: all layers at the full context, 16-bit unless quantised."
     )
-    if analyses := result.plan.analyses:
-        difference += f" They allow for the analyses planned at {joined(analyses)} seeds."
-    return [
-        f"Loss: {result.unit} on the validation text. ± is a 95% interval over seeds.",
-        difference,
-        "FLOPs: one forward pass. Cache: all layers at the full context, 16-bit unless quantised.",
-        *result.notes,
-    ]
+    return [line for line in lines + result.notes if line]
 
 
 def left_out(result: Comparison) -> list[str]:

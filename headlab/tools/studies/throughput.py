@@ -7,9 +7,10 @@ from statistics import median
 
 import torch
 
-from headlab.devices import memory_bytes
+from headlab.devices import choose_device, memory_bytes
 from headlab.inference import to_device
 from headlab.model import GPT
+from headlab.native.training import training_kernels
 from headlab.tools import speed
 
 from .comparison import Comparison
@@ -26,15 +27,30 @@ LARGEST_CACHE = 2**30  # bytes, on a CPU; longer contexts are left out
 CARD_SHARE = 1 / 8  # of its memory, for the same purpose
 PASS_TOKENS = 2048  # in a timed forward and backward pass, or one row if that is longer
 HEADROOM = 128  # positions past the longest context: the steps, and a card's aligned cache
+Models = dict[Group, GPT]
+Tick = Callable[[], object]  # moves the progress bar
 
 
-def in_turns(models: dict[Group, GPT], rate: Callable[[GPT], float]) -> dict[Group, float]:
+def measure_speeds(result: Comparison, models: Models, tick: Tick) -> None:
+    time_decoding(result, models, choose_device(), tick)
+    if not all(group.train_speed for group in result.groups):
+        with training_kernels():
+            rates = in_turns(models, train_rate, tick)
+        for group in result.groups:
+            group.train_speed = rates.get(group)
+        result.notes.append("Training: fp32 passes, timed now, since runs trained side by side.")
+
+
+def in_turns(models: Models, rate: Callable[[GPT], float], tick: Tick) -> dict[Group, float]:
     """The median of several rounds. A busy moment on the machine slows all the models alike."""
-    rounds = [{group: rate(model) for group, model in models.items()} for _ in range(ROUNDS)]
-    return {group: median(rates[group] for rates in rounds) for group in models}
+    rates: dict[Group, list[float]] = {group: [] for group in models}
+    for group in ROUNDS * list(models):
+        rates[group].append(rate(models[group]))
+        tick()
+    return {group: median(found) for group, found in rates.items()}
 
 
-def time_decoding(result: Comparison, trained: dict[Group, GPT], device: torch.device) -> None:
+def time_decoding(result: Comparison, trained: Models, device: torch.device, tick: Tick) -> None:
     models = {
         group: to_device(with_context(model, CONTEXTS[-1] + HEADROOM), str(device))
         for group, model in trained.items()
@@ -51,7 +67,7 @@ def time_decoding(result: Comparison, trained: dict[Group, GPT], device: torch.d
     decoder = decoders.pop() if len(decoders) == 1 else speed.EAGER
     eager = decoder == speed.EAGER
     for n in contexts:
-        rates = in_turns(models, lambda model: time_steps(model, n, batch, eager).decode_rate)  # noqa: B023
+        rates = in_turns(models, lambda m: time_steps(m, n, batch, eager).decode_rate, tick)  # noqa: B023
         for group, rate in rates.items():
             group.decode_by_context[n] = rate
             if n <= TABLE_CONTEXT:

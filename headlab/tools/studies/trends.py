@@ -1,7 +1,6 @@
 """Gaps against the size of the model. docs/studies.md gives the method."""
 
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 
@@ -23,24 +22,22 @@ class Trend:
 
 
 def find_trends(groups: list[Group], baseline: Group, plan: StudyPlan) -> list[Trend]:
-    layouts: dict[str, dict[object, Group]] = {}  # then by size
-    for group in groups:
-        sizes = layouts.setdefault(group.layout_name, {})
-        if group.size in sizes:
-            return []  # more differs than the layout and the size
-        sizes[group.size] = group
-    baselines = layouts.pop(baseline.layout_name)
+    by_shape = {(group.layout_name, group.size): group for group in groups}
+    if len(by_shape) < len(groups):
+        return []  # more differs than the layout and the size
+    bases = [group for group in groups if group.layout_name == baseline.layout_name]
+    others = [group for group in groups if group.size == baseline.size and group is not baseline]
     trends = []
-    for sizes in layouts.values():
-        pairs = [(sizes[size], baselines[size]) for size in sizes if size in baselines]
-        seeds = set(baseline.runs).intersection(*(g.runs for g in chain(*pairs)))
+    for group in others:
+        sizes = {b: own for b in bases if (own := by_shape.get((group.layout_name, b.size)))}
+        seeds = set(baseline.runs).intersection(*(g.runs for g in (*sizes, *sizes.values())))
         gaps = {
-            base.summary["params"]: [group.losses[seed] - base.losses[seed] for seed in seeds]
-            for group, base in pairs
+            base.summary["params"]: [own.losses[seed] - base.losses[seed] for seed in seeds]
+            for base, own in sizes.items()
         }
-        if seeds and len(gaps) >= FEWEST_SIZES and baseline.size in sizes:
-            alpha = ALPHA * plan.share(len(seeds)) / len(layouts)
-            trends.append(fit_trend(sizes[baseline.size], dict(sorted(gaps.items())), alpha))
+        if seeds and len(gaps) >= FEWEST_SIZES:
+            alpha = ALPHA * plan.share(len(seeds)) / (len({name for name, _ in by_shape}) - 1)
+            trends.append(fit_trend(group, dict(sorted(gaps.items())), alpha))
     return trends
 
 
