@@ -61,10 +61,14 @@ class MLP(nn.Module):
         self.up = Linear(config.width, config.bias, **parts)
         self.down = Linear(config.mlp_width, config.bias, down=config.width)
 
+    @kernels.replaceable
     def forward(self, x: Tensor) -> Tensor:
-        x = self.up(x)
-        out: Tensor = self.down(kernels.swiglu(x) if self.gated else self.gelu(x))
+        out: Tensor = self.down(self.swiglu(self.up(x)) if self.gated else self.gelu(self.up(x)))
         return out
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, -1)
+        return F.silu(gate) * up
 
     def gelu(self, x: Tensor) -> Tensor:
         if self.training:

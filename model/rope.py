@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from .config import RopeScaling
-from .fast import kernels
+from .fast.kernels import replaceable
 
-SHORT_ROW = 32  # features. A CPU is slow to broadcast over fewer, so each head gets its own angles
 Rotation = tuple[Tensor, Tensor]  # cosines and signed sines, each (B or 1, T, 1, d)
 
 
@@ -27,6 +26,7 @@ def rotation(
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
+@replaceable
 def rotate(x: Tensor, by: Rotation | None) -> Tensor:
     """Turn x (B, T, heads, d). A model with learned positions passes None."""
     if by is None:
@@ -34,6 +34,4 @@ def rotate(x: Tensor, by: Rotation | None) -> Tensor:
     cos, sin = by
     if (turned := cos.size(-1)) < x.size(-1):  # the rest of each head carries no position
         return torch.cat([rotate(x[..., :turned], by), x[..., turned:]], -1)
-    if turned < SHORT_ROW and x.size(1) > 1 and kernels.eager_cpu(x):
-        cos, sin = (each.expand(-1, -1, x.size(2), -1).contiguous() for each in by)
     return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin).type_as(x)

@@ -9,71 +9,101 @@
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"  // every kernel has the one signature
 
-#define TILE 8  // training.py pads sizes to multiples of this
+// WIDE floats make a vector, and a product keeps ACROSS of them for each row in registers.
+#ifdef __AVX512F__
+enum { WIDE = 16, ACROSS = 4 };
+#else
+enum { WIDE = LANES, ACROSS = 2 };
+#endif
+
+// training.py pads to whole tiles of queries or heads, and to whole blocks of tokens.
+enum { TILE = WIDE > 8 ? WIDE : 8, BLOCK = 64 };
+const int tile = TILE;
 
 #define KERNEL(name)                                                                   \
     void name(float *scratch, float *y, float *a, float *b, float *c, float *da, float *db, \
               float *dc, const Size *size)
 
 typedef float Tile __attribute__((vector_size(4 * TILE), may_alias));
-typedef int Mask __attribute__((vector_size(4 * LANES)));
+typedef float Wide __attribute__((vector_size(4 * WIDE), aligned(4), may_alias));
+typedef int Mask __attribute__((vector_size(4 * WIDE)));
 
 INLINE void clear(void *x, Size floats) { memset(x, 0, 4 * floats); }
 
-INLINE void transpose(void *to, Rows source, Size rows, Size columns) {
-    FOR(j, columns) FOR(i, rows) ((float *)to)[j * rows + i] = *at(source, i, j);
+INLINE void transpose(Rows to, Rows source, Size rows, Size columns) {
+    FOR(j, columns) FOR(i, rows) *at(to, j, i) = *at(source, i, j);
 }
 
-// c = a b or c += a b, for a (rows, depth) and b (depth, columns). With a stride each way, `a` can
-// be a transpose.
-INLINE void product(Rows c, float *a, Size down, Size across, Rows b, Size rows, Size depth,
-                    Size columns, int adds) {
-    for (Size row = 0; row < rows; row += TILE)
-        for (Size column = 0; column < columns; column += LANES) {
-            Vector sums[TILE];
-            EACH(i, TILE) sums[i] = adds ? load(at(c, row + i, column)) : (Vector){0};
-            FOR(n, depth)
-                EACH(i, TILE) sums[i] += a[(row + i) * down + n * across] * load(at(b, n, column));
-            EACH(i, TILE) *(Vector *)at(c, row + i, column) = sums[i];
-        }
+// c = a b or c += a b, for a (rows, depth) and b (depth, columns), in pieces of R rows and C
+// vectors. With a stride each way, `a` can be a transpose.
+#define PRODUCT(name, Type, R, C)                                                             \
+    INLINE void name(Rows c, float *a, Size down, Size across, Rows b, Size rows, Size depth, \
+                     Size columns, int adds) {                                                \
+        for (Size row = 0; row < rows; row += R)                                              \
+            for (Size left = 0; left < columns; left += C * sizeof(Type) / 4) {               \
+                Type sums[R][C];                                                              \
+                EACH(i, R) EACH(j, C)                                                         \
+                    sums[i][j] = adds ? ((Type *)at(c, row + i, left))[j] : (Type){0};        \
+                FOR(n, depth) EACH(i, R) EACH(j, C)                                           \
+                    sums[i][j] += a[(row + i) * down + n * across] * ((Type *)at(b, n, left))[j]; \
+                EACH(i, R) EACH(j, C) ((Type *)at(c, row + i, left))[j] = sums[i][j];         \
+            }                                                                                 \
+    }
+PRODUCT(block_product, Wide, 4, ACROSS)
+PRODUCT(tile_product, Wide, 8, 1)
+PRODUCT(narrow_product, Vector, 8, 1)  // for a head's few features
+
+// The next three work on p (rows, n), whose columns are n tokens: a TILE or a BLOCK of them.
+
+// p = w xᵀ, for w (rows, d) and x (n, d).
+INLINE void project(float *p, float *w, Rows x, Size rows, Size d, Size n) {
+    _Alignas(LINE) float turned[d * n];
+    transpose((Rows){turned, n}, x, n, d);
+    if (n == BLOCK) block_product((Rows){p, n}, w, d, 1, (Rows){turned, n}, rows, d, n, 0);
+    else tile_product((Rows){p, n}, w, d, 1, (Rows){turned, n}, rows, d, n, 0);
 }
 
-// out (keys, TILE) = k qᵀ, for k (keys, d) and q (TILE, d).
-static void scores(float *out, float *k, Rows q, Size keys, Size d) {
-    float turned[d * TILE];
-    transpose(turned, q, TILE, d);
-    product((Rows){out, TILE}, k, d, 1, (Rows){turned, TILE}, keys, d, TILE, 0);
+// y (n, d) = pᵀ w.
+INLINE void mix(Rows y, float *p, float *w, Size rows, Size d, Size n) {
+    if (n == BLOCK) {  // a few rows of w at a time, which then stay in the nearest cache
+        for (Size i = 0; i < rows; i += 32)
+            block_product(y, p + i * n, 1, n, (Rows){w + i * d, d}, n, MIN(32, rows - i), d, i > 0);
+        return;
+    }
+    Tile turned[d];
+    tile_product((Rows){(float *)turned, n}, w, 1, d, (Rows){p, n}, d, rows, n, 0);
+    transpose(y, (Rows){(float *)turned, n}, d, n);
 }
 
-INLINE Vector pick(Mask mask, Vector yes, Vector no) {
-    return (Vector)((mask & (Mask)yes) | (~mask & (Mask)no));
+// dw (rows, d) += p x.
+INLINE void gather(float *dw, float *p, Rows x, Size rows, Size d, Size n) {
+    if (n == BLOCK) block_product((Rows){dw, d}, p, n, 1, x, rows, n, d, 1);
+    else narrow_product((Rows){dw, d}, p, n, 1, x, rows, n, d, 1);
+}
+
+INLINE Wide pick(Mask mask, Wide yes, Wide no) {
+    return (Wide)((mask & (Mask)yes) | (~mask & (Mask)no));
 }
 
 // 2^x for x ≤ 0. Below 2^-60 it gives 0, since a tiny weight leads to denormals, which are slow.
-INLINE Vector power_of_2(Vector x) {
-    Vector shifted = x + 0x1.8p23f, r = x - (shifted - 0x1.8p23f);  // x = a whole number + r
-    Vector whole = (Vector)(((Mask)shifted + 127) << 23);
-    Vector tail = 0.0555073375f + r * (0.00967151305f + r * 0.00132647273f);
-    Vector rest = 1 + r * (0.693146978f + r * (0.240222421f + r * tail));  // a minimax fit of 2^r
-    return pick(x < -60, (Vector){0}, whole * rest);
+INLINE Wide power_of_2(Wide x) {
+    Wide shifted = x + 0x1.8p23f, r = x - (shifted - 0x1.8p23f);  // x = a whole number + r
+    Wide whole = (Wide)(((Mask)shifted + 127) << 23);
+    Wide tail = 0.0555073375f + r * (0.00967151305f + r * 0.00132647273f);
+    Wide rest = 1 + r * (0.693146978f + r * (0.240222421f + r * tail));  // a minimax fit of 2^r
+    return pick(x < -60, (Wide){0}, whole * rest);
 }
 
-// Scores (keys, TILE) to weights. The queries are at the places of the last TILE keys.
-static void weigh(Vector p[][TILE / LANES], int keys, int window) {
-    FOR(part, TILE / LANES) {
-        Vector sum = {0}, never = sum - INFINITY, top = never;
-        Mask distance = {0};
-        FOR(i, LANES) distance[i] = keys - TILE + part * LANES + i;
-        FOR(j, keys) {
-            Mask seen = (distance >= 0) & (distance < window);
-            Vector score = p[j][part] = pick(seen, p[j][part], never);
-            top = pick(score > top, score, top);
-            distance -= 1;
-        }
-        FOR(j, keys) sum += p[j][part] = power_of_2((p[j][part] - top) * 1.44269504f);
-        sum = 1 / sum;
-        FOR(j, keys) p[j][part] *= sum;
-    }
+// Down the columns of p (rows, n), in place. It adds each one's log-sum-exp to `logs`, if given.
+INLINE void softmax(Wide *p, Size rows, Size n, float *logs) {
+    Size parts = n / WIDE;
+    Wide top[BLOCK / WIDE], sum[BLOCK / WIDE] = {0};
+    EACH(k, parts) top[k] = p[k];
+    FOR(j, rows) EACH(k, parts) top[k] = pick(p[j * parts + k] > top[k], p[j * parts + k], top[k]);
+    FOR(j, rows) EACH(k, parts)
+        sum[k] += p[j * parts + k] = power_of_2((p[j * parts + k] - top[k]) * 1.44269504f);
+    if (logs) FOR(i, n) logs[i] += top[i / WIDE][i % WIDE] + logf(sum[i / WIDE][i % WIDE]);
+    FOR(j, rows) EACH(k, parts) p[j * parts + k] *= 1 / sum[k];
 }
 
 // Queries (T, H, dk), scaled keys (G, T, dk) and values (G, T, dv) to (T, H, dv). Each lane of a
@@ -84,24 +114,94 @@ KERNEL(attention) {
     if (da) clear(db, G * T * dk), clear(dc, G * T * dv);
     FOR(h, H)
         for (Size t = 0; t < T; t += TILE) {
-            Size first = t < window ? 0 : (t - window + 1) / TILE * TILE, n = t + TILE - first;
+            Size first = t < window ? 0 : (t - window + 1) / 8 * 8, n = t + TILE - first;
             Size query = t * H + h, key = h * G / H * T + first;  // it sees n keys from there on
             Rows q = {a + query * dk, H * dk}, out = {y + query * dv, H * dv};
             float *k = b + key * dk, *v = c + key * dv;
-            scores(p, k, q, n, dk);
-            weigh((void *)p, n, window);
+            project(p, k, q, n, dk, TILE);
+            FOR(j, n) {
+                int back = t - first - j;  // from the first query to this key
+                if (back >= 0 && back + TILE <= window) continue;
+                SIMD(i, TILE) {
+                    unsigned distance = back + (int)i;  // one that is negative wraps around
+                    p[j * TILE + i] = distance < (unsigned)window ? p[j * TILE + i] : -INFINITY;
+                }
+            }
+            softmax((Wide *)p, n, TILE, NULL);
             if (!da) {
-                product(out, p, 1, TILE, (Rows){v, dv}, TILE, n, dv, 0);
+                mix(out, p, v, n, dv, TILE);
                 continue;
             }
-            scores(ds, v, out, n, dv);
+            project(ds, v, out, n, dv, TILE);
             Tile *weights = (Tile *)p, *grads = (Tile *)ds, mean = {0};
             FOR(j, n) mean += weights[j] * grads[j];
             FOR(j, n) grads[j] = weights[j] * (grads[j] - mean);
-            product((Rows){da + query * dk, H * dk}, ds, 1, TILE, (Rows){k, dk}, TILE, n, dk, 0);
-            product((Rows){db + key * dk, dk}, ds, TILE, 1, q, n, TILE, dk, 1);
-            product((Rows){dc + key * dv, dv}, p, TILE, 1, out, n, TILE, dv, 1);
+            mix((Rows){da + query * dk, H * dk}, ds, k, n, dk, TILE);
+            gather(db + key * dk, ds, q, n, dk, TILE);
+            gather(dc + key * dv, p, out, n, dv, TILE);
         }
+}
+
+// Tokens (T, D) through the gate and up (2 n, D), SwiGLU, and the transpose of down (n, D). The
+// hidden units never leave the CPU's cache: the backward pass works them out again.
+KERNEL(mlp) {
+    Size T = size[0], D = size[1], n = size[2];
+    float *gate = scratch, *up = gate + n * BLOCK, *hidden = up + n * BLOCK;
+    if (da) clear(db, 2 * n * D), clear(dc, n * D);
+    for (Size t = 0; t < T; t += BLOCK) {
+        Rows x = {a + t * D, D}, out = {y + t * D, D};
+        project(gate, b, x, 2 * n, D, BLOCK);
+        if (!da) {
+            SIMD(i, n * BLOCK) gate[i] = silu(gate[i]) * up[i];
+            mix(out, gate, c, n, D, BLOCK);
+            continue;
+        }
+        project(hidden, c, out, n, D, BLOCK);
+        SIMD(i, n * BLOCK) {  // `hidden` holds its gradient, and then its value; the others, the reverse
+            float g = gate[i], open = sigmoid(g), passed = hidden[i] * open;
+            hidden[i] = g * open * up[i];
+            gate[i] = passed * up[i] * (1 + g * (1 - open));
+            up[i] = passed * g;
+        }
+        mix((Rows){da + t * D, D}, gate, b, 2 * n, D, BLOCK);
+        gather(db, gate, x, 2 * n, D, BLOCK);
+        gather(dc, hidden, out, n, D, BLOCK);
+    }
+}
+
+// Tokens (T, D), the head's weight (V, D) and targets (T,) to each token's loss. Given `da`, it
+// writes the gradients of their sum as well.
+KERNEL(cross_entropy) {
+    Size T = size[0], D = size[1], V = size[2], rows = pieces(V, 4) * 4;
+    float *p = scratch;
+    if (da) clear(db, rows * D);
+    for (Size t = 0; t < T; t += BLOCK) {
+        Rows x = {a + t * D, D};
+        float *target = c + t;
+        project(p, b, x, rows, D, BLOCK);
+        FOR(i, BLOCK) y[t + i] = target[i] < 0 ? 0 : -p[(Size)target[i] * BLOCK + i];
+        softmax((Wide *)p, V, BLOCK, y + t);
+        if (!da) continue;
+        // The gradient of the logits is the predicted distribution less the wanted one.
+        FOR(i, BLOCK)
+            if (target[i] >= 0) p[(Size)target[i] * BLOCK + i] -= 1;
+            else FOR(j, V) p[j * BLOCK + i] = 0;
+        mix((Rows){da + t * D, D}, p, b, V, D, BLOCK);
+        gather(db, p, x, rows, D, BLOCK);
+    }
+}
+
+// (T, heads, d), with cosines and signed sines (T, d). Backward, it turns the other way.
+KERNEL(rotate) {
+    Size heads = size[1], d = size[2], half = d / 2;
+    float *from = da ? y : a, *to = da ? da : y, sign = da ? -1 : 1;
+    FOR(t, size[0]) FOR(h, heads) {
+        SIMD(i, half) {
+            float cos = b[t * d + i], sin = sign * c[t * d + i], u = from[i], v = from[half + i];
+            to[i] = u * cos + v * sin, to[half + i] = v * cos - u * sin;
+        }
+        from += d, to += d;
+    }
 }
 
 // The rule in model/kinds/delta.py for TILE heads, one to each lane. `a` (TILE, T, ·) holds each
@@ -110,7 +210,7 @@ KERNEL(delta_rule) {
     Size T = size[0], dk = size[1], dv = size[2], n = 2 * dk + dv + 2, area = dk * dv;
     Tile *x = (Tile *)scratch, *dx = x + T * n, *o = dx + T * n, *dS = o + T * dv;
     Tile *states = dS + area;  // for the backward pass, it keeps that of every token
-    transpose(x, (Rows){a, T * n}, TILE, T * n);
+    transpose((Rows){(float *)x, TILE}, (Rows){a, T * n}, TILE, T * n);
     clear(dS, 2 * area * TILE);
     FOR(t, T) FOR(j, dv) {
         Tile *q = x + t * n, *k = q + dk, *v = k + dk, beta = v[dv], alpha = v[dv + 1];
@@ -122,7 +222,7 @@ KERNEL(delta_rule) {
         o[t * dv + j] = da ? held : out;  // the backward pass needs Sᵀk, and not the output
     }
     if (!da) {
-        transpose(y, (Rows){(float *)o, TILE}, T * dv, TILE);
+        transpose((Rows){y, T * dv}, (Rows){(float *)o, TILE}, T * dv, TILE);
         return;
     }
     clear(dx, T * n * TILE);
@@ -130,7 +230,7 @@ KERNEL(delta_rule) {
         Tile *q = x + t * n, *k = q + dk, *v = k + dk, beta = v[dv], alpha = v[dv + 1];
         Tile *q_grad = dx + t * n, *k_grad = q_grad + dk, *v_grad = k_grad + dk;
         Tile *S = states + t * area + j * dk, *g = dS + j * dk, dout = {0}, du = {0}, dalpha = {0};
-        EACH(i, TILE) dout[i] = y[(i * T + t) * dv + j];
+        FOR(i, TILE) dout[i] = y[(i * T + t) * dv + j];
         FOR(i, dk) {
             q_grad[i] += S[area + i] * dout;
             du += k[i] * (g[i] += q[i] * dout);
@@ -144,7 +244,7 @@ KERNEL(delta_rule) {
         }
         v_grad[dv] += du * error, v_grad[dv + 1] += dalpha;
     }
-    transpose(da, (Rows){(float *)dx, TILE}, T * n, TILE);
+    transpose((Rows){da, T * n}, (Rows){(float *)dx, TILE}, T * n, TILE);
 }
 
 // (rows, D), with a weight (D,) and ε.
@@ -160,20 +260,6 @@ KERNEL(rms_norm) {
         SIMD(i, D) da[row + i] = y[row + i] * by * b[i], db[i] += y[row + i] * by * x[i];
         float along = dot(da + row, x, D) * by * by / D;
         SIMD(i, D) da[row + i] -= along * x[i];
-    }
-}
-
-// (rows, 2 n), which is the gate and then up, to (rows, n).
-KERNEL(swiglu) {
-    Size n = size[1];
-    for (Size row = 0; row < size[0] * n; row += n) {
-        float *gate = a + 2 * row, *up = gate + n;
-        if (!da) SIMD(i, n) y[row + i] = silu(gate[i]) * up[i];
-        else SIMD(i, n) {
-            float open = sigmoid(gate[i]), passed = y[row + i] * open;
-            da[2 * row + i] = passed * up[i] * (1 + gate[i] * (1 - open));
-            da[2 * row + n + i] = passed * gate[i];
-        }
     }
 }
 

@@ -5,7 +5,7 @@ It lays out the arrays for training.c, or returns None to leave the work to PyTo
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import c_int64
+from ctypes import c_int, c_int64
 from typing import Any
 
 import torch
@@ -14,15 +14,25 @@ from torch import Tensor
 
 from headlab.model import attend
 from headlab.model.fast.kernels import STAND_INS, eager_cpu
+from headlab.model.layers import MLP, Linear
 
 from .build import compiler, library
 from .source import difference
 
-TILE = 8  # as in training.c
-MOST_KEY_FLOATS = 1 << 15  # of one head. Past these two limits, PyTorch's products catch up
+BLOCK = 64  # as in training.c
+MOST_WEIGHT_FLOATS = 1 << 19
+MOST_KEY_FLOATS = 1 << 15  # of one head. Past these limits, PyTorch's products catch up
 MOST_STATE_FLOATS = 1 << 18  # of one head's states, over all its tokens
 # An edit to any of these files switches the kernels off, since C would not follow it.
-FILES = "fast/kernels.py", "attention.py", "window.py", "kinds/delta.py"
+FILES = (
+    "fast/kernels.py",
+    "fast/loss.py",
+    "attention.py",
+    "layers.py",
+    "rope.py",
+    "window.py",
+    "kinds/delta.py",
+)
 
 
 @contextmanager
@@ -30,8 +40,7 @@ def training_kernels() -> Iterator[None]:
     """Within this, any fp32 model on the CPU uses the kernels, if they can be built."""
     outermost = not STAND_INS
     if not difference(FILES) and not isinstance(library(compiler(), "training"), str):
-        for function in causal_attention, attend_window, chunked, rms_norm, swiglu:
-            STAND_INS[function.__name__] = function
+        STAND_INS.update(STANDING_IN)
     try:
         yield
     finally:
@@ -76,9 +85,14 @@ def run(call: tuple[str, Any, int], inputs: Any, grads: Any, y: Tensor) -> None:
     built.run(getattr(built, name), *((c_int64 * 8)(*each) for each in numbers), len(y), threads)
 
 
+def tile() -> int:
+    """TILE in training.c, which depends on the CPU."""
+    return c_int.in_dll(library(compiler(), "training"), "tile").value  # type: ignore[arg-type]
+
+
 def padded(x: Tensor) -> Tensor:
-    """(B, heads, T, d), with zeros up to whole tiles of tokens and features."""
-    tokens, features = -x.size(2) % TILE, -x.size(3) % TILE
+    """(B, heads, T, d), with zeros up to whole tiles of tokens, and features in eights."""
+    tokens, features = -x.size(2) % tile(), -x.size(3) % 8
     return F.pad(x, (0, features, 0, tokens)) if tokens or features else x
 
 
@@ -89,7 +103,7 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int 
         return None
     q, k, v = padded(q).transpose(1, 2), padded(k * scale), padded(v)
     sizes = q.size(1), H, G, k.size(3), v.size(3), window or T
-    y = in_c("attention", sizes, (*q.shape[:3], v.size(3)), q, k, v, scratch=2 * TILE * q.size(1))
+    y = in_c("attention", sizes, (*q.shape[:3], v.size(3)), q, k, v, scratch=2 * tile() * sizes[0])
     return None if y is None else y[:, :T, :, :dv].transpose(1, 2)
 
 
@@ -99,7 +113,7 @@ def attend_window(q: Tensor, k: Tensor, v: Tensor, _: Tensor, window: int, softm
 
 
 def chunked(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_alpha: Tensor, memory: Any) -> Any:
-    (B, H, T, dk), dv = q.shape, v.size(3)
+    (B, H, T, dk), dv, TILE = q.shape, v.size(3), tile()
     if memory is not None or T * dk * dv > MOST_STATE_FLOATS:
         return None
     x = torch.cat([q, k, v, beta, log_alpha.exp()], 3).reshape(B * H, -1)
@@ -118,6 +132,61 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Any:
     return in_c("rms_norm", sizes, x.shape, x, weight.expand(B, D), x.new_full([B], eps))
 
 
-def swiglu(x: Tensor) -> Any:
-    half = x.size(-1) // 2
-    return in_c("swiglu", (x.shape[1:-1].numel(), half), (*x.shape[:-1], half), x)
+def in_blocks(x: Tensor, fill: int = 0) -> Tensor:
+    """Tokens (N, D) as one task for each thread, (threads, T, D), with T in whole blocks."""
+    threads = torch.get_num_threads()
+    if spare := -len(x) % (BLOCK * threads):
+        x = F.pad(x, (0, 0, 0, spare), value=fill)
+    return x.view(threads, -1, x.size(1))
+
+
+def for_each_task(weight: Tensor) -> Tensor:
+    """With its rows in fours. Autograd adds up the copies' gradients."""
+    weight = F.pad(weight, (0, 0, 0, -weight.size(-2) % 4))
+    return weight.expand(torch.get_num_threads(), *weight.shape)
+
+
+def is_small(weight: Tensor) -> bool:
+    return weight.numel() <= MOST_WEIGHT_FLOATS and weight.size(1) % BLOCK == 0
+
+
+def mlp(module: MLP, x: Tensor) -> Any:
+    up, down, D = module.up, module.down, x.size(-1)
+    plain = all(type(m) is Linear and m.bias is None and not m._forward_hooks for m in (up, down))
+    if not (type(module) is MLP and module.gated and plain and is_small(up.weight)):
+        return None
+    tokens = in_blocks(x.reshape(-1, D))
+    weights = for_each_task(up.weight.view(2, -1, D)), for_each_task(down.weight.T)
+    sizes = tokens.size(1), D, weights[1].size(1)
+    y = in_c("mlp", sizes, tokens.shape, tokens, *weights, scratch=3 * BLOCK * sizes[2])
+    return None if y is None else y.view(-1, D)[: x.numel() // D].view_as(x)
+
+
+def sliced_loss(
+    x: Tensor, weight: Tensor, targets: Tensor, V: int, smoothing: float, with_grad: bool
+) -> Any:
+    if smoothing or not (eager_cpu(x) and is_small(weight) and len(x) and targets.max() < V):
+        return None
+    inputs = in_blocks(x), for_each_task(weight), in_blocks(targets[:, None].float(), -1)
+    inputs = tuple(each.contiguous() for each in inputs)
+    losses, grads = torch.empty_like(inputs[2]), [*map(torch.empty_like, inputs[:2])]
+    call = "cross_entropy", (*inputs[0].shape[1:], V), BLOCK * inputs[1].size(1)
+    run(call, inputs, grads if with_grad else [], losses)
+    total = losses.where(inputs[2] >= 0, 0).sum().repeat(2)
+    return total, grads[0].flatten(0, 1)[: len(x)], grads[1].sum(0)[:V]
+
+
+def rotate(x: Tensor, by: Any) -> Any:
+    B, T, _, d = x.shape
+    if by is None or by[0].shape[1:] != (T, 1, d) or by[0].requires_grad:
+        return None
+    return in_c("rotate", x.shape[1:], x.shape, x, *(each.expand(B, T, 1, d) for each in by))
+
+
+STANDING_IN = {
+    "MLP.forward": mlp,
+    **{
+        f.__name__: f
+        for f in (causal_attention, attend_window, chunked, rms_norm, rotate, sliced_loss)
+    },
+}

@@ -24,7 +24,7 @@ STACK_ELEMENTS = 1 << 24  # matrices of one shape are orthogonalised together: t
 def orthogonalise(x: Tensor) -> Tensor:
     """Bring the singular values of each matrix in x (N, rows, columns) near 1, by Newton-Schulz."""
     if x.size(1) > x.size(2):
-        return orthogonalise(x.mT).mT
+        return orthogonalise(x.mT.contiguous()).mT
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
     if has_bf16(x.device):
         x = x.bfloat16()  # precise enough for this

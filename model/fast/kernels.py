@@ -21,18 +21,18 @@ HAS_MKL = torch.backends.mkl.is_available()
 HAS_FLASH = torch.backends.cuda.is_flash_attention_available()  # Windows builds lack it
 ALIGNMENT = 64  # a GPU's matrix products are fastest on sizes that are multiples of this
 NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-STAND_INS: dict[str, Callable[..., Tensor | None]] = {}  # headlab/native/training.py has some in C
-Function = TypeVar("Function", bound=Callable[..., Tensor])
+STAND_INS: dict[str, Callable[..., Any]] = {}  # headlab/native/training.py has some in C
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def replaceable(function: Function) -> Function:
     """Its stand-in, if it has one, is asked first, and may decline by returning None."""
-    name = function.__name__
+    name = function.__qualname__
 
     @wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Tensor:
+    def call(*args: Any, **kwargs: Any) -> Any:
         asked = not torch.compiler.is_compiling() and name in STAND_INS and not kwargs
-        y = STAND_INS[name](*args) if asked and eager_cpu(args[0]) else None
+        y = STAND_INS[name](*args) if asked else None
         return function(*args, **kwargs) if y is None else y
 
     return cast(Function, call)
@@ -136,13 +136,6 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     norm: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
     inverse = torch.full_like(norm, eps).addcmul_(norm, norm, value=1 / x.size(-1)).rsqrt_()
     return (x * inverse).mul_(weight)
-
-
-@replaceable
-def swiglu(x: Tensor) -> Tensor:
-    """silu(gate) × up, for x = [gate, up]."""
-    gate, up = x.chunk(2, -1)
-    return F.silu(gate) * up
 
 
 def keep_freed_memory() -> None:

@@ -15,7 +15,6 @@ from torch import Tensor
 from . import kernels
 
 CPU_SLICE, GPU_SLICE = 1 << 23, 1 << 27  # logits held at once
-NARROW = 128  # up to this width, a CPU sums the weight's gradient faster into its transpose
 
 
 def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, smoothing: float) -> Tensor:
@@ -42,49 +41,47 @@ def wanted_logits(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
     return torch.cat([smoothed, plain], 1)
 
 
+@kernels.replaceable
+def sliced_loss(
+    x: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, smoothing: float, with_grad: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The two losses, and the first one's gradients for x and the weight."""
+    exact = torch.promote_types(x.dtype, torch.float32)
+    step = max(1, (CPU_SLICE if x.is_cpu else GPU_SLICE) // vocab_size)
+    dx = torch.empty_like(x) if with_grad else None
+    dweight = torch.zeros_like(weight, dtype=exact) if with_grad and weight.requires_grad else None
+    losses = x.new_zeros(2, dtype=exact)
+    for start in range(0, len(x), step):
+        rows, target = x[start : start + step], targets[start : start + step, None]
+        logits = rows @ weight.T  # in half precision under autocast
+        logits[:, vocab_size:] = -torch.inf
+        p = logits.to(exact)
+        wanted = wanted_logits(p[:, :vocab_size], target, smoothing)
+        counted, target = target >= 0, target.clamp(min=0)
+        top = p.amax(1, keepdim=True)
+        torch.softmax(p, 1, out=p)
+        # Read off the likeliest token, to spare a second pass of exponentials.
+        log_total = top - p.amax(1, keepdim=True).log()
+        losses += (log_total - wanted).where(counted, 0).sum(0)
+        if dx is None:
+            continue
+        # The gradient of the logits is the predicted distribution less the wanted one.
+        error = p.scatter_add_(1, target, p.new_full(target.shape, smoothing - 1))
+        error = (error.sub_(smoothing / vocab_size) if smoothing else error).type_as(logits)
+        dx[start : start + step] = (error @ weight) * counted
+        if dweight is not None and dweight.dtype == error.dtype:
+            dweight.addmm_(error.T, rows * counted)
+        elif dweight is not None:  # in fp16, a sum over so many tokens could overflow
+            inputs = (rows * counted).type_as(error)
+            dweight += kernels.product_in_fp32(error.T[None], inputs[None])[0]
+    return losses, dx, dweight
+
+
 class SlicedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        targets: Tensor,
-        vocab_size: int,
-        smoothing: float,
-        with_grad: bool,
-    ) -> Tensor:
-        exact = torch.promote_types(x.dtype, torch.float32)
-        step = max(1, (CPU_SLICE if x.is_cpu else GPU_SLICE) // vocab_size)
-        dx = torch.empty_like(x) if with_grad else None
-        learning = with_grad and weight.requires_grad
-        dweight = torch.zeros_like(weight, dtype=exact) if learning else None
-        if dweight is not None and x.is_cpu and x.size(1) <= NARROW:
-            dweight = dweight.T.contiguous().T
-        losses = x.new_zeros(2, dtype=exact)
-        for start in range(0, len(x), step):
-            rows, target = x[start : start + step], targets[start : start + step, None]
-            logits = rows @ weight.T  # in half precision under autocast
-            logits[:, vocab_size:] = -torch.inf
-            p = logits.to(exact)
-            wanted = wanted_logits(p[:, :vocab_size], target, smoothing)
-            counted, target = target >= 0, target.clamp(min=0)
-            top = p.amax(1, keepdim=True)
-            torch.softmax(p, 1, out=p)
-            # Read off the likeliest token, to spare a second pass of exponentials.
-            log_total = top - p.amax(1, keepdim=True).log()
-            losses += (log_total - wanted).where(counted, 0).sum(0)
-            if dx is None:
-                continue
-            # The gradient of the logits is the predicted distribution less the wanted one.
-            error = p.scatter_add_(1, target, p.new_full(target.shape, smoothing - 1))
-            error = (error.sub_(smoothing / vocab_size) if smoothing else error).type_as(logits)
-            dx[start : start + step] = (error @ weight) * counted
-            if dweight is not None and dweight.dtype == error.dtype:
-                dweight.addmm_(error.T, rows * counted)
-            elif dweight is not None:  # in fp16, a sum over so many tokens could overflow
-                inputs = (rows * counted).type_as(error)
-                dweight += kernels.product_in_fp32(error.T[None], inputs[None])[0]
-        ctx.save_for_backward(dx, dweight)
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        losses, *gradients = sliced_loss(*arguments)
+        ctx.save_for_backward(*gradients)
         return losses
 
     @staticmethod

@@ -97,7 +97,7 @@ def wrapped(*arguments):
         (GroupedAttention, "mix", wrapped),
         (GroupedAttention, "forward", lambda self, x, *_: x),  # which it inherits
         (softmax, "attend", functools.partial(softmax.attend)),
-        (kernels, "swiglu", mock.Mock()),
+        (kernels, "rms_norm", mock.Mock()),
         (layers.MLP, "gelu", staticmethod(torch.nn.functional.relu)),
         (gpt.GPT, "head_weight", property(lambda self: self.embed.weight)),
         (gpt, "MLP", Louder),

@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from hypothesis import given, settings, strategies as st
 from torch.utils.checkpoint import checkpoint
 
-from headlab.model import attend, window
+from headlab.model import ModelConfig, attend, rope, window
 from headlab.model.fast import kernels
+from headlab.model.fast.loss import linear_cross_entropy
 from headlab.model.kinds import delta
+from headlab.model.layers import MLP
 from headlab.native import source, training
 from headlab.native.training import training_kernels
 from tests.helpers import KINDS, LAYOUTS, needs_gcc, random_ids, random_model
@@ -34,8 +36,13 @@ def operations(B, T, G, group, dk, dv):
         (window.attend_window, q, k, v, places, dv, softmax),
         (delta.chunked, q, unit, r(B, H, T, dv), 2 * gates[0], gates[1].log(), None),
         (kernels.rms_norm, r(B, T, H, dk), r(dk), 0.01),
-        (kernels.swiglu, 5 * r(B, T, 2 * H * dv)),
+        (mlp, r(B, T, 64 * G), r(2 * H * dv, 64 * G), r(64 * G, H * dv)),
     ]
+
+
+def mlp(x, up, down):
+    module = MLP(ModelConfig(8, 8, 1, width=x.size(-1), heads=1, mlp_width=down.size(1)))
+    return torch.func.functional_call(module, {"up.weight": up / 4, "down.weight": down}, x)
 
 
 def results(function, *arguments, dtype=torch.float32):
@@ -71,9 +78,51 @@ def test_values_and_gradients_of_any_shape(sizes):
     assert_equal_to_pytorch(sizes)
 
 
+@settings(max_examples=25)
+@given(st.integers(1, 300), st.integers(2, 200), st.sampled_from([1, 3]))
+def test_the_loss_and_its_gradients(tokens, vocab_size, threads):
+    torch.manual_seed(tokens)
+    x, weight = torch.randn(1, tokens, 128), torch.randn(vocab_size, 128)
+    targets = torch.randint(-vocab_size, vocab_size, (1, tokens)).clamp(min=-1)
+
+    def plain(x, weight):
+        return F.cross_entropy(x[0] @ weight.T, targets[0], ignore_index=-1, reduction="sum")
+
+    def ours(x, weight):
+        return linear_cross_entropy(x, weight, targets, 0.0)[0]
+
+    with training_kernels(), spy() as run, mock.patch("torch.get_num_threads", lambda: threads):
+        found = results(ours, x, weight)
+        with torch.no_grad():
+            assert ours(x, weight) == found[0]
+        assert ours(x, weight * torch.nan).isnan() == (targets >= 0).any()
+    assert run.call_count == 3
+    expected = [each.float() for each in results(plain, x, weight, dtype=torch.float64)]
+    torch.testing.assert_close(list(found), expected, atol=2e-4, rtol=1e-5)
+
+
+@settings(max_examples=15)
+@given(SIZES, st.booleans())
+def test_rotation_and_its_gradient(sizes, each_row_its_own):
+    B, T, G, _, half, _ = sizes
+    by = rope.rotation(torch.randint(99, (B if each_row_its_own else 1, T)), 2 * half, 100.0)
+    case = partial(rope.rotate, by=by), torch.randn(B, T, G, 2 * half)
+    with training_kernels(), spy() as run:
+        torch.testing.assert_close(results(lambda x: rope.rotate(x, by), case[1]), results(*case))
+    assert run.call_count == 2  # a call by keyword is left to PyTorch
+
+
+def test_a_hook_within_the_mlp_is_still_called():
+    module, seen = MLP(ModelConfig(8, 8, 1, width=64, heads=1)), []
+    module.up.register_forward_hook(lambda *_: seen.append(True))
+    with training_kernels():
+        module(torch.randn(2, 9, 64))
+    assert seen
+
+
 def assert_the_same_on_three_threads(monkeypatch):
     with training_kernels():
-        cases = operations(7, 130, 2, 2, 8, 8)
+        cases = operations(7, 130, 2, 2, 8, 8)[:-1]  # the MLP's tasks follow the threads
         alone = [results(*case) for case in cases]
         monkeypatch.setattr(torch, "get_num_threads", lambda: 3)  # only the kernels ask
         with spy() as run:
@@ -140,7 +189,8 @@ def test_shapes_that_c_would_misread_are_left_to_pytorch():
     with training_kernels(), spy() as run:
         attend(q, k, k, None, 1.0)
         kernels.rms_norm(q[0, 0, 0], torch.ones(8), 0.1)
-        kernels.swiglu(q[:, :0])
+        rope.rotate(q[:, :1], None)
+        mlp(torch.randn(2, 9, 48), torch.randn(16, 48), torch.randn(48, 8))
     assert not run.called
 
 

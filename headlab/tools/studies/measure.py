@@ -10,6 +10,7 @@ from headlab import checkpoint
 from headlab.data import DataConfig, Tokenizer, TokenizerConfig, prepare
 from headlab.devices import choose_device
 from headlab.errors import UserError
+from headlab.native.training import training_kernels
 from headlab.tools.evaluation import Tokens
 
 from .comparison import Comparison
@@ -28,7 +29,9 @@ def measure(result: Comparison) -> None:
     timings = len(result.groups) * ROUNDS * (len(CONTEXTS) + 1)
     style = "{percentage:3.0f}% {bar:20} Measuring, {remaining} left"
     with tqdm(total=len(runs) + timings, bar_format=style, leave=False, disable=None) as bar:
-        if models := measure_copying(result, runs, bar.update):
+        with training_kernels():
+            models = measure_copying(result, runs, bar.update)
+        if models:
             measure_speeds(result, models, bar.update)
 
 
