@@ -18,8 +18,7 @@ from .windows import IGNORE, Batch
 
 Example = tuple[list[int], list[int]]  # inputs, and a target for each
 TEST_EXAMPLES = 128  # of each difficulty
-HINTED = 0.2  # the share of recall's training examples
-GROWING = 0.7  # the share of the steps before the rows reach their full length
+HINTED = 0.5  # the share of recall's training examples
 # Each token is a character, so that sample.py can read a prompt. Answers come first, then letters.
 ANSWERS = string.digits + string.ascii_uppercase
 LETTERS = string.ascii_lowercase + "".join(map(chr, range(0x100, 0xD800)))
@@ -29,6 +28,7 @@ class Recall:
     """Pairs of a key and a value, then the keys in another order: a1b2c3cab gives 3, 1 and 2."""
 
     unit = "pairs"
+    growing = 0.5  # the share of the steps before the rows reach their full length
 
     def __init__(self, data: DataConfig, context: int) -> None:
         # Each place in a key has letters of its own, so few that only the whole key tells.
@@ -37,11 +37,14 @@ class Recall:
         places = len(ANSWERS) + np.arange(self.letters).reshape(-1, each)
         self.keys = list(product(*places.tolist()))
 
-    def example(self, random: Random, size: int, hints: bool) -> Example:
+    def example(self, random: Random, size: int, hints: bool, halvings: int) -> Example:
         """With hints, each token of a pair predicts the one before it: half of a look-up."""
         # Attention learns slowly without any. With all, DeltaNet learns them and nothing else.
         hints = hints and random.random() < HINTED
-        pairs = [(key, random.randrange(len(ANSWERS))) for key in random.sample(self.keys, size)]
+        # Shorter rows use fewer keys. Among few, a layer finds the look-up even after a hybrid's
+        # windows have learned to answer all that is near.
+        keys = random.sample(self.keys[: len(self.keys) >> halvings], size)
+        pairs = [(key, random.randrange(len(ANSWERS))) for key in keys]
         inputs: list[int] = []
         targets: list[int] = []
         for key, value in pairs:
@@ -56,13 +59,13 @@ class Recall:
 class Swaps:
     """An item's place, then swaps of two places, each one token. Where is the item now?"""
 
-    unit, tokens_per_unit = "swaps", 1
+    unit, tokens_per_unit, growing = "swaps", 1, 0.7
 
     def __init__(self, data: DataConfig, context: int) -> None:
         self.items, self.swaps = data.items, list(combinations(range(data.items), 2))
         self.letters = len(self.swaps)
 
-    def example(self, random: Random, size: int, hints: bool) -> Example:
+    def example(self, random: Random, size: int, hints: bool, halvings: int) -> Example:
         """With hints, the place is asked for after every swap."""
         place = random.randrange(self.items)
         inputs, targets = [place], [IGNORE]
@@ -107,22 +110,22 @@ class SyntheticTask:
     def hardest(self, length: int) -> int:
         return (length - 1) // self.rules.tokens_per_unit
 
-    def draw(self, random: Random, size: int, test: bool) -> Example:
+    def draw(self, random: Random, size: int, test: bool, halvings: int = 0) -> Example:
         """One opening in four is kept for tests, so no training example even begins like one."""
         while True:
-            inputs, targets = self.rules.example(random, size, hints=not test)
+            inputs, targets = self.rules.example(random, size, not test, halvings)
             if (zlib.crc32(str(inputs[:5]).encode()) % 4 == 0) == test:
                 return inputs, targets
 
     def train_batch(self, seed: int, step: int, size: int, context: int) -> Batch:
         """At first the rows are short. They double in length and halve in number."""
         doublings = (context // (2 * self.rules.tokens_per_unit + 1)).bit_length() - 1  # 2 must fit
-        to_come = max(0, ceil(doublings * (1 - step / (GROWING * self.steps))))
+        to_come = max(0, ceil(doublings * (1 - step / (self.rules.growing * self.steps))))
         length, random = context >> to_come, Random(f"{seed} {step}")
         # The greater of two draws gives mostly full rows, and enough short ones to keep them.
         fitting = range(2, self.hardest(length) + 1)
         sizes = [max(random.choices(fitting, k=2)) for _ in range(size << to_come)]
-        return padded([self.draw(random, size, test=False) for size in sizes], length)
+        return padded([self.draw(random, size, False, to_come) for size in sizes], length)
 
     def val_rows(self, context: int) -> int:
         return len(self.test)

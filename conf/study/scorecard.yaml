@@ -2,7 +2,7 @@
 # Published findings (headlab/tools/studies/findings.yaml), on the model and recipe of study=budget.
 study: scorecard
 max_seeds: 27
-first_seed: 1000  # the recipe was chosen on other seeds
+first_seed: 2000  # the recipe was chosen on other seeds
 recall_seeds: 5
 longer: 1
 baseline: gqa-kv4-conv4

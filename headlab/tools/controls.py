@@ -43,14 +43,3 @@ def lack_control(layouts: list[Layout]) -> list[Layout]:
     matched, widest = with_controls(layouts), max(map(taps, layouts), default=1)
     unable = [each for each in layouts if widest > 1 and taps(convolved(each, widest)) == 1]
     return [each for each in layouts if each not in matched or each in unable]
-
-
-def for_recall(layout: Layout) -> Layout:
-    """Without its convolution if it has a window. With both, a hybrid learns no far look-up."""
-    if not any(spec.options.get("window") for spec in layout.pattern):
-        return layout
-    plain = [
-        replace(spec, options={name: v for name, v in spec.options.items() if name != "conv"})
-        for spec in layout.pattern
-    ]
-    return replace(layout, pattern=tuple(plain))

@@ -55,7 +55,7 @@ def test_recall_asks_for_each_value_once(key_tokens, sizes):
         assert answers.items() <= targets.items()
         assert all(target == text[place - 1] for place, target in hints.items())
         hinted.append(bool(hints))
-    assert 0.1 < np.mean(hinted) < 0.3
+    assert 0.4 < np.mean(hinted) < 0.6
 
 
 def test_no_one_token_tells_a_longer_key():

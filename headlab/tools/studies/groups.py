@@ -9,13 +9,11 @@ from typing import Any
 
 from headlab.model import Layout, ModelError
 from headlab.run_folder import INCIDENTAL
-from headlab.tools.controls import for_recall
 from headlab.tools.target import costs
-from headlab.training.settings import with_layout
 
 from .plan import LONGER
 from .recall import Recall
-from .runs import Run, shape_of
+from .runs import Run
 from .statistics import Difference, Estimate, estimate
 
 LAYOUT_KEYS = ("attn.", "layout", "heads", "kv_heads", "head_dim")  # keys that begin so
@@ -83,10 +81,7 @@ class Group:
         """Its losses, the runs of recall that have its shape, and its own runs with more steps."""
         self.losses = self.values(metric)
         self.loss = estimate(self.losses.values())
-        shapes = [self.first.shape]
-        if self.layout and (stand_in := for_recall(self.layout)) != self.layout:
-            shapes.append(shape_of(with_layout(self.first.config, stand_in)))
-        recalled = {r.seed: r for r in recall_runs if r.shape in shapes and not r.problem}
+        recalled = {r.seed: r for r in recall_runs if r.shape == self.first.shape and not r.problem}
         if self.first.task:
             recalled, self.loss.half_width = self.runs, math.inf
         if recalled:

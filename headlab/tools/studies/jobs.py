@@ -9,7 +9,7 @@ from headlab.launch.command import Command
 from headlab.launch.grid import plan_job
 from headlab.launch.plan import to_flat
 from headlab.model import ModelConfig, count_parameters
-from headlab.tools.controls import for_recall, with_controls
+from headlab.tools.controls import with_controls
 from headlab.training.finetune import corpus_of
 from headlab.training.job import VOCAB_SIZES, Job
 from headlab.training.settings import Flat, with_layout
@@ -51,10 +51,10 @@ def recall_jobs(command: Command, jobs: list[Job], seeds: int, most_steps: int) 
     for job in first_jobs.values():
         kept = {k: v for k, v in job.settings.flat.items() if k.startswith(KEPT_FOR_RECALL)}
         del kept["model.tie_embeddings"]  # part of the recipe, and no part of a layout
-        flat = with_layout(recipe | kept, for_recall(job.config.layout))
+        flat = with_layout(recipe | kept, job.config.layout)
         for seed in range(job.settings.seed, job.settings.seed + seeds):
             found.append(beside(command, job, "recall", flat | {"seed": seed}))
-    return list({job.folder: job for job in found}.values())  # two layouts may share theirs
+    return found
 
 
 def longer_job(command: Command, job: Job, times: int) -> Job:

@@ -46,7 +46,7 @@ class Run:
     @cached_property
     def shape(self) -> dict[str, Any]:
         """Its layout and size."""
-        return shape_of(self.config)
+        return {k: v for k, v in self.config.items() if is_layout_key(k) or k in MODEL_SIZES}
 
     def section(self, name: str) -> dict[str, Any]:
         """The settings that begin with `name`, such as "train.", without it."""
@@ -88,10 +88,6 @@ class Run:
             not math.isclose(rate, learning_rate(train, step), rel_tol=1e-4)
             for step, rate in self.curve("train/lr", by="step").items()
         )
-
-
-def shape_of(config: dict[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in config.items() if is_layout_key(k) or k in MODEL_SIZES}
 
 
 def find_runs(folders: list[Path]) -> list[Run]:
