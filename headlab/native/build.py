@@ -16,7 +16,7 @@ FOLDER = Path(__file__).parent
 # No -O3, which clones the products and more than doubles the wait.
 FLAGS = "-O2 -fno-trapping-math -fno-math-errno -shared -fPIC -pthread"
 if platform.machine() == "x86_64":  # every ARM CPU has the vectors that the step uses there
-    FLAGS += " -march=native -mprefer-vector-width=512"
+    FLAGS += " -march=native"
 
 
 def compiler() -> str:

@@ -85,13 +85,17 @@ INLINE Wide pick(Mask mask, Wide yes, Wide no) {
     return (Wide)((mask & (Mask)yes) | (~mask & (Mask)no));
 }
 
-// 2^x for x ≤ 0. Below 2^-60 it gives 0, since a tiny weight leads to denormals, which are slow.
+// 2^x for x ≤ 60. Below 2^-60 it gives 0, since a tiny weight leads to denormals, which are slow.
 INLINE Wide power_of_2(Wide x) {
     Wide shifted = x + 0x1.8p23f, r = x - (shifted - 0x1.8p23f);  // x = a whole number + r
     Wide whole = (Wide)(((Mask)shifted + 127) << 23);
     Wide tail = 0.0555073375f + r * (0.00967151305f + r * 0.00132647273f);
     Wide rest = 1 + r * (0.693146978f + r * (0.240222421f + r * tail));  // a minimax fit of 2^r
     return pick(x < -60, (Wide){0}, whole * rest);
+}
+
+INLINE Wide sigmoids(Wide x) {
+    return 1 / (1 + power_of_2(pick(x < -40, (Wide){0} - 40, x) * -1.44269504f));
 }
 
 // Down the columns of p (rows, n), in place. It adds each one's log-sum-exp to `logs`, if given.
@@ -146,26 +150,28 @@ KERNEL(attention) {
 // hidden units never leave the CPU's cache: the backward pass works them out again.
 KERNEL(mlp) {
     Size T = size[0], D = size[1], n = size[2];
-    float *gate = scratch, *up = gate + n * BLOCK, *hidden = up + n * BLOCK;
+    Size vectors = n * BLOCK / WIDE;
+    float *both = scratch, *units = both + 2 * n * BLOCK;
+    Wide *gate = (Wide *)both, *up = gate + vectors, *hidden = (Wide *)units;
     if (da) clear(db, 2 * n * D), clear(dc, n * D);
     for (Size t = 0; t < T; t += BLOCK) {
         Rows x = {a + t * D, D}, out = {y + t * D, D};
-        project(gate, b, x, 2 * n, D, BLOCK);
+        project(both, b, x, 2 * n, D, BLOCK);
         if (!da) {
-            SIMD(i, n * BLOCK) gate[i] = silu(gate[i]) * up[i];
-            mix(out, gate, c, n, D, BLOCK);
+            FOR(i, vectors) gate[i] *= sigmoids(gate[i]) * up[i];
+            mix(out, both, c, n, D, BLOCK);
             continue;
         }
-        project(hidden, c, out, n, D, BLOCK);
-        SIMD(i, n * BLOCK) {  // `hidden` holds its gradient, and then its value; the others, the reverse
-            float g = gate[i], open = sigmoid(g), passed = hidden[i] * open;
+        project(units, c, out, n, D, BLOCK);
+        FOR(i, vectors) {  // `hidden` goes from gradient to value, and the others the other way
+            Wide g = gate[i], open = sigmoids(g), passed = hidden[i] * open;
             hidden[i] = g * open * up[i];
             gate[i] = passed * up[i] * (1 + g * (1 - open));
             up[i] = passed * g;
         }
-        mix((Rows){da + t * D, D}, gate, b, 2 * n, D, BLOCK);
-        gather(db, gate, x, 2 * n, D, BLOCK);
-        gather(dc, hidden, out, n, D, BLOCK);
+        mix((Rows){da + t * D, D}, both, b, 2 * n, D, BLOCK);
+        gather(db, both, x, 2 * n, D, BLOCK);
+        gather(dc, units, out, n, D, BLOCK);
     }
 }
 
@@ -247,12 +253,11 @@ KERNEL(delta_rule) {
     transpose((Rows){da, T * n}, (Rows){(float *)dx, TILE}, T * n, TILE);
 }
 
-// (rows, D), with a weight (D,) and ε.
-KERNEL(rms_norm) {
-    Size D = size[1];
+INLINE void norm_rows(float *restrict y, float *restrict a, float *restrict b, float eps,
+                      float *restrict da, float *restrict db, Size rows, Size D) {
     if (da) clear(db, D);
-    for (Size row = 0; row < size[0] * D; row += D) {
-        float *x = a + row, by = 1 / sqrtf(dot(x, x, D) / D + *c);
+    for (Size row = 0; row < rows * D; row += D) {
+        float *x = a + row, by = 1 / sqrtf(dot(x, x, D) / D + eps);
         if (!da) {
             SIMD(i, D) y[row + i] = x[i] * by * b[i];
             continue;
@@ -261,6 +266,13 @@ KERNEL(rms_norm) {
         float along = dot(da + row, x, D) * by * by / D;
         SIMD(i, D) da[row + i] -= along * x[i];
     }
+}
+
+// (rows, D), with a weight (D,) and ε. The few features of a study's heads need no loop.
+KERNEL(rms_norm) {
+    if (size[1] == 8) norm_rows(y, a, b, *c, da, db, size[0], 8);
+    else if (size[1] == 4) norm_rows(y, a, b, *c, da, db, size[0], 4);
+    else norm_rows(y, a, b, *c, da, db, size[0], size[1]);
 }
 
 typedef struct {
