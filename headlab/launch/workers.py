@@ -10,6 +10,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stderr, redirect_stdout, suppress
+from math import inf
 from multiprocessing import get_context, parent_process
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -75,6 +76,7 @@ class Workers:
     def __init__(self, attempt: Callable[[Job], bool], again: str) -> None:
         self.attempt, self.again = attempt, again
         self.processes: dict[Any, Any] = {}  # by our end of the pipe to each
+        self.seconds: dict[object, float] = {}  # of each model's last run
 
     def run(self, jobs: list[Job]) -> Iterator[tuple[Job, bool]]:
         waiting, busy = list(jobs), dict[Any, Job]()
@@ -83,7 +85,9 @@ class Workers:
         while waiting or busy:
             for pipe in self.processes.keys() - busy.keys():
                 if waiting:
-                    busy[pipe] = waiting.pop(0)
+                    # The slowest go first, so that no worker ends long after the others.
+                    busy[pipe] = max(waiting, key=lambda job: self.seconds.get(job.config, inf))
+                    waiting.remove(busy[pipe])
                     with suppress(OSError):  # it has died, which `recv` tells
                         pipe.send(busy[pipe])
             ready: list[Any] = wait(busy)
@@ -96,6 +100,7 @@ class Workers:
                         f"the worker of {job.folder.path.name} was killed, as when memory runs "
                         f"out (fewer workers= need less). To go on: {self.again}"
                     ) from None
+                self.seconds[job.config] = job.folder.read_summary().get("train_seconds", 0)
                 if errors:
                     note(f"{job.folder.path.name}: {errors}")
                 yield job, succeeded

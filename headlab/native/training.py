@@ -90,10 +90,10 @@ def tile() -> int:
     return c_int.in_dll(library(compiler(), "training"), "tile").value  # type: ignore[arg-type]
 
 
-def padded(x: Tensor) -> Tensor:
-    """(B, heads, T, d), with zeros up to whole tiles of tokens, and features in eights."""
-    tokens, features = -x.size(2) % tile(), -x.size(3) % 8
-    return F.pad(x, (0, features, 0, tokens)) if tokens or features else x
+def padded(x: Tensor, spare: tuple[int, ...]) -> Tensor:
+    """With features in eights, and `spare` zeros on the axes before them, as `F.pad` takes those."""
+    spare = 0, -x.size(-1) % 8, *spare
+    return F.pad(x, spare) if any(spare) else x
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int = 0) -> Any:
@@ -101,7 +101,12 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int 
     fits = k.shape == (B, G, T, dk) and v.shape == (B, G, T, dv) and H % G == 0
     if not fits or T * dk > MOST_KEY_FLOATS:
         return None
-    q, k, v = padded(q).transpose(1, 2), padded(k * scale), padded(v)
+    tokens = 0, -T % tile()
+    q, k, v = (
+        padded(q.transpose(1, 2), (0, 0, *tokens)),
+        padded(k * scale, tokens),
+        padded(v, tokens),
+    )
     sizes = q.size(1), H, G, k.size(3), v.size(3), window or T
     y = in_c("attention", sizes, (*q.shape[:3], v.size(3)), q, k, v, scratch=2 * tile() * sizes[0])
     return None if y is None else y[:, :T, :, :dv].transpose(1, 2)
