@@ -20,27 +20,21 @@ from .build import compiler, library
 from .source import difference
 
 BLOCK = 64  # as in training.c
-MOST_WEIGHT_FLOATS = 1 << 19
-MOST_KEY_FLOATS = 1 << 15  # of one head. Past these limits, PyTorch's products catch up
+# Outside these limits, PyTorch's products catch up.
+MOST_KEY_FLOATS = 1 << 15  # of one head
 MOST_STATE_FLOATS = 1 << 18  # of one head's states, over all its tokens
-# An edit to any of these files switches the kernels off, since C would not follow it.
-FILES = (
-    "fast/kernels.py",
-    "fast/loss.py",
-    "attention.py",
-    "layers.py",
-    "rope.py",
-    "window.py",
-    "kinds/delta.py",
-)
+MOST_WEIGHT_FLOATS, WIDTHS = 1 << 19, (64, 128, 192, 256)
+LEAST_TOKENS = 256  # for each thread, since each has weights and gradients of its own
 
 
 @contextmanager
 def training_kernels() -> Iterator[None]:
     """Within this, any fp32 model on the CPU uses the kernels, if they can be built."""
     outermost = not STAND_INS
-    if not difference(FILES) and not isinstance(library(compiler(), "training"), str):
-        STAND_INS.update(STANDING_IN)
+    if not isinstance(library(compiler(), "training"), str):
+        for name, (function, *files) in KERNELS.items():
+            if not difference(files):
+                STAND_INS[name] = function
     try:
         yield
     finally:
@@ -90,10 +84,10 @@ def tile() -> int:
     return c_int.in_dll(library(compiler(), "training"), "tile").value  # type: ignore[arg-type]
 
 
-def padded(x: Tensor, spare: tuple[int, ...]) -> Tensor:
-    """With features in eights, and `spare` zeros on the axes before them, as `F.pad` takes those."""
-    spare = 0, -x.size(-1) % 8, *spare
-    return F.pad(x, spare) if any(spare) else x
+def padded(x: Tensor) -> Tensor:
+    """(B, heads, T, d), with zeros up to whole tiles of tokens, and features in eights."""
+    tokens, features = -x.size(2) % tile(), -x.size(3) % 8
+    return F.pad(x, (0, features, 0, tokens)) if tokens or features else x
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int = 0) -> Any:
@@ -101,12 +95,7 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int 
     fits = k.shape == (B, G, T, dk) and v.shape == (B, G, T, dv) and H % G == 0
     if not fits or T * dk > MOST_KEY_FLOATS:
         return None
-    tokens = 0, -T % tile()
-    q, k, v = (
-        padded(q.transpose(1, 2), (0, 0, *tokens)),
-        padded(k * scale, tokens),
-        padded(v, tokens),
-    )
+    q, k, v = padded(q).transpose(1, 2), padded(k * scale), padded(v)
     sizes = q.size(1), H, G, k.size(3), v.size(3), window or T
     y = in_c("attention", sizes, (*q.shape[:3], v.size(3)), q, k, v, scratch=2 * tile() * sizes[0])
     return None if y is None else y[:, :T, :, :dv].transpose(1, 2)
@@ -151,14 +140,16 @@ def for_each_task(weight: Tensor) -> Tensor:
     return weight.expand(torch.get_num_threads(), *weight.shape)
 
 
-def is_small(weight: Tensor) -> bool:
-    return weight.numel() <= MOST_WEIGHT_FLOATS and weight.size(1) % BLOCK == 0
+def is_small(x: Tensor, weight: Tensor) -> bool:
+    tokens = x.shape[:-1].numel() // torch.get_num_threads()
+    fits = weight.numel() <= MOST_WEIGHT_FLOATS and weight.size(1) in WIDTHS
+    return fits and tokens >= LEAST_TOKENS and eager_cpu(x)
 
 
 def mlp(module: MLP, x: Tensor) -> Any:
     up, down, D = module.up, module.down, x.size(-1)
     plain = all(type(m) is Linear and m.bias is None and not m._forward_hooks for m in (up, down))
-    if not (type(module) is MLP and module.gated and plain and is_small(up.weight)):
+    if not (type(module) is MLP and module.gated and plain and is_small(x, up.weight)):
         return None
     tokens = in_blocks(x.reshape(-1, D))
     weights = for_each_task(up.weight.view(2, -1, D)), for_each_task(down.weight.T)
@@ -170,10 +161,10 @@ def mlp(module: MLP, x: Tensor) -> Any:
 def sliced_loss(
     x: Tensor, weight: Tensor, targets: Tensor, V: int, smoothing: float, with_grad: bool
 ) -> Any:
-    if smoothing or not (eager_cpu(x) and is_small(weight) and len(x) and targets.max() < V):
+    if smoothing or not is_small(x, weight) or targets.max() >= V:
         return None
-    inputs = in_blocks(x), for_each_task(weight), in_blocks(targets[:, None].float(), -1)
-    inputs = tuple(each.contiguous() for each in inputs)
+    given = in_blocks(x), for_each_task(weight), in_blocks(targets[:, None].float(), -1)
+    inputs = [each.contiguous() for each in given]
     losses, grads = torch.empty_like(inputs[2]), [*map(torch.empty_like, inputs[:2])]
     call = "cross_entropy", (*inputs[0].shape[1:], V), BLOCK * inputs[1].size(1)
     run(call, inputs, grads if with_grad else [], losses)
@@ -188,10 +179,13 @@ def rotate(x: Tensor, by: Any) -> Any:
     return in_c("rotate", x.shape[1:], x.shape, x, *(each.expand(B, T, 1, d) for each in by))
 
 
-STANDING_IN = {
-    "MLP.forward": mlp,
-    **{
-        f.__name__: f
-        for f in (causal_attention, attend_window, chunked, rms_norm, rotate, sliced_loss)
-    },
+# What each stands in for, and the files whose edit switches it off, since C would not follow.
+KERNELS: dict[str, Any] = {
+    "causal_attention": (causal_attention, "fast/kernels.py"),
+    "attend_window": (attend_window, "window.py", "attention.py", "fast/kernels.py"),
+    "chunked": (chunked, "kinds/delta.py"),
+    "rms_norm": (rms_norm, "fast/kernels.py"),
+    "rotate": (rotate, "rope.py"),
+    "MLP.forward": (mlp, "layers.py", "fast/kernels.py"),
+    "sliced_loss": (sliced_loss, "fast/loss.py"),
 }

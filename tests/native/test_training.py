@@ -1,6 +1,7 @@
 """The training kernels in C, against the PyTorch functions that they replace, in float64."""
 
 import platform
+import re
 import shutil
 from functools import partial
 from unittest import mock
@@ -22,6 +23,12 @@ from tests.helpers import KINDS, LAYOUTS, needs_gcc, random_ids, random_model
 
 pytestmark = needs_gcc
 SIZES = st.tuples(*(st.integers(1, most) for most in (3, 41, 3, 4, 19, 19)))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def however_few_tokens():
+    with mock.patch.object(training, "LEAST_TOKENS", 0):
+        yield
 
 
 def operations(B, T, G, group, dk, dv):
@@ -199,14 +206,19 @@ def test_pytorch_trains_under_autocast():
         assert not runs_in_c()
 
 
-@pytest.mark.parametrize(("file", "in_c"), [("window.py", False), ("gpt.py", True)])
-def test_an_edit_to_what_they_replace_switches_them_off(file, in_c, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("file", "off"),
+    [("attention.py", {"attend_window"}), ("layers.py", {"MLP.forward"}), ("gpt.py", set())],
+)
+def test_an_edit_switches_off_the_kernels_that_would_hide_it(file, off, tmp_path, monkeypatch):
     monkeypatch.setattr(source, "FOLDER", shutil.copytree(source.FOLDER, tmp_path / "model"))
     with (source.FOLDER / file).open("a") as edited:
         edited.write("CHANGED = True\n")
-    assert runs_in_c() == in_c
+    with training_kernels():
+        assert training.KERNELS.keys() - kernels.STAND_INS == off
 
 
-def test_they_watch_every_file_with_a_replaceable_function():
-    marked = [file for file in source.FOLDER.rglob("*.py") if "replaceable" in file.read_text()]
-    assert {file.relative_to(source.FOLDER).as_posix() for file in marked} <= set(training.FILES)
+def test_each_watches_the_file_of_what_it_replaces():
+    for name, (_, file, *_) in training.KERNELS.items():
+        marked = rf"replaceable\s+def {name.rpartition('.')[2]}\("
+        assert re.search(marked, (source.FOLDER / file).read_text())
