@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from headlab.checkpoint import load, save
 from headlab.commands import export
 from headlab.data import Tokenizer
 from headlab.errors import UserError
+from headlab.native import source
 from headlab.tools.export.huggingface import STAGING
 from tests.helpers import python, random_model, run_main
 
@@ -48,6 +50,16 @@ def test_a_linear_latent_goes_to_transformers_with_the_import_that_it_needs(run)
     example = run("--ckpt", "low", "--out", "hf").splitlines()[-1].strip()
     assert example.startswith("import headlab.hf; transformers.pipeline(")
     exec(f"import transformers; {example}", {})  # it writes past the context of 32
+
+
+def test_after_an_edit_to_the_model_no_other_class_stands_in(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "FOLDER", shutil.copytree(source.FOLDER, tmp_path / "model"))
+    edited = source.FOLDER / "layers.py"
+    edited.write_text(edited.read_text().replace("F.silu", "F.relu"))
+    with pytest.raises(UserError, match="has been edited"):
+        run("--out", "m.gguf")
+    assert "import headlab.hf" in run("--out", "hf")
+    assert json.loads((tmp_path / "hf/config.json").read_text())["model_type"] == "headlab"
 
 
 def test_help_loads_no_torch():

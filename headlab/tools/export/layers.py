@@ -9,6 +9,7 @@ from typing import Any
 
 from headlab.errors import UserError
 from headlab.model import ModelConfig
+from headlab.native.source import difference
 from headlab.pretrained.families import (
     DELTA,
     FULL,
@@ -25,6 +26,11 @@ KNOWN = {"grouped": ("window", "qk_norm", "gate", "nope"), "latent": LATENT, "de
 
 class Layers:
     def __init__(self, config: ModelConfig) -> None:
+        if difference():  # an edit can change the arithmetic without adding an option or a weight
+            raise UserError(
+                "model/ has been edited, and llama.cpp would not follow. Use --format hf, or if "
+                "this model computes what it did before, run: python -m headlab.native"
+            )
         specs = [config.spec(layer) for layer in range(config.layers)]
         for spec in specs:
             if spec.kind not in KNOWN:
