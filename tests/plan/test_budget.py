@@ -112,6 +112,15 @@ def test_a_study_is_sized_to_the_minutes(plan, capsys):
     assert "cannot be done in 1 min" in printed and "max_seeds=5 train.steps=50" in printed
 
 
+def test_a_plain_layout_that_fits_is_studied_or_named_as_left_out(plan, capsys):
+    asked = f"{GQA8} --cache-budget 192MiB"
+    main(asked.split())
+    assert "It leaves out gqa-kv2, which fits too" in capsys.readouterr().out
+    main(f"{asked} --minutes 60".split())
+    assert "leaves out" not in capsys.readouterr().out
+    assert "gqa-kv2-conv4" in plan(f"{asked} --minutes 60")["candidates"]
+
+
 def test_real_steps_are_timed(capsys):
     main(
         [

@@ -1,6 +1,7 @@
 """The layouts that fit a cache budget, and the study that sets the best beside the model's own."""
 
 import math
+import re
 from argparse import Namespace
 from bisect import bisect_right
 from dataclasses import replace
@@ -17,6 +18,7 @@ from .planner import Report, as_table, needs
 from .shape import Shape, from_model, with_layout
 
 FAMILIES = ("plain", "latent", "window", "hybrid", "shared")  # a study takes the first few that fit
+PLAIN = r"(mha|mqa|gqa-kv\d+)(-(qk_norm|gate|sink|conv\d+))*"
 CANDIDATES = 4
 WINDOWS_IN_CONTEXT = 8
 SMALL = Size(layers=4, width=64, heads=8, head_dim=8, context=128)  # the study's model
@@ -192,6 +194,11 @@ def as_text(found: Report, flags: Namespace) -> str:
         time += (
             f"\nIts runs are cut short, and so say less. --minutes {usual} gives the usual ones."
         )
+    plain = next((row["name"] for row in fitting if re.fullmatch(PLAIN, row["name"])), None)
+    if plain and not any(re.fullmatch(PLAIN, row["name"]) for row in found["study"] if row["fits"]):
+        time += f"\nIt leaves out {plain}, which fits too, but not at the study's size."
+        if allowed < MINUTES_FOR_MORE_HEADS:
+            time += f" --minutes {MINUTES_FOR_MORE_HEADS} allows more heads."
     parts += [
         "A study can set these beside your layout. If one has a convolution, all get it,\n"
         "and it counts against the budget:",
