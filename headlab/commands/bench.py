@@ -1,6 +1,6 @@
 """Time a model's prefill and decoding, and set them against what this machine can do."""
 
-from headlab.errors import UserError, terminal
+from headlab.errors import UserError
 from headlab.tools.tables import format_table
 from headlab.wording import size
 
@@ -73,8 +73,3 @@ def main() -> None:
     print(f"Batch {args.batch}, {context:,} prompt tokens, {steps} new, {model.head_weight.device}")
     print(format_table(table))
     print(f"KV cache {size(result['kv_cache_bytes'])}\nDecoded by {decoder}")
-
-
-if __name__ == "__main__":
-    with terminal():
-        main()

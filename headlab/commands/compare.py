@@ -3,8 +3,6 @@
 import argparse
 from pathlib import Path
 
-from headlab.errors import terminal
-
 from .common import make_parser
 
 
@@ -41,8 +39,3 @@ def main(argv: list[str] | None = None) -> None:
     from headlab.tools.studies.report import compare_folders  # slow, which --help must not be
 
     compare_folders(**vars(args))
-
-
-if __name__ == "__main__":
-    with terminal():
-        main()

@@ -3,7 +3,7 @@
 import argparse
 import math
 
-from headlab.errors import UserError, terminal
+from headlab.errors import UserError
 from headlab.wording import command_line, show
 
 from . import common, inputs, out_folder
@@ -108,8 +108,3 @@ def main() -> None:
         train = command_line("train", f"init={out}", f"data.path={args.text or 'PATH'}")
         show(f"{text}\n{report.format_change(result)}")
         show(f"Saved {out}. To win back more of the loss, fine-tune it:\n  {train}")
-
-
-if __name__ == "__main__":
-    with terminal():
-        main()

@@ -4,7 +4,7 @@ import argparse
 import math
 from typing import Any
 
-from headlab.errors import UserError, terminal
+from headlab.errors import UserError
 from headlab.tools.tables import format_table
 from headlab.wording import note
 
@@ -34,7 +34,8 @@ COLUMNS = {
 
 def parse() -> argparse.Namespace:
     parser = make_parser("evaluate", __doc__)
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "--ckpt",
         nargs="*",
         action="extend",
@@ -42,21 +43,19 @@ def parse() -> argparse.Namespace:
         help="one or more: a run's folder, a .ckpt file, or a Hugging Face folder or id "
         "(default: the newest run under runs/)",
     )
-    parser.add_argument("--text", required=True, help="a file, folder or glob")
-    parser.add_argument(
+    add("--text", required=True, help="a file, folder or glob")
+    add(
         "--context",
         type=positive_int,
         help=f"tokens per window (default: the shortest model's, {LONGEST_CONTEXT} at most)",
     )
-    parser.add_argument(
-        "--max-tokens", type=positive_int, help="predict tokens 1 to this one (default: all)"
-    )
-    parser.add_argument(
+    add("--max-tokens", type=positive_int, help="predict tokens 1 to this one (default: all)")
+    add(
         "--against",
         metavar="MODEL",
         help="give the KL divergence from this model, which --cache-bits leaves as it is",
     )
-    parser.add_argument(
+    add(
         "--retrieval",
         nargs="?",
         type=positive_int,
@@ -140,8 +139,3 @@ def main() -> None:
         print_json({"models": rows} if len(rows) > 1 else rows[0])
     else:
         print(format_rows(rows))
-
-
-if __name__ == "__main__":
-    with terminal():
-        main()

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from headlab.errors import terminal
 from headlab.wording import note, quote, show, size
 
 from .common import (
@@ -50,7 +49,7 @@ def main() -> None:
     else:
         example = f"transformers.pipeline('text-generation', {str(out)!r})('The')"
         if export_huggingface(model, tokenizer, out, args.dtype) == "headlab":
-            note("transformers has no class for this model, so it loads after `import headlab.hf`.")
+            note("No class of transformers is known to compute this model: `import headlab.hf`.")
             example = f"import headlab.hf; {example}"
     if tokenizer.kind == "char":
         note("Other tools drop characters that this tokenizer lacks, where headlab refuses them.")
@@ -60,8 +59,3 @@ def main() -> None:
         print_json(result | ({"llama_cpp_flags": flags} if model.config.cache_bits else {}))
     else:
         show(f"Wrote {out} ({size(written)}, {args.dtype}). Try it:\n  {example}")
-
-
-if __name__ == "__main__":
-    with terminal():
-        main()

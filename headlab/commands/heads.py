@@ -4,7 +4,6 @@ import argparse
 import json
 from pathlib import Path
 
-from headlab.errors import terminal
 from headlab.files import write_text
 from headlab.wording import note, show
 
@@ -70,8 +69,3 @@ def main() -> None:
         common.print_json(result)
     else:
         show(f"{leaders.format_survey(result)}\n\nOpen {out / PAGE} in a browser.")
-
-
-if __name__ == "__main__":
-    with terminal():
-        main()

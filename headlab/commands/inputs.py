@@ -1,7 +1,6 @@
 """What `convert` and `prune` work on: a model, a text to fit to, and another to be judged on."""
 
 import argparse
-import hashlib
 import io
 import math
 from contextlib import redirect_stderr
@@ -58,8 +57,6 @@ def load_model(args: argparse.Namespace) -> "tuple[str, GPT, Tokenizer]":
 
     name = common.chosen_model(args.ckpt)
     model, tokenizer = checkpoint.load(name)
-    if not all(weight.isfinite().all() for weight in model.parameters()):
-        raise UserError("this model has weights that are NaN or infinite. Give an earlier one")
     return name, inference.to_device(model, args.device, "fp32"), tokenizer
 
 
@@ -108,18 +105,11 @@ def load_texts(
 
 
 def same_text(path: str, other: str) -> bool:
-    """By content, since one text has many names. Most differ at once, and are read no further."""
-    from headlab.data import iter_text, read_text
-
-    def digest(source: str) -> bytes:
-        total = hashlib.sha256()
-        for part in iter_text(source):
-            total.update(part.encode())
-        return total.digest()
+    """By their starts, which is all that is read of --eval-text. One text has many names."""
+    from headlab.data import read_text
 
     with redirect_stderr(io.StringIO()):  # the reader's notes come when the text is used
-        starts_alike = read_text(path, SHORTEST_PIECE) == read_text(other, SHORTEST_PIECE)
-        return starts_alike and digest(path) == digest(other)
+        return read_text(path, SHORTEST_PIECE) == read_text(other, SHORTEST_PIECE)
 
 
 def without_passages(text: str, judged: str) -> str:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from headlab.errors import UserError, terminal
+from headlab.errors import UserError
 from headlab.tools.sizes import parse_size
 
 from .common import make_parser, positive_int, print_json
@@ -104,8 +104,3 @@ def main(argv: list[str] | None = None) -> None:
         print_json(found)
     else:
         print(text)
-
-
-if __name__ == "__main__":
-    with terminal():
-        main()

@@ -5,7 +5,7 @@ import copy
 import json
 import math
 
-from headlab.errors import UserError, terminal
+from headlab.errors import UserError
 from headlab.files import write_text
 from headlab.wording import command_line, note, show
 
@@ -104,8 +104,3 @@ def main() -> None:
     else:
         sample = command_line("sample", "--ckpt", out)
         show(f"{curve.describe(result)}\nThe curve is in {out / PLOT}. Try the model:\n  {sample}")
-
-
-if __name__ == "__main__":
-    with terminal():
-        main()

@@ -105,13 +105,11 @@ def test_recall_takes_no_corpus_or_recipe_from_the_users_own_config(small, tmp_p
     assert [run.lr != group.lr == 0.123 for run in group.recall.runs] == [True]
 
 
-def test_a_window_learns_recall_without_its_convolution(small, tmp_path):
-    layouts = "layout=mqa-window4-full_every2-conv4,mqa-window4-full_every2,mla-window4-conv4+mqa"
+def test_each_layout_learns_recall_as_it_is_named(small, tmp_path):
+    layouts = "layout=mqa-window4-full_every2-conv4,mqa-window4-full_every2"
     train("study=budget", *small, layouts, "seed=0", "recall_seeds=1", "out=s")
-    result = compared(tmp_path / "s")
-    assert [len(group.recall.runs) for group in result.groups] == [1] * 3 and not result.left_out
-    trained = [folder.name for folder in (tmp_path / "s/recall").iterdir()]
-    assert len(trained) == 2 and not any("conv" in name for name in trained)
+    for group in compared(tmp_path / "s").groups:
+        assert [run.summary["head_config"] for run in group.recall.runs] == [group.layout.name]
 
 
 def test_a_sweep_that_began_without_controls_keeps_its_layouts_and_is_warned(small, tmp_path):
