@@ -68,8 +68,7 @@ def decide_with_all_runs(result: Comparison) -> Decision:
         cure = f"About {max(needed)} seeds in all should settle it."
         if math.inf in needed:
             cure = "That would take over 1,000 seeds: try a wider --margin."
-        pairs = named(behind) if len(behind) <= 3 else f"{len(behind)} comparisons"
-        return Decision(f"No decision yet. Still open: {pairs}. {cure}")
+        return Decision(f"No decision yet. Still open: {named(behind)}. {cure}")
 
     # If nothing else could be taken, only the gap from the baseline is left to check.
     rivals = set(result.candidates) - {leader} or {result.baseline} - {leader}
@@ -159,7 +158,8 @@ def measured_on(group: Group) -> str:
 
 
 def named(pairs: list[Pair]) -> str:
-    return joined(f"{group.label} against {other.label}" for group, other in pairs)
+    each = joined(f"{group.label} against {other.label}" for group, other in pairs)
+    return each if len(pairs) <= 3 else f"{len(pairs)} comparisons"
 
 
 def named_twice(group: Group) -> str:
