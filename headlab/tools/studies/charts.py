@@ -67,8 +67,11 @@ def bands(result: Comparison, axes: Axes, curves_of: Callable[[Group], Curves]) 
 
 def doubling_axis(axes: Axes, show: Callable[[float], str] = "{:,.0f}".format) -> None:
     low, high = axes.dataLim.intervalx
-    if 0 < 4 * low <= high:  # a narrower range would get too few ticks
+    if 0 < low <= high:  # out to powers of two, so that a narrow range gets ticks too
+        limits = 2 ** np.floor(np.log2(low)) / 1.1, 2 ** np.ceil(np.log2(high)) * 1.1
         axes.set_xscale("log", base=2)
+        axes.set_xlim(limits)
+        axes.locator_params("x", numticks=5)
     axes.xaxis.set_major_formatter(lambda x, _: show(x))
 
 

@@ -132,7 +132,7 @@ def checks(result: Comparison, choice: Group, longer: LongerRuns | None) -> str:
             found.append(f"{group.label} has a smaller cache, but {why}")
     if any({*pair} <= result.unbeaten for pair in result.open_pairs):
         tied = sorted(group.label for group in result.unbeaten)
-        found.append(f"{' and '.join(tied)} are too close to rank")
+        found.append(f"in short runs, these are too close to rank: {joined(tied)}")
     for trend in result.trends:
         if trend.direction != "no trend":
             found.append(f"the gap of {trend.largest.layout_name} {trend.direction} with size")

@@ -16,7 +16,7 @@
   against: [mqa-conv4]
   gap: [-.inf, 0]
   word: share
-  last_result: unsettled
+  last_result: agrees
 - name: an output gate helps
   published: "-0.045 (Qiu 2025)"
   layout: gqa-kv4-gate-conv4
@@ -50,4 +50,4 @@
   against: [gqa-kv4-conv4]
   gap: [-0.03, 0.03]  # "much" is what MQA costs in the first finding
   word: window
-  last_result: unsettled
+  last_result: agrees
