@@ -53,6 +53,12 @@ def make_norm(config: ModelConfig) -> nn.Module:
     return norm(config.width, config.norm_eps)
 
 
+@kernels.replaceable
+def swiglu(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate) * up
+
+
 class MLP(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -63,12 +69,8 @@ class MLP(nn.Module):
 
     @kernels.replaceable
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.down(self.swiglu(self.up(x)) if self.gated else self.gelu(self.up(x)))
+        out: Tensor = self.down(swiglu(self.up(x)) if self.gated else self.gelu(self.up(x)))
         return out
-
-    def swiglu(self, x: Tensor) -> Tensor:
-        gate, up = x.chunk(2, -1)
-        return F.silu(gate) * up
 
     def gelu(self, x: Tensor) -> Tensor:
         if self.training:

@@ -275,6 +275,20 @@ KERNEL(rms_norm) {
     else norm_rows(y, a, b, *c, da, db, size[0], size[1]);
 }
 
+// For an MLP too wide for `mlp`: (rows, 2 n), which is the gate and then up, to (rows, n).
+KERNEL(swiglu) {
+    Size n = size[1];
+    for (Size row = 0; row < size[0] * n; row += n) {
+        float *gate = a + 2 * row, *up = gate + n;
+        if (!da) SIMD(i, n) y[row + i] = silu(gate[i]) * up[i];
+        else SIMD(i, n) {
+            float open = sigmoid(gate[i]), passed = y[row + i] * open;
+            da[2 * row + i] = passed * up[i] * (1 + gate[i] * (1 - open));
+            da[2 * row + n + i] = passed * gate[i];
+        }
+    }
+}
+
 typedef struct {
     KERNEL((*kernel));
     float **arrays;        // the eight that a kernel takes, but for all tasks

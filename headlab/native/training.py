@@ -23,7 +23,7 @@ BLOCK = 64  # as in training.c
 # Outside these limits, PyTorch's products catch up.
 MOST_KEY_FLOATS = 1 << 15  # of one head
 MOST_STATE_FLOATS = 1 << 18  # of one head's states, over all its tokens
-MOST_WEIGHT_FLOATS, WIDTHS = 1 << 19, (64, 128, 192, 256)
+MOST_WEIGHT_FLOATS, WIDTHS = 1 << 19, (64, 128)
 LEAST_TOKENS = 256  # for each thread, since each has weights and gradients of its own
 
 
@@ -158,6 +158,11 @@ def mlp(module: MLP, x: Tensor) -> Any:
     return None if y is None else y.view(-1, D)[: x.numel() // D].view_as(x)
 
 
+def swiglu(x: Tensor) -> Any:
+    half = x.size(-1) // 2
+    return in_c("swiglu", (x.shape[1:-1].numel(), half), (*x.shape[:-1], half), x)
+
+
 def sliced_loss(
     x: Tensor, weight: Tensor, targets: Tensor, V: int, smoothing: float, with_grad: bool
 ) -> Any:
@@ -187,5 +192,6 @@ KERNELS: dict[str, Any] = {
     "rms_norm": (rms_norm, "fast/kernels.py"),
     "rotate": (rotate, "rope.py"),
     "MLP.forward": (mlp, "layers.py", "fast/kernels.py"),
+    "swiglu": (swiglu, "layers.py"),
     "sliced_loss": (sliced_loss, "fast/loss.py"),
 }

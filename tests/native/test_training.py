@@ -16,7 +16,7 @@ from headlab.model import ModelConfig, attend, rope, window
 from headlab.model.fast import kernels
 from headlab.model.fast.loss import linear_cross_entropy
 from headlab.model.kinds import delta
-from headlab.model.layers import MLP
+from headlab.model.layers import MLP, swiglu
 from headlab.native import source, training
 from headlab.native.training import training_kernels
 from tests.helpers import KINDS, LAYOUTS, needs_gcc, random_ids, random_model
@@ -43,6 +43,7 @@ def operations(B, T, G, group, dk, dv):
         (window.attend_window, q, k, v, places, dv, softmax),
         (delta.chunked, q, unit, r(B, H, T, dv), 2 * gates[0], gates[1].log(), None),
         (kernels.rms_norm, r(B, T, H, dk), r(dk), 0.01),
+        (swiglu, 5 * r(B, T, 2 * H * dv)),
         (mlp, r(B, T, 64 * G), r(2 * H * dv, 64 * G), r(64 * G, H * dv)),
     ]
 
@@ -197,7 +198,7 @@ def test_shapes_that_c_would_misread_are_left_to_pytorch():
         attend(q, k, k, None, 1.0)
         kernels.rms_norm(q[0, 0, 0], torch.ones(8), 0.1)
         rope.rotate(q[:, :1], None)
-        mlp(torch.randn(2, 9, 48), torch.randn(16, 48), torch.randn(48, 8))
+        swiglu(q[:, :0])
     assert not run.called
 
 
@@ -208,7 +209,11 @@ def test_pytorch_trains_under_autocast():
 
 @pytest.mark.parametrize(
     ("file", "off"),
-    [("attention.py", {"attend_window"}), ("layers.py", {"MLP.forward"}), ("gpt.py", set())],
+    [
+        ("attention.py", {"attend_window"}),
+        ("layers.py", {"MLP.forward", "swiglu"}),
+        ("gpt.py", set()),
+    ],
 )
 def test_an_edit_switches_off_the_kernels_that_would_hide_it(file, off, tmp_path, monkeypatch):
     monkeypatch.setattr(source, "FOLDER", shutil.copytree(source.FOLDER, tmp_path / "model"))

@@ -35,7 +35,7 @@ def test_a_run_on_the_cpu_takes_the_kernels_in_c_and_puts_pytorch_back(small):
     with spy() as run:
         api.train([*small, "train.steps=1", "out=run"])
     backward = {call[0] for (call, _, grads, _), _ in run.call_args_list if grads}
-    assert backward == {"attention", "rms_norm", "rotate"} and not STAND_INS
+    assert backward == {"attention", "rms_norm", "rotate", "swiglu"} and not STAND_INS
 
 
 class Watcher(Callback):
