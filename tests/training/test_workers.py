@@ -122,7 +122,8 @@ def test_a_study_that_is_killed_and_repeated_reaches_the_same_verdicts(
             printed = process.stdout.read()  # ends when the workers have, too
         if number == signal.SIGTERM:
             assert process.returncode == 128 + number and "To resume" in printed
-            assert "running" not in {summary(run)["status"] for run in folder.glob("*seed1")}
+            begun = [path.parent for path in folder.glob("*seed1/summary.json")]
+            assert begun and "running" not in {summary(run)["status"] for run in begun}
     train(*words[1:], "out=cut")
     assert outcome(folder) == outcome(tmp_path / "whole")
     capsys.readouterr()
