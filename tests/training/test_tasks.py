@@ -17,7 +17,7 @@ from tests.training.support import (
     train,
 )
 
-RECALL = ["data=recall", "model.context=20", "model.width=32", "heads=2", "train.steps=12"]
+RECALL = ["data=recall", "model.context=20", "model.width=32", "heads=2", "train.steps=60"]
 RECALL += ["train.batch_size=16", "wandb.mode=disabled"]
 
 
