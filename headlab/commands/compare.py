@@ -1,12 +1,11 @@
 """Group runs by their settings, say whether the groups really differ, and write a report."""
 
-import argparse
 from pathlib import Path
 
 from .common import make_parser
 
 
-def parse(argv: list[str] | None) -> argparse.Namespace:
+def main(argv: list[str] | None = None) -> None:
     parser = make_parser("compare", __doc__)
     add = parser.add_argument
     add(
@@ -30,11 +29,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         action="store_true",
         help="skip copying and decoding speed, which load the checkpoints",
     )
-    return parser.parse_args(argv)
-
-
-def main(argv: list[str] | None = None) -> None:
-    args = parse(argv)
+    args = parser.parse_args(argv)
 
     from headlab.tools.studies.report import compare_folders  # slow, which --help must not be
 
