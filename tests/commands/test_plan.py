@@ -176,6 +176,22 @@ def test_a_window_given_by_a_flag(plan):
         )
 
 
+@pytest.mark.parametrize("layout", ["delta", "3xdelta+gqa", "example"])
+def test_that_window_reaches_every_layer_of_the_other_rows(plan, layout):
+    flags = "--layers", 4, "--width", 64, "--heads", 8, "--window", 5
+    assert plan(None, *flags, "--layout", layout)["kinds"]["mha"]["kv_bytes"] == 4 * 5 * 2 * 64 * 2
+
+
+@pytest.mark.parametrize(
+    ("layout", "unused"),
+    [("mqa", True), ("mla", True), ("gqa-kv2", True), ("gqa", False), ("mqa+gqa", False)],
+)
+def test_kv_heads_that_a_layout_does_not_use_are_noted(plan, layout, unused):
+    flags = "--layers", 4, "--width", 64, "--heads", 8, "--kv-heads", 4
+    notes = plan(None, *flags, "--layout", layout)["notes"]
+    assert (f"--kv-heads is ignored: no layer of {layout} has" in notes[-1]) == unused
+
+
 def test_a_fixed_state_is_counted_and_shown(plan, tmp_path, capsys):
     model = random_model("recurrent")
     checkpoint.save(tmp_path / "last.ckpt", model, Tokenizer.for_bytes())

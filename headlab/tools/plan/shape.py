@@ -45,6 +45,7 @@ class Shape:
     context: int | None
     notes: list[str]
     indexer: int = 0  # elements for each token, in the keys of sparse attention's indexers
+    window: int | None = None  # of all layers, by set_window
 
     @property
     def kind(self) -> str:
@@ -57,6 +58,7 @@ class Shape:
 
     def set_window(self, window: int) -> None:
         """In the layers that read a cache of tokens."""
+        self.window = window
         self.layers = [
             replace(layer, window=window) if layer.per_token or layer.borrowed else layer
             for layer in self.layers
@@ -76,7 +78,7 @@ class Shape:
                 kv_heads = like.kv_heads if like.kv_heads in divisors(like.heads)[1:-1] else None
                 new = plain_layer(self.config, kind, like.heads, kv_heads, like.head_dim)
                 # A window is part of a user's own kind, and goes with it.
-                window = old.window if old.kind in KINDS else None
+                window = old.window if old.kind in KINDS else self.window
                 layers.append(replace(new, bits=old.bits, window=window))
         return replace(self, layers=layers, indexer=0)
 

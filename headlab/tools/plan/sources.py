@@ -18,12 +18,13 @@ def read_shape(flags: Namespace) -> Shape:
     if not (flags.layout or any(getattr(flags, name) for name in SIZES)):
         return shape
     old, config = shape.config, changed_config(shape.config, flags)
-    new = from_model(config)
+    new, name = from_model(config), config.layout.short_name
     if (config.layers, config.width) == (old.layers, old.width):
         new.rest, new.notes = shape.rest, []
     if from_model(with_layout(old, old.layout)).layers != shape.layers or shape.indexer:
-        name = config.layout.short_name
         shape.notes.append(f"The flags replace the model's layers with headlab's {name}.")
+    if flags.kv_heads and flags.kv_heads not in (layer.kv_heads for layer in new.layers):
+        new.notes.append(f"--kv-heads is ignored: no layer of {name} has that many KV heads.")
     return replace(new, context=shape.context, notes=shape.notes + new.notes)
 
 
