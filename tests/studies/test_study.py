@@ -10,6 +10,8 @@ from headlab.tools.studies.decision import decide
 from tests.studies.folders import compared, write_run
 from tests.training.support import SMALL, planned, refusal, train, write_text
 
+TARGET = "target.layers=2 target.width=64 target.heads=8 target.context=99 target.cache_budget=1GB"
+
 
 @pytest.fixture
 def small(tmp_path, monkeypatch):
@@ -147,6 +149,8 @@ def test_a_study_repeated_on_changed_text_says_so(small, tmp_path):
     [
         ("study=kv seed=0 margin=-1", "0 or more"),
         ("study=kv seed=0 target.layers=2", "target.width"),
+        (f"study=kv seed=0 {TARGET} target.layout=typo", "no attention 'typo'"),
+        (f"study=kv seed=0 {TARGET} target.head_dim=3", "must be even"),
         ("study=kv seed=0 baseline=delta", "one of the layout= list"),
         ("study=kv seed=0 longer=0", "from 1 to"),
         ("study=ladder seed=0 train.steps=9999", "more text"),

@@ -16,6 +16,7 @@ from .comparison import Comparison
 from .decision import decide, named
 from .jobs import controlled, longer_job, recall_jobs, require_text, scale_ladder
 from .longer import SEEDS
+from .names import size_of
 from .plan import FILE, StudyPlan, read_plan
 from .progress import Paused, Progress, steps
 from .report import compare_folders
@@ -56,13 +57,17 @@ def run_study(command: Command, sweep: Sweep) -> None:
 
 def write_plan(sweep: Sweep) -> StudyPlan:
     config, jobs = sweep.config, sweep.jobs
-    target = {key: value for key, value in config.target.items() if value is not None}
+    given = {key: value for key, value in config.target.items() if value is not None}
     typed = {f"layout={config.baseline}", f"attn={config.baseline}"}
     baseline = next((job.config.layout.name for job in jobs if typed & {*job.overrides}), None)
     earlier = read_plan([sweep.folder])
     if config.baseline and not (baseline or earlier.baseline):
         raise UserError(f"baseline={config.baseline} must be one of the layout= list, as typed")
-    plan = StudyPlan(config.max_seeds, config.margin, target or None, baseline or earlier.baseline)
+    plan = StudyPlan(config.max_seeds, config.margin, given or None, baseline or earlier.baseline)
+    if target := plan.read_target():  # one that cannot be built is refused before any training
+        for job in {job.config: job for job in jobs}.values():
+            here = size_of(job.settings.flat)
+            target.cache_bytes(target.stood_for(job.config.layout, here))
     if config.study == "ladder" and jobs[0].local:
         require_text(jobs)
     # Seeds that were added at planned analyses stay so, whatever is typed later.
