@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from scipy import stats
 
+from headlab.errors import UserError
 from headlab.model import Layout
 from headlab.tools.controls import lack_control, with_controls
 from headlab.tools.studies import scorecard
@@ -89,6 +90,30 @@ def test_recall_that_joins_no_group_is_listed_as_left_out():
         runs_of("mha", 3) + runs_of("mqa", 3) + recall_runs("mha", [32]) + other_size
     )
     assert list(result.left_out) == other_size
+
+
+def test_recall_with_keys_of_two_lengths_is_not_ranked():
+    harder = recall_runs("mqa", [4] * 5, {"data.key_tokens": 2})
+    with pytest.raises(UserError, match=r"differ in data\.key_tokens"):
+        Comparison(runs_of("mha", 3) + runs_of("mqa", 2) + recall_runs("mha", [32] * 5) + harder)
+
+
+def test_recall_beside_another_task_is_left_out_for_that_reason():
+    swaps = recall_runs("mha", [32], {"data.task": "swaps"})
+    (reason,) = Comparison(swaps + recall_runs("mha", [32])).left_out.values()
+    assert "no group on text" in reason
+
+
+def test_longer_runs_that_check_nothing_are_not_explained():
+    result = budgeted(runs_of("mqa", 2.9) + runs_of("mha", 3.0, noise=[0] * 3))
+    for group, explained in zip(result.groups, (False, True), strict=True):  # both need them
+        group.longer = dict(enumerate(runs_of(group.name, 2.0, tokens=204_800)))
+        assert ("Longer training" in as_text(result, [])) == explained
+
+
+def test_a_choice_whose_label_holds_its_name_is_not_named_again():
+    runs = runs_of("gqa", 3.0, noise=[0] * 3) + runs_of("gqa", 2.9, {"train.steps": 200})
+    assert decide(budgeted(runs)).text.startswith("Take gqa-kv4 (steps=200): its cache")
 
 
 def test_a_baseline_can_be_given_by_its_name_at_the_target():

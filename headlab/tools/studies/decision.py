@@ -163,8 +163,8 @@ def named(pairs: list[Pair]) -> str:
 
 
 def named_twice(group: Group) -> str:
-    same = group.label == group.name
-    return group.name if same else f"{group.label} (trained here as {group.name})"
+    said = group.label == group.name or group.label.endswith(f"({group.name})")
+    return group.label if said else f"{group.label} (trained here as {group.name})"
 
 
 def loss_cost(result: Comparison, choice: Group, longer: LongerRuns | None) -> str:

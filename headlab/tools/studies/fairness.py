@@ -105,7 +105,8 @@ def unequal_terms(groups: list[Group]) -> Iterator[str]:
 
 def left_out(runs: list[Run], groups: list[Group], recall_runs: list[Run]) -> dict[Run, str]:
     """The runs that count for nothing, with the reasons."""
-    reasons = dict.fromkeys(recall_runs, "it repeats a seed, or no group has its layout and size")
+    unused = "it repeats a seed, or no group on text has its layout and size"
+    reasons = dict.fromkeys(recall_runs, unused)
     for group in groups:
         reasons |= group.left_out
         for run in group.recall.runs if group.recall else ():

@@ -137,6 +137,11 @@ def sort_runs(runs: list[Run]) -> tuple[list[Run], list[Run], dict[Path, Run]]:
             "these runs were validated on different text, so their losses cannot be ranked. "
             f"Compare each set alone, or train with one data.val_path. One run of each:{listed}"
         )
+    if len({run.config.get("data.key_tokens") for run in recall}) > 1:
+        raise UserError(
+            "the runs of data=recall differ in data.key_tokens, so their capacities cannot be "
+            "ranked. Compare each set alone"
+        )
     return main, recall, longer
 
 

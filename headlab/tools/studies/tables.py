@@ -203,7 +203,7 @@ def legend(result: Comparison) -> list[str]:
             f"intervals hold all together at 95%, and one within ±{result.margin:.3g} is "
             f"equivalent.{planned if result.plan.analyses else ''}",
         ]
-    if any(group.longer for group in result.groups):
+    if decide(result).longer:
         lines.append("Longer training: ± is a 90% interval, since only one direction is in doubt.")
     if any(group.recall for group in result.groups):
         lines.append(
