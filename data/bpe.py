@@ -33,10 +33,9 @@ class BpeTokenizer(Tokenizer):
 
     @staticmethod
     def gpt2() -> "BpeTokenizer":
-        from .remote import model_file
+        from .remote import gpt2_tokenizer_file
 
-        path = model_file("openai-community/gpt2", "tokenizer.json")
-        vocab = json.loads(path.read_bytes())["model"]["vocab"]
+        vocab = json.loads(gpt2_tokenizer_file().read_bytes())["model"]["vocab"]
         del vocab[EOT]
         return Gpt2Tokenizer(_pack(_in_order(vocab)))
 

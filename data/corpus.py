@@ -17,7 +17,7 @@ from .messages import DataError, Notes, say
 from .overlap import find_overlap
 from .sources import Source, open_source
 from .spool import SEPARATOR, Split, Spool
-from .store import dtype_of, encode, store
+from .store import dtype_of, encode, first_tokens, store
 from .tokenizer import Ids, Tokenizer
 from .windows import Batch, eval_windows, train_batch
 
@@ -116,10 +116,8 @@ def build(
     max_tokens = data.max_tokens or source.max_tokens
     spool = val_spool = read(source, folder / "train.spool", max_tokens, recipe, notes)
     if source.val:
-        from .validation import without_copies
-
         val_spool = read(source.val, folder / "val.spool", source.val.max_tokens, recipe, notes)
-        train, val = without_copies(spool, val_spool, notes)
+        train, val = spool.without_copies(val_spool, notes), val_spool.select()
     else:
         train, val = spool.hold_out(data.val_fraction or source.val_fraction, notes)
 
@@ -131,8 +129,6 @@ def build(
     def write(name: str, spool: Any, split: Split, limit: int | None) -> tuple[str, int, int]:
         pieces = (spool.encode if spool.has_chats else encode)(split, tokenizer)
         if limit:
-            from .limit import first_tokens
-
             pieces = first_tokens(pieces, limit, spool.cut_short, tokenizer, notes)
         return store(folder / name, pieces, split.size, dtype_of(tokenizer))
 

@@ -8,7 +8,7 @@ from urllib.request import urlopen
 
 from .cache import cache_entry, root
 from .messages import DataError, Notes, say
-from .sources import Document, Source
+from .sources import Document
 
 SHAKESPEARE_URL = (
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
@@ -16,10 +16,6 @@ SHAKESPEARE_URL = (
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 TIMEOUT = 5  # seconds
 OFFLINE_DATA = "data=python and data.path=YOUR_TEXT need no network."
-
-
-def open_shakespeare() -> Source:
-    return Source("shakespeare", SHAKESPEARE_SHA256, read_shakespeare)
 
 
 def read_shakespeare(notes: Notes) -> Iterator[Document]:
@@ -41,9 +37,10 @@ def download_shakespeare(folder: Path) -> None:
     (folder / "input.txt").write_bytes(content)
 
 
-def model_file(model: str, name: str) -> Path:
+def gpt2_tokenizer_file() -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
+    model, name = "openai-community/gpt2", "tokenizer.json"
     if isinstance(cached := try_to_load_from_cache(model, name), str):
         return Path(cached)
     try:

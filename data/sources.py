@@ -40,9 +40,9 @@ def open_source(data: DataConfig) -> Source:
 
         source = open_path(data.path, data)
     elif data.name == "shakespeare":
-        from .remote import open_shakespeare
+        from .remote import SHAKESPEARE_SHA256, read_shakespeare
 
-        source = open_shakespeare()
+        source = Source("shakespeare", SHAKESPEARE_SHA256, read_shakespeare)
     else:
         source = open_library()
     if data.val_path:

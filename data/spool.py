@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .messages import Notes, progress
+from .messages import DataError, Notes, progress
 from .sources import VAL_BYTES, Document
 from .tokenizer import CHUNK, chunks
 
@@ -106,8 +106,35 @@ class Spool:
                     break
         kept = ~np.isin(self.hashes, self.hashes[held])
         notes.add(COPIES, count=int(np.sum(~kept & ~held)))
-        if room > wanted / 2:  # too few of the documents are small enough
-            from .validation import with_tail
+        if room <= wanted / 2:
+            return self.select(kept), self.select(held)
 
-            return with_tail(self, kept, held, room, share)
-        return self.select(kept), self.select(held)
+        # Too few documents are small enough, so the end of the largest is held out too.
+        largest = int(np.argmax(sizes * kept))
+        copies = self.hashes == self.hashes[largest]
+        if not copies.all():
+            share = room / sizes[largest]
+        cuts = self.starts + self.head_bytes(largest, 1 - share) * copies
+        held[largest] = True
+        train = Split(self.path, self.starts[kept], np.where(copies, cuts, self.ends)[kept])
+        return train, Split(self.path, cuts[held], self.ends[held])
+
+    def head_bytes(self, index: int, share: float) -> int:
+        """The size of a document's first characters, so that no cut falls within one."""
+        document = self.select(slice(index, index + 1))
+        left, head = int(share * sum(len(chunk.decode()) for chunk in document.chunks())), 0
+        for chunk in document.chunks():
+            text = chunk.decode()[:left]
+            left, head = left - len(text), head + len(text.encode())
+        return head
+
+    def without_copies(self, val: "Spool", notes: Notes) -> Split:
+        """The training split, where the source has validation text of its own."""
+        copies = np.isin(self.hashes, val.hashes)
+        if copies.all():
+            raise DataError(
+                "Every training document is also in the validation text. "
+                "Give other validation text, or none."
+            )
+        notes.add(COPIES, count=int(copies.sum()))
+        return self.select(~copies)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .messages import progress
+from .messages import Notes, progress
 from .spool import SEPARATOR, Split
 from .tokenizer import Ids, Tokenizer
 
@@ -56,3 +56,20 @@ def encode(split: Split, tokenizer: Tokenizer) -> Iterator[Piece]:
             if len(pending) > 3 * THREADS:  # bounds the memory
                 yield pending.popleft().result()
         yield from map(Future.result, pending)
+
+
+def first_tokens(
+    pieces: Iterator[Piece], limit: int, cut_short: bool, tokenizer: Tokenizer, notes: Notes
+) -> Iterator[Piece]:
+    """For data.max_tokens. `cut_short` says that the reading has already stopped early."""
+    kept = 0
+    for size, separators, ids in pieces:
+        if kept + len(ids) > limit:
+            ids = ids[: limit - kept]
+            size = len(tokenizer.decode_bytes(ids))
+            separators = min(separators, ids.tolist().count(tokenizer.eot_id))
+        yield size, separators, ids
+        if (kept := kept + len(ids)) == limit:
+            break
+    if cut_short or kept == limit:
+        notes.add(f"kept the first {kept:,} training tokens; data.max_tokens decides")
