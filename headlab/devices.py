@@ -12,7 +12,7 @@ import torch
 
 from headlab.errors import UserError
 from headlab.model import ModelConfig
-from headlab.wording import size
+from headlab.wording import note, size
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # MPS has fast attention for these head sizes alone, and below this width its launches dominate.
@@ -42,13 +42,33 @@ def choose_device(
 
 @cache
 def cuda_cards() -> int:
-    """How many there are, if they work: torch also counts cards that it cannot run a kernel on."""
-    with warnings.catch_warnings(action="ignore"):  # torch's own run to a screenful
-        if count := torch.cuda.device_count():
-            from .cuda import starts
+    """How many there are, if they work: torch also counts cards that it cannot run a kernel on.
 
-            return count if starts() else 0
-    return 0
+    No kernel is tried, which would leave a context on the card.
+    """
+    try:
+        with warnings.catch_warnings(action="ignore"):  # torch's own run to a screenful
+            if count := torch.cuda.device_count():
+                torch.cuda.init()
+                require_kernels(*torch.cuda.get_device_capability())
+        return count
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0]
+        note(
+            f"CUDA cannot start ({cause}), so the CPU is used. "
+            "Install a PyTorch built for this card and driver."
+        )
+        return 0
+
+
+def require_kernels(major: int, minor: int) -> None:
+    """Machine code (sm_) runs within its major version, and PTX (compute_) on any later card."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if built and not any(
+        (int(a), int(b)) <= (major, minor) and (form == "compute" or int(a) == major)
+        for form, a, b in built
+    ):
+        raise RuntimeError(f"this PyTorch has no kernels for compute capability {major}.{minor}")
 
 
 def has_bf16(device: torch.device | str) -> bool:
