@@ -57,9 +57,14 @@ def short_path(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def offline_hint(folder: Path, pattern: str) -> str:
-    runs = f"{quote(short_path(folder))}/{pattern}/offline-run-*"
-    first = short_path(min(folder.glob(f"{pattern}/offline-run-*")))
+def offline_hint(folder: Path, *patterns: str) -> str:
+    """One line on the offline runs in the W&B folders that match. Empty if there are none."""
+    globs = [f"{pattern}/offline-run-*" for pattern in patterns]
+    found = [glob for glob in globs if any(folder.glob(glob))]
+    if not found:
+        return ""
+    runs = " ".join(f"{quote(short_path(folder))}/{glob}" for glob in found)
+    first = short_path(min(folder.glob(found[0])))
     return f"W&B is offline. Upload: wandb sync {runs}  View: wandb leet {quote(first)}"
 
 

@@ -44,9 +44,9 @@ def run_sweep(train: Train, command: Command, config: DictConfig) -> None:
                 show(f"To resume:\n  {sweep.again}")
             raise
         finally:
-            for pattern in "*/wandb", "*/*/wandb":  # a study's further runs lie deeper
-                if any(sweep.folder.glob(f"{pattern}/offline-run-*")):
-                    show(offline_hint(sweep.folder, pattern))
+            # A study's further runs lie deeper.
+            if hint := offline_hint(sweep.folder, "*/wandb", "*/*/wandb"):
+                show(hint)
 
 
 def check_before_training(jobs: list[Job]) -> None:

@@ -165,8 +165,8 @@ def closing(job: Job, task: Any, summary: dict[str, Any]) -> str:
         return text
     if not job.settings.data.task:
         text += f"\n{short_sample(job)}".replace("\n", "\n  | ") + "\n\n"
-    if any(job.folder.path.glob("wandb/offline-run-*")):
-        text += offline_hint(job.folder.path, "wandb") + "\n"
+    if hint := offline_hint(job.folder.path, "wandb"):
+        text += hint + "\n"
     if job.settings.data.task:
         return f"{text}Saved in {folder}"
     return f"{text}Next: {command_line('sample', '--ckpt', folder)}"

@@ -79,6 +79,13 @@ def test_a_sweep_leaves_one_run_for_each_head_configuration(small, tmp_path, cap
     assert "".join(capsys.readouterr()).count("wandb sync") == 1
 
 
+def test_one_command_uploads_a_sweep_and_the_further_runs_below_it(small, tmp_path, capsys):
+    (tmp_path / "sweep/longer/run/wandb/offline-run-1").mkdir(parents=True)
+    train("-m", *small, "wandb.mode=offline", "train.steps=1", "out=sweep")
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "wandb sync" in line]
+    assert "sync sweep/*/wandb/offline-run-* sweep/*/*/wandb/offline-run-*  View: " in line
+
+
 def test_a_failed_job_keeps_its_own_run_and_fails_the_sweep(small, tmp_path):
     settings = [*small, "wandb.mode=offline", "train.lr=0.01,1e30,0.02", "out=sweep"]
     assert "1 of 3 runs did not finish" in refusal(train, "-m", *settings)
