@@ -62,6 +62,10 @@ def literal(override: str, sweeping: bool) -> str:
     if key == "wandb.tags" and not value.startswith("["):
         tags = (value[1:-1] if quoted else value).split(",")
         return f"{key}=[{','.join(quote(tag) for tag in tags if tag not in ('', 'null'))}]"
+    if key in ("study", "experiment"):  # Hydra's word for no choice of a group is []
+        return re.sub(r"(?<=[=,])null(?=,|$)", "[]", override)
+    if key in (*SECTIONS, "attn") and (value == "null" or value.isdecimal()):
+        return f"{key}={quote(value)}"  # as a name, so that Hydra answers with the choices
     if key.lstrip("+") not in TEXT_KEYS or value == "null" or quoted or value.startswith("choice("):
         return override
     values = value.split(",")

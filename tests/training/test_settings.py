@@ -13,7 +13,15 @@ from headlab.launch.overrides import quote
 from headlab.model import cache_elements_per_token, count_parameters
 from headlab.training.hardware import find_cluster
 from tests.helpers import ROOT
-from tests.training.support import planned, planned_jobs, refusal, summary, train, write_text
+from tests.training.support import (
+    assert_same_weights,
+    planned,
+    planned_jobs,
+    refusal,
+    summary,
+    train,
+    write_text,
+)
 
 CHOICES = sorted(f"{file.parent.name}={file.stem}" for file in ROOT.glob("conf/*/*.yaml"))
 
@@ -81,6 +89,8 @@ def test_the_kv_study_has_equal_parameters_and_mla_has_gqas_cache():
         ("ckpt_path=a", "Did you mean resume?"),
         ("train.lr=nan", "0 or more"),
         ("attn=gqq", "mha, mla, mqa"),
+        ("attn=null", "mha, mla, mqa"),
+        ("model=124", "gpt2, micro, small, tiny"),
         ("attn=mha,gqa", "add -m"),
         ("data.path=nowhere.txt", "nowhere.txt"),
         ("init=nowhere.ckpt", "does not exist"),
@@ -163,6 +173,14 @@ def test_a_config_file_of_your_own(small, tmp_path, text):
     assert planned("-cd", ".", "-cn", "mine", "resume=my run")[0].model.width == 32
     (tmp_path / "bare.yaml").write_text("defaults: [_self_]\nheads: 4\n")
     assert "Begin its defaults list" in refusal(train, "-cd", ".", "-cn", "bare")
+
+
+def test_null_chooses_no_study_and_no_experiment(small, reference):
+    assert planned("study=null", "experiment=null", "out=a") == planned("out=a")
+    jobs = planned("-m", "experiment=null,vaswani")
+    assert [job.train.schedule for job in jobs] == ["linear", "inverse_sqrt"]
+    train("-cd", reference, "-cn", "config", "out=again")  # a run's own file has study: null
+    assert_same_weights(Path("again"), reference)
 
 
 def test_hydras_run_dir_is_followed(small, tmp_path):
