@@ -65,9 +65,9 @@ def with_recipe(flat: Flat, chosen: set[str]) -> Flat:
     """Gentler than for a new model, and no longer than the text bears, unless the user chose."""
     recipe: Flat = {"train.micro_batch_size": "auto", "optimizer.kind": "adamw"}
     recipe["train.lr"] = float(f"{0.0003 * 128 / flat['model.width']:.2g}")
-    steps, batch_size = flat["train.steps"], flat["train.batch_size"]
+    settings = Settings.from_flat(flat)
+    steps, batch_size = settings.train.steps, settings.train.batch_size
     if "train.steps" not in chosen:
-        settings = Settings.from_flat(flat)
         rows = PASSES * corpus_of(settings).summary["train_tokens"] / settings.model.context
         several = find_cluster() or settings.trainer.devices not in ("auto", "1")
         if "train.batch_size" not in chosen and not several:  # each device needs its rows

@@ -162,6 +162,7 @@ def test_init_takes_weights_shape_and_a_gentler_recipe(small, reference, tmp_pat
     assert (config["optimizer"]["kind"], config["model"]["width"]) == ("adamw", 32)
     assert summary(tmp_path / "run")["data_hash"] == summary(reference)["data_hash"]
     assert "heads=8, not 4" in refusal(train, f"init={reference}", "heads=4")
+    assert "muon, adamw" in refusal(train, f"init={reference}", "optimizer.kind=x", "train.steps=1")
     assert "keeps its tokenizer" in refusal(train, f"init={reference}", "tokenizer=bpe")
 
 
