@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from headlab.errors import UserError
 from headlab.model import Layout, ModelConfig
 from headlab.run_folder import RunFolder, flatten
-from headlab.training.hardware import find_hardware, is_first_rank
+from headlab.training.hardware import find_hardware
 from headlab.training.job import VOCAB_SIZES, Job
 from headlab.training.settings import Flat, Settings, with_layout
 from headlab.training.tracking import require_login
@@ -63,12 +63,11 @@ def plan_run(command: Command, config: DictConfig, in_process: bool = False) -> 
         raise UserError("on_existing=resume needs out=, so that a repeat finds the same folder")
     flat, model, chosen = plan_model(flat, command.overrides)
     flat["out"] = flat["out"] or str(new_folder(model.name))
+    if Path(flat["out"], "multirun.yaml").exists() and not flat["resume"]:
+        raise UserError(f"{flat['out']} holds a sweep. Add -m to go on with it, or give a new out=")
     settings = plan_recipe(flat, chosen, command, may_repeat=flat["on_existing"] == "resume")
     hardware = find_hardware(settings, model, in_process)
-    job = Job(settings, model, command.typed, command.overrides, hardware)
-    if is_first_rank() and not job.may_resume:
-        job.folder.refuse_overwrite()
-    return job
+    return Job(settings, model, command.typed, command.overrides, hardware)
 
 
 def plan_model(

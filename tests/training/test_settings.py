@@ -119,6 +119,13 @@ def test_a_run_is_never_overwritten(small, reference):
     assert {file: file.read_bytes() for file in reference.iterdir() if file.is_file()} == before
 
 
+def test_a_single_run_is_kept_out_of_a_sweeps_folder(small):
+    command = *small, "train.steps=1", "out=sweep"
+    train("-m", *command)
+    assert "holds a sweep. Add -m" in refusal(train, *command)
+    train("-m", *command)
+
+
 @given(st.text("ab\\${}'\" ,=#é(", min_size=1))
 def test_quoted_text_comes_through_hydra_unchanged(text):
     (override,) = OverridesParser.create().parse_overrides([f"out={quote(text)}"])
