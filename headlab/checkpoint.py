@@ -12,7 +12,7 @@ from torch import Tensor
 
 from headlab.data import Tokenizer
 from headlab.errors import UserError
-from headlab.files import atomic_write
+from headlab.files import atomic_write, user_path
 from headlab.model import GPT, ModelConfig
 from headlab.stored import config_of, pack_config
 
@@ -76,7 +76,7 @@ def save(path: StrPath, model: GPT, tokenizer: Tokenizer) -> None:
 
 def find(model: StrPath) -> Path | None:
     """The checkpoint file that MODEL names. None when it can only be a Hugging Face model."""
-    path = Path(model).expanduser()
+    path = user_path(model)
     if path.is_file():
         return path
     if (path / "last.ckpt").is_file():

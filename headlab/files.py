@@ -1,10 +1,15 @@
-"""Writing a file so that a crash leaves the old one or the new one, never a part."""
+"""Paths as typed, and writing so that a crash leaves the old file or the new one, never a part."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+
+def user_path(typed: str | os.PathLike[str]) -> Path:
+    """With ~ expanded. Path's own method raises on ~name where there is no such user."""
+    return Path(os.path.expanduser(typed))  # noqa: PTH111
 
 
 @contextmanager

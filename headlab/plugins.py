@@ -7,13 +7,14 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
 from headlab.errors import UserError
+from headlab.files import user_path
 
 
 def load_plugins() -> None:
     """Run each file once."""
     for name in os.environ.get("HEADLAB_PLUGINS", "").split(","):
         if name.strip():
-            load(Path(name.strip()).expanduser().resolve())
+            load(user_path(name.strip()).resolve())
 
 
 @cache

@@ -12,6 +12,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import DictConfig, OmegaConf
 
 from headlab.errors import UserError
+from headlab.files import user_path
 from headlab.run_folder import flatten
 from headlab.training.settings import SECTIONS
 
@@ -25,7 +26,7 @@ def own_config(
     overrides = [override for word in typed for override in spelled_out(word)]
     if not config_dir:
         return name, None, overrides
-    folder = Path(config_dir).expanduser().absolute()
+    folder = user_path(config_dir).absolute()
     if not folder.is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder")
     if name:

@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 
 from headlab import migrate
 from headlab.errors import UserError
+from headlab.files import user_path
 from headlab.model import ModelConfig
 from headlab.run_folder import MOST_RUNS, RunFolder
 from headlab.training.hardware import Hardware, find_cluster, find_hardware
@@ -39,7 +40,7 @@ def plan_sweep(command: Command, config: DictConfig) -> list[Job]:
         raise UserError("resume= takes one run. To resume a sweep, repeat it with its out=")
     out = output_folder(config, "sweep")
     name = f"study-{config.study}" if config.study else "sweep"
-    folder = Path(out).expanduser().absolute() if out else new_folder(name)
+    folder = user_path(out).absolute() if out else new_folder(name)
     RunFolder(folder).refuse_overwrite()
 
     axes = find_axes(migrate.sweep_defaults(folder), command.overrides, config)

@@ -3,12 +3,12 @@
 import re
 import sys
 from dataclasses import fields
-from pathlib import Path
 
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from headlab.files import user_path
 from headlab.plugins import load_plugins
 from headlab.training.settings import SECTIONS, Settings
 
@@ -69,6 +69,6 @@ def literal(override: str, sweeping: bool) -> str:
     if key.lstrip("+") not in TEXT_KEYS or value == "null" or quoted or value.startswith("choice("):
         return override
     values = value.split(",")
-    if not (sweeping and key in PATH_KEYS and all(Path(v).expanduser().exists() for v in values)):
+    if not (sweeping and key in PATH_KEYS and all(user_path(v).exists() for v in values)):
         values = [value]
     return f"{key}={','.join(map(quote, values))}"

@@ -11,6 +11,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from headlab.errors import UserError
+from headlab.files import user_path
 from headlab.model import Layout, ModelConfig
 from headlab.run_folder import RunFolder, flatten
 from headlab.training.hardware import find_hardware
@@ -119,7 +120,7 @@ def to_flat(config: DictConfig) -> Flat:
 
 
 def absolute_path(key: str, typed: str, local: bool) -> str:
-    path = Path(typed).expanduser().absolute()
+    path = user_path(typed).absolute()
     if local and key.startswith("data.") and not set(typed) & set("*?["):
         try:
             path.stat()

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 from math import ceil
-from pathlib import Path
 
 from headlab import checkpoint
 from headlab.data import Task
 from headlab.errors import UserError
+from headlab.files import user_path
 from headlab.model import GPT, ModelConfig
 
 from .batches import load_task
@@ -37,7 +37,7 @@ def with_model(flat: Flat, chosen: set[str]) -> tuple[Flat, ModelConfig]:
     """The settings that the model fixes. A choice that contradicts one is refused."""
     if flat["data.task"]:
         raise UserError("a task trains a new model, on tokens of its own. Leave out init=")
-    source = Path(flat["init"]).expanduser()
+    source = user_path(flat["init"])
     init = str(source.absolute()) if source.exists() else flat["init"]
     config, tokenizer = checkpoint.describe(init)
     shape = {f"model.{key}": getattr(config, key) for key in SHAPE}
