@@ -27,6 +27,8 @@ def unknown(config: ModelConfig, tool: str) -> list[str]:
 
 
 def require_known(config: ModelConfig, tool: str) -> None:
+    if config.groups and not any(config.groups):
+        raise UserError("this model has no heads left. Give the one that it was pruned from")
     found = unknown(config, tool)
     if found and all(name.startswith("cache_") for name in found):
         raise UserError(f"this model's cache is quantised. Run {tool} before quantising it")

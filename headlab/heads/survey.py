@@ -51,8 +51,6 @@ def survey(
 ) -> Result:
     """Every score of every head, as plain values. docs/heads.md lists the keys."""
     names, context = head_names(model), model.config.context
-    if not names:
-        raise UserError("this model has no heads left. Give the one that it was pruned from")
     length = min(WINDOW, context, len(text) - 1, max_tokens)
     if length < SHORTEST:
         raise UserError(

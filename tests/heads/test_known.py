@@ -90,6 +90,14 @@ def test_a_subclass_is_not_taken_for_its_parent(monkeypatch):
     assert (with_cache_bits(model, 8)(IDS) - model(IDS)).std() < 0.05 * model(IDS).std()
 
 
+def test_a_model_with_no_heads_left_is_refused():
+    model = random_model(groups=((), ()))
+    calls = {attention_patterns: IDS, head_importance: IDS, remove_heads: [], regroup.convert: 1}
+    for tool, argument in calls.items():
+        with pytest.raises(UserError, match="no heads left"):
+            tool(model, argument)
+
+
 def test_exact_tokens_are_refused_by_heads():
     with pytest.raises(UserError, match="before quantising"):
         attention_patterns(with_cache_bits(random_model(), 4, recent=3), IDS)

@@ -93,6 +93,7 @@ def test_the_weights_are_as_readable_as_the_other_files(tmp_path):
     [
         ("gqa", {"groups": ((4, 4), (4,))}, "pruned unevenly"),
         ("gqa", {"groups": ((4, 3), (4, 3))}, "pruned unevenly"),
+        ("gqa", {"groups": ((), ())}, "no heads left"),
         ("mha", {"block": "gpt2"}, "8 heads of 8 and width 32"),
         ("mla", {"block": "gpt2", "head_dim": 4}, "gpt2 and mla"),
         ("gqa-kv2+gqa-kv4", {}, "differ in their KV heads"),

@@ -67,9 +67,10 @@ class Layers:
         self.sizes = alike("their sizes", sizes) or {}  # of MLA or of DeltaNet
 
         what = "their heads (it was pruned unevenly)" if config.groups else "their KV heads"
-        groups = (config.group_sizes(n) for n, name in enumerate(self.types) if name != LINEAR)
-        group = alike(what, groups) or [config.heads]
-        alike(what, group)
+        groups = [config.group_sizes(n) for n, name in enumerate(self.types) if name != LINEAR]
+        group = alike(what, groups) if groups else [config.heads]
+        if not alike(what, group):
+            raise UserError("this model has no heads left, and GGUF needs some. Use --format hf")
         # With the heads that pruning has left.
         self.config = replace(config, heads=sum(group), kv_heads=len(group), groups=None)
         if present["gpt2"] and sum(group) * config.head_dim != config.width:
