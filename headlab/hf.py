@@ -58,6 +58,7 @@ class HeadlabForCausalLM(transformers.PreTrainedModel, transformers.GenerationMi
         cache: HeadlabCache | None = None,
         logits_to_keep: int = 0,
         num_items_in_batch: Tensor | None = None,
+        tokenizer: Any = None,  # generate passes on the one that `stop_strings` needs
         **others: Any,
     ) -> Any:
         real = torch.ones_like(input_ids) if attention_mask is None else attention_mask

@@ -132,6 +132,16 @@ def test_a_prompt_in_chunks_gives_the_same_tokens(exported):
 
 
 @one_model
+def test_generate_ends_at_a_stop_string(exported):
+    _, theirs, folder = exported
+    asked = {"max_new_tokens": 9, "sequence_bias": [[[ord("!")], 1e4]], "stop_strings": "!!"}
+    made = theirs.generate(
+        random_ids(1, 4), **asked, tokenizer=AutoTokenizer.from_pretrained(folder)
+    )
+    assert made[0, 4:].tolist() == list(b"!!")
+
+
+@one_model
 def test_what_it_would_ignore_is_refused(exported):
     theirs, ids = exported[1], random_ids(1, 4)
     asked = {"position_ids": ids, "output_attentions": True, "use_cache": True}
