@@ -68,13 +68,20 @@ def ready_model(model: "GPT", args: argparse.Namespace) -> "GPT":
     """As --cache-bits, --device and --dtype say."""
     from headlab.inference import to_device
 
-    if args.cache_bits:
-        from headlab.tools.compress.bits import with_cache_bits
+    return to_device(quantised(model, args.cache_bits), args.device, args.dtype)
 
-        model = with_cache_bits(model, args.cache_bits)
-        if model.config.cache_bits and not any(layer.quantiser for layer in model.attentions):
-            note("--cache-bits changes nothing: this model caches no keys or values.")
-    return to_device(model, args.device, args.dtype)
+
+def quantised(model: "GPT", bits: "Bits | None") -> "GPT":
+    """As --cache-bits says."""
+    if not bits:
+        return model
+    from headlab.tools.compress.bits import codecs, with_cache_bits
+
+    made = with_cache_bits(model, bits)
+    if made.config.cache_bits and not codecs(made):
+        note("--cache-bits changes nothing: this model caches no keys or values.")
+        return model
+    return made
 
 
 def chosen_model(ckpt: str | None) -> str:

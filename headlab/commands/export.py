@@ -10,6 +10,7 @@ from .common import (
     chosen_model,
     make_parser,
     print_json,
+    quantised,
 )
 
 
@@ -26,15 +27,13 @@ def main() -> None:
     add_cache_bits_argument(parser)
     args = parser.parse_args()
     from headlab.checkpoint import load  # these load torch, which --help does not need
-    from headlab.tools.compress.bits import with_cache_bits
     from headlab.tools.export.gguf import cache_flags, export_gguf
     from headlab.tools.export.huggingface import export_huggingface
 
     out = Path(args.out).expanduser()
     form = args.format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")
     model, tokenizer = load(chosen_model(args.ckpt))
-    if args.cache_bits:
-        model = with_cache_bits(model, args.cache_bits)
+    model = quantised(model, args.cache_bits)
     flags = cache_flags(model.config)
     if form == "gguf":
         export_gguf(model, tokenizer, out, args.dtype)

@@ -62,6 +62,12 @@ def test_after_an_edit_to_the_model_no_other_class_stands_in(run, tmp_path, monk
     assert json.loads((tmp_path / "hf/config.json").read_text())["model_type"] == "headlab"
 
 
+def test_bits_for_a_model_with_no_keys_do_not_cost_it_its_class(run, tmp_path):
+    save("delta/last.ckpt", random_model("delta"), Tokenizer.for_bytes())
+    run("--ckpt", "delta", "--cache-bits", 4, "--out", "hf")
+    assert json.loads((tmp_path / "hf/config.json").read_text())["model_type"] == "qwen3_5_text"
+
+
 def test_help_loads_no_torch():
     result = python("-X", "importtime", "-m", "headlab", "export", "--help")
     assert "--format" in result.stdout
