@@ -25,7 +25,7 @@ OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # the CPU and MPS ha
 def run_job(train: Train, job: Job) -> Any:
     with job.folder.lock() if is_first_rank() else nullcontext():
         if is_first_rank() and not job.may_resume:
-            job.folder.refuse_overwrite()  # under the lock, so that no other process can write there
+            job.folder.refuse_overwrite()  # under the lock: no other process can write there
         if job.hardware.ranks == 1 or find_cluster():
             return run_here(train, job)
         from .ranks import run_ranks
