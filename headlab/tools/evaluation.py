@@ -1,8 +1,9 @@
 """The loss on a text, and the KL divergence from another model. Each token is predicted once."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from itertools import chain, islice
 
 import numpy as np
 import torch
@@ -75,36 +76,23 @@ def text_scores(
 ) -> dict[str, float]:
     """Means over a text that is read as it is needed, and the `tokens` and `bytes` predicted."""
     sums, tokens, size = defaultdict[str, float](float), 0, 0
+    stride = context * max(1, BATCH_TOKENS // context)
     bar = tqdm(total=limit, unit="token", delay=2, leave=False, disable=None)
     with bar, closing(iter_tokens(path, tokenizer)) as pieces:
-        for ids in stretches(pieces, context, limit):
+        stream = chain.from_iterable(piece.tolist() for piece in pieces)
+        ids = list(islice(stream, 1))
+        while new := list(islice(stream, min(stride, limit - tokens) if limit else stride)):
+            ids = ids[-1:] + new  # the token that was predicted last is the first input
             if other:
                 means = Reference(other, ids, context).score(model)
             else:
                 means = {"loss": mean_loss(model, ids, context)}
             for name, mean in means.items():
-                sums[name] += mean * (len(ids) - 1)
-            tokens += len(ids) - 1
-            size += len(tokenizer.decode_bytes(ids[1:]))
-            bar.update(len(ids) - 1)
+                sums[name] += mean * len(new)
+            tokens += len(new)
+            size += len(tokenizer.decode_bytes(new))
+            bar.update(len(new))
             if not np.isfinite(sums["loss"]):  # the rest cannot mend it
                 break
-    return {name: total / tokens for name, total in sums.items()} | {
-        "tokens": tokens,
-        "bytes": size,
-    }
-
-
-def stretches(pieces: Iterable[Tokens], context: int, limit: int | None) -> Iterator[Tokens]:
-    """A stream's tokens 0 to `limit`, in batches of whole windows. Neighbours share one token."""
-    stride, done = context * max(1, BATCH_TOKENS // context), 0
-    held: Tokens = np.empty(0, np.int64)
-    for piece in pieces:
-        held = np.concatenate([held, piece])[: limit and limit + 1 - done]
-        while len(held) > stride:
-            yield held[: stride + 1]
-            held, done = held[stride:], done + stride
-        if limit and done + len(held) > limit:
-            break
-    if len(held) > 1:
-        yield held
+    means = {name: total / tokens for name, total in sums.items()}
+    return means | {"tokens": tokens, "bytes": size}
