@@ -6,7 +6,6 @@ from typing import Any
 
 from headlab.errors import UserError
 from headlab.tools.tables import format_table
-from headlab.wording import note
 
 from .common import (
     add_cache_bits_argument,
@@ -78,6 +77,9 @@ def score(source: str, args: argparse.Namespace, context: int, other: Any) -> An
 
     model, tokenizer = load(source)
     model = ready_model(model, args)
+    if args.retrieval:  # first, since it may be refused
+        text = tokenizer.encode(read_text(args.text, args.retrieval * CHARACTERS_PER_FACT))
+        quizzes = retrieval.make_quizzes(tokenizer, text, context, args.retrieval)
     scores = text_scores(model, tokenizer, args.text, context, args.max_tokens, other)
     if not scores["bytes"]:
         raise UserError(f"{args.text} is too short: it needs 2 tokens or more")
@@ -89,8 +91,6 @@ def score(source: str, args: argparse.Namespace, context: int, other: Any) -> An
     scores["perplexity"] = math.exp(loss)
     scores["bits_per_byte"] = loss * scores["tokens"] / math.log(2) / scores["bytes"]
     if args.retrieval:
-        text = tokenizer.encode(read_text(args.text, args.retrieval * CHARACTERS_PER_FACT))
-        quizzes = retrieval.make_quizzes(tokenizer, text, context, args.retrieval)
         scores |= retrieval.summary(retrieval.ask(model, quizzes))
     return {"model": source, **scores, "context": context}
 
@@ -124,8 +124,6 @@ def main() -> None:
     context = args.context or min(longest, LONGEST_CONTEXT)
     if context > longest:
         raise UserError(f"--context {context} is longer than the model's. Use {longest} or less")
-    if not args.context and context < max(config.context for config in configs):
-        note(f"Windows of {context:,} tokens. --context takes up to {longest:,}.")
     other = None
     if args.against:
         if any(each.tokens != tokenizers[-1].tokens for each in tokenizers):

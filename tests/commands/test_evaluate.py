@@ -105,10 +105,11 @@ def test_a_reader_that_looks_back_only_so_far_finds_the_late_facts(monkeypatch):
 
 
 @pytest.mark.parametrize("model", [random_model(vocab_size=500, context=256, layers=1)])
-def test_retrieval_is_in_the_json_and_the_table(run):
+def test_retrieval_is_in_the_json_and_the_table(run, monkeypatch):
     result = json.loads(run("--json", "--retrieval", 12))
     assert result["facts"] >= 12 and result["retrieval"] == 0 < result["retrieval_loss"]
     assert "at 75-100%" in run("--retrieval", 12)
+    monkeypatch.delattr("headlab.tools.evaluation.mean_loss")  # it is refused before the work
     with pytest.raises(UserError, match="do not fit in 8 tokens"):
         run("--retrieval", "--context", 8)
 
