@@ -62,7 +62,7 @@ def main() -> None:
     out = out_folder.unused_folder(args.out, RESULTS)
 
     from headlab import checkpoint
-    from headlab.heads import curve, gates, head_names, known, pruning, surgery
+    from headlab.heads import curve, head_names, known, pruning, surgery
 
     name, model, tokenizer = inputs.load_model(args)
     known.require_known(model.config, "prune")
@@ -76,7 +76,7 @@ def main() -> None:
         if args.method == "importance":
             order = pruning.importance_order(model, windows, counts)
         elif args.method == "gates":
-            order = gates.gate_order(fitted, windows, counts[-1], args.steps, args.lr, args.seed)
+            order = pruning.gate_order(fitted, windows, counts[-1], args.steps, args.lr, args.seed)
         else:
             order = pruning.random_order(model, args.seed, 0)[: counts[-1]]
         checkpoint.save(out / MODEL, surgery.remove_heads(fitted, order), tokenizer)

@@ -18,9 +18,8 @@ from headlab.commands import bench, convert, evaluate, heads, inputs, prune
 from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.heads import attention_patterns, head_importance, regroup, remove_heads
-from headlab.heads.gates import gate_order
 from headlab.heads.probes import residual_stream
-from headlab.heads.pruning import importance_order
+from headlab.heads.pruning import gate_order, importance_order
 from headlab.heads.regroup import METHODS
 from headlab.tools import speed
 from headlab.tools.evaluation import mean_loss

@@ -10,8 +10,13 @@ from headlab.data import Tokenizer
 from headlab.errors import UserError
 from headlab.heads import head_names, remove_heads
 from headlab.heads.curve import measure
-from headlab.heads.gates import gate_order, open_probability, sample_gates
-from headlab.heads.pruning import importance_order, schedule
+from headlab.heads.pruning import (
+    gate_order,
+    importance_order,
+    open_probability,
+    sample_gates,
+    schedule,
+)
 from headlab.tools.evaluation import mean_loss
 from tests.helpers import KINDS, random_ids, random_model
 

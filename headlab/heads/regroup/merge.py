@@ -13,6 +13,7 @@ from itertools import combinations
 import numpy as np
 import torch
 from scipy.optimize import quadratic_assignment
+from scipy.spatial.distance import squareform
 from torch import Tensor
 
 DAMPING = 0.01
@@ -87,10 +88,8 @@ def choose_groups(sides: list[Side], count: int) -> list[list[int]]:
     heads = len(sides[0].weight)
     if count == 1:
         return [list(range(heads))]
-    cost = np.zeros((heads, heads))
-    for a, b in combinations(range(heads), 2):
-        cost[a, b] = cost[b, a] = sum(side.cost([a, b]) for side in sides)
-    return partition(cost, count)
+    costs = [sum(side.cost([a, b]) for side in sides) for a, b in combinations(range(heads), 2)]
+    return partition(squareform(costs), count)
 
 
 def partition(cost: np.ndarray, count: int) -> list[list[int]]:

@@ -17,8 +17,7 @@ from headlab.pretrained.families import FULL, WINDOW, Family, Settings
 from headlab.wording import printable
 
 from .gguf_vocabulary import add_vocabulary
-from .layers import Layers
-from .tensors import cast, their_tensors
+from .layers import Layers, cast, their_tensors
 
 FILE_TYPES = {"fp32": "ALL_F32", "fp16": "MOSTLY_F16", "bf16": "MOSTLY_BF16"}
 # llama.cpp's llama and qwen3 ignore a window. With dense layers and none of their optional tensors,

@@ -26,8 +26,7 @@ from headlab.pretrained.families import (
 from headlab.pretrained.tokens import named_id, tokenizer_files
 from headlab.stored import pack_config
 
-from .layers import Layers
-from .tensors import cast, their_tensors
+from .layers import Layers, cast, their_tensors
 
 WEIGHTS = "model.safetensors"
 # Inside the folder, which may be a mount point. It also marks what a killed export left.

@@ -1,14 +1,17 @@
-"""A model's layers in the terms that other tools have, and which of their classes fits them.
+"""A model's layers and weights in other tools' terms, and which of their classes fits them.
 
-Only GGUF's export shows these refusals. That for transformers then writes our own model_type.
+Only GGUF's export shows that none fits. That for transformers then writes our own model_type.
 """
 
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
+from headlab.devices import DTYPES
 from headlab.errors import UserError
-from headlab.model import ModelConfig
+from headlab.model import GPT, ModelConfig
 from headlab.native.source import difference
 from headlab.pretrained.families import (
     DELTA,
@@ -19,6 +22,7 @@ from headlab.pretrained.families import (
     Family,
     delta_sizes,
 )
+from headlab.pretrained.weights import links
 
 # Any other kind or option is refused, so that a new one is never dropped in silence.
 KNOWN = {"grouped": ("window", "qk_norm", "gate", "nope"), "latent": LATENT, "delta": DELTA}
@@ -99,3 +103,23 @@ def alike(what: str, values: Iterable[Any]) -> Any:
     if any(value != first for value in others):
         raise UserError(f"this model's layers differ in {what}, as GGUF's cannot. Use --format hf")
     return first
+
+
+def their_tensors(model: GPT, model_type: str, interleaved: bool) -> dict[str, Tensor]:
+    table, ours = links(model, model_type, interleaved), model.state_dict()
+    taken = {name for link in table.values() for name in (link.ours, link.gate)}
+    # An edit to model/ can add weights without adding an option.
+    if left := [name for name, _ in model.named_parameters() if name not in taken]:
+        raise UserError(f"{left[0]} cannot be exported: other tools have no such weight")
+    return {name: link.read(ours) for name, link in table.items()}
+
+
+def cast(name: str, tensor: Tensor, dtype: str) -> Tensor:
+    precision = DTYPES[dtype] if tensor.is_floating_point() else tensor.dtype
+    stored = tensor.to("cpu", precision, copy=True).contiguous()  # tied weights part here
+    if not stored.isfinite().all():
+        raise UserError(
+            f"{name} reaches {tensor.abs().max():.4g}, which overflows {dtype}. "
+            "Use --dtype bf16 or fp32"
+        )
+    return stored
