@@ -24,7 +24,7 @@ COLUMNS = {
     "loss": ("loss, nats per token", ".4f"),
     "perplexity": ("perplexity", ",.2f"),
     "bits_per_byte": ("bits per byte", ".4f"),
-    "kl": ("KL", ".4f"),
+    "kl": ("KL", "z.4f"),
     "same_top_token": ("same top token", ".1%"),
     "retrieval": ("facts found", ".1%"),
     "retrieval_loss": ("nats per answer", ".2f"),

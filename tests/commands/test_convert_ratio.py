@@ -94,6 +94,13 @@ def test_a_latent_is_an_ordinary_model(run, monkeypatch, capsys):
     assert mean_loss(trained, ids, 32) < mean_loss(model, ids, 32)
 
 
+def test_a_kl_just_below_zero_is_shown_as_zero(run, monkeypatch):
+    scores = {"loss": 1.0, "kl": -1e-9, "same_top_token": 1.0}
+    monkeypatch.setattr(search.Reference, "score", lambda *_: scores)
+    printed = run("--ratio 2 --using bits --curve 2")
+    assert "original: 0.0000" in printed and "-0.0000" not in printed
+
+
 def test_a_converted_model_can_be_converted_again(run, monkeypatch):
     notes = []
     monkeypatch.setattr(search, "note", notes.append)
@@ -167,6 +174,7 @@ def test_only_a_large_loss_or_lost_facts_are_warned_of():
         ("--ratio 1000", "out of reach.*85.33 or less"),
         ("--ratio 9 --using heads", "by heads.* 8 or less"),
         ("--ratio 2 --using heads --ckpt mqa", "does not apply"),
+        ("--ratio 2 --using heads --ckpt pruned", "unpruned"),
         ("--ratio 2 --ckpt delta", "nothing to shrink"),
         ("--ratio 2 --text short.txt", "another to choose on"),
     ],
@@ -174,6 +182,8 @@ def test_only_a_large_loss_or_lost_facts_are_warned_of():
 def test_a_mistake_is_named_before_any_work(run, monkeypatch, arguments, reason):
     for kind in "mqa", "delta":
         checkpoint.save(f"{kind}/last.ckpt", random_model(kind), Tokenizer.for_bytes())
+    pruned = random_model("mha", groups=[[1] * 4] * 2)
+    checkpoint.save("pruned/last.ckpt", pruned, Tokenizer.for_bytes())
     Path("short.txt").write_text(TEXT[:40])
     monkeypatch.delattr(search, "Reference")
     with pytest.raises(UserError, match=reason):

@@ -27,7 +27,7 @@ COLUMNS = {
     "format": "{format}",
     "bytes per token": "{kv_bytes_per_token:,}",
     "ratio": "{ratio:.2f}",
-    "KL": "{kl:.4f}",
+    "KL": "{kl:z.4f}",  # rounding can put a KL of 0 just below it
     "loss": "{loss:.4f}",
     "tokens/s": "{decode_tokens_per_second:,.0f}",
     "decoder": "{decoder}",
@@ -91,7 +91,7 @@ def format_change(result: Result) -> str:
     if result["eval_tokens"]:
         lines += [
             "On {eval_tokens:,} held-out tokens, in windows of {context:,}:",
-            "KL from the original: {kl:.4f} nats per token. Same top token: {same_top_token:.1%}.",
+            "KL from the original: {kl:z.4f} nats per token. Same top token: {same_top_token:.1%}.",
             "Loss: {loss_before:.4f} to {loss_after:.4f}.",
         ]
     else:

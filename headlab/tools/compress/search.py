@@ -26,7 +26,7 @@ CURVE = (0.5, 0.75, 1.5)  # multiples of the ratio that was asked for
 TIMED_STEPS = 24
 GOOD_KL = 0.02  # nats per token
 NEEDS = (
-    "fewer heads need plain MHA or GQA with two KV heads or more, "
+    "fewer heads need plain, unpruned MHA or GQA with two KV heads or more, "
     "and a latent needs plain MHA, GQA or MQA"
 )
 
@@ -99,7 +99,7 @@ class Search:
                 candidates.append(trial)
                 if trial["kl"] < lowest:
                     lowest, self.best, best_model = trial["kl"], method, model
-                outcome = f"{trial['ratio']:.1f}× for a KL of {trial['kl']:.4f} nats"
+                outcome = f"{trial['ratio']:.1f}× for a KL of {trial['kl']:z.4f} nats"
             note(f"Method {index} of {len(self.methods)}, {method}: {outcome}")
         return best_model, {
             "ratio": self.ratio,
