@@ -26,6 +26,8 @@ def read_text(path: str | os.PathLike[str], limit: int | None = None) -> str:
 
 def iter_text(path: str | os.PathLike[str]) -> Generator[str, None, None]:
     """Pieces that join to `read_text(path)`. Notes are printed when it ends or is closed."""
+    if not path:  # as from a shell variable that is not set. Path would make it this folder
+        raise DataError("The text's path is empty. Give a file, folder or glob.")
     notes, started, line_end = Notes(), False, ""
     try:
         train, val = divide(list_files(find_paths(str(path), notes), None), notes)

@@ -1,7 +1,6 @@
 """Write a model for transformers (a folder) or llama.cpp (a GGUF file)."""
 
-from pathlib import Path
-
+from headlab.files import user_path
 from headlab.wording import note, quote, show, size
 
 from .common import (
@@ -30,7 +29,7 @@ def main() -> None:
     from headlab.tools.export.gguf import cache_flags, export_gguf
     from headlab.tools.export.huggingface import export_huggingface
 
-    out = Path(args.out).expanduser()
+    out = user_path(args.out)
     form = args.format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")
     model, tokenizer = load(chosen_model(args.ckpt))
     model = quantised(model, args.cache_bits)

@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from headlab.files import write_text
+from headlab.files import user_path, write_text
 from headlab.wording import note, show
 
 from . import common, inputs, out_folder
@@ -41,7 +41,7 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     args = parse()
-    out = Path(args.out).expanduser()
+    out = user_path(args.out)
     if not out_folder.holds_only(out, [PAGE, SCORES]):
         out_folder.unused_folder(args.out)
 

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from headlab.errors import UserError
-from headlab.files import write_text
+from headlab.files import user_path, write_text
 
 from .common import UNFINISHED
 
 
 def unused_folder(out: str, results: Collection[str] = ()) -> Path:
     """The folder for `--out`, not yet created. Only this command, killed, may have left results."""
-    path = Path(out).expanduser()
+    path = user_path(out)
     mark = path / UNFINISHED
     repeated = mark.is_file() and mark.read_bytes() == json.dumps(sys.argv[1:]).encode()
     if path.exists() and not holds_only(path, results if repeated else ()):

@@ -1,10 +1,10 @@
 """Reading a Universal Dependencies treebank."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 from headlab.data import read_text
 from headlab.errors import UserError
+from headlab.files import user_path
 
 
 class Word(NamedTuple):
@@ -19,7 +19,7 @@ Rows = dict[str, list[str]]  # each line's ten fields, by where it stands
 
 
 def read_conllu(path: str) -> list[Sentence]:
-    if not Path(path).expanduser().is_file():
+    if not user_path(path).is_file():
         raise UserError(f"{path} is not a file. Give --conllu a treebank's .conllu file")
     blocks: list[Rows] = [{}]
     for number, line in enumerate(read_text(path).split("\n"), 1):

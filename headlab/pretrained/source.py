@@ -8,6 +8,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
 from headlab.errors import UserError
+from headlab.files import user_path
 from headlab.wording import note, size
 
 from .families import Settings
@@ -24,7 +25,7 @@ class Source:
 
     def find(self, *names: str) -> Path | None:
         """The first of these files that the model has. What is at hand needs no network."""
-        if (folder := Path(self.name).expanduser()).is_dir():
+        if (folder := user_path(self.name)).is_dir():
             return next(filter(Path.is_file, map(folder.joinpath, names)), None)
         for fetch in self.cached, self.download:
             for name in names:

@@ -284,6 +284,8 @@ def test_read_text_puts_a_blank_line_between_documents(tmp_path):
     assert read_text(write(tmp_path / "a.txt", " one \n")) == " one \n"
     write(tmp_path / "b.jsonl", jsonl(["two", "three"]))
     assert read_text(tmp_path) == " one \n\ntwo\n\nthree"
+    with pytest.raises(DataError, match="path is empty"):
+        read_text("")
     with pytest.raises(DataError, match="column called 'text'"):
         read_text(write(tmp_path / "c.jsonl", '{"a": 1, "b": 2}'))
 

@@ -7,7 +7,6 @@ and what its cache then holds is the cost. A folder's own code never runs.
 import math
 import re
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -17,6 +16,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from headlab.errors import UserError
+from headlab.files import user_path
 from headlab.model import LayerSpec, ModelConfig
 from headlab.model.errors import LIMITS
 from headlab.pretrained.configs import import_config, shortest_repeat, their_config
@@ -47,7 +47,7 @@ class WithoutValues(TorchDispatchMode):
 
 def from_file(model: str) -> Shape:
     is_file = model.lower().endswith(".json")
-    settings = read_json(Path(model).expanduser()) if is_file else Source(model).config()
+    settings = read_json(user_path(model)) if is_file else Source(model).config()
     try:
         if settings.get("model_type") == "headlab":
             return from_model(import_config(settings))

@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 
 from headlab.errors import UserError
-from headlab.files import write_text
+from headlab.files import user_path, write_text
 from headlab.wording import note, printable, short_path, show
 
 from . import reruns, tables
@@ -43,13 +43,13 @@ def compare_folders(
     json: bool = False,
 ) -> None:
     """All that `headlab compare` does. The arguments are its own."""
-    folders = [folder.expanduser() for folder in folders]
+    folders = [user_path(folder) for folder in folders]
     result = Comparison(find_runs(folders), baseline, margin)
     usual, title = folders[0] / "report", folders[0].resolve().name
     if len(folders) > 1:
         usual = Path("runs", time.strftime("%Y%m%d-%H%M%S-compare"))
         title += f" and {len(folders) - 1} more"
-    folder = Path(out or usual).expanduser().absolute()
+    folder = user_path(out or usual).absolute()
     claim(folder)
 
     if not no_measure:
