@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 from headlab.model import (
     UNQUANTISED,
@@ -17,6 +18,10 @@ from headlab.model import (
 )
 
 ITEM_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
+SIZE_KEYS = ("model.layers", "model.width", "heads", "head_dim", "model.context")
+# A study measures recall at this context or less. At 512, the recipe leaves a hybrid's full layers
+# without a far look-up, which would count against the layout.
+RECALL_CONTEXT = 128
 
 
 class Size(Dimensions):
@@ -35,6 +40,10 @@ class Size(Dimensions):
             options = attention_class(spec.kind).scaled(dict(spec.options), self, to)
             pattern.append(LayerSpec(spec.kind, options, kv_heads))
         return Layout(tuple(pattern), to.width, to.heads, None, to.head_dim)
+
+
+def size_of(settings: dict[str, Any]) -> Size:
+    return Size(*(settings[key] for key in SIZE_KEYS))
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from headlab.model import GPT, Layout, ModelConfig
 from headlab.tools.controls import with_controls
 from headlab.tools.plan import duration
 from headlab.tools.plan.budget import SMALL
-from headlab.tools.studies.names import size_of
 from headlab.tools.studies.plan import StudyPlan
+from headlab.tools.target import size_of
 from tests.training.support import planned
 
 ASKED = "--layers 24 --width 1024 --heads 16 --context 8192 --cache-budget 200MB"

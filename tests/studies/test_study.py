@@ -1,5 +1,6 @@
 """Real studies, of models that train in a fraction of a second."""
 
+import re
 import shlex
 
 import pytest
@@ -112,6 +113,24 @@ def test_each_layout_learns_recall_as_it_is_named(small, tmp_path):
     train("study=budget", *small, layouts, "seed=0", "recall_seeds=1", "out=s")
     for group in compared(tmp_path / "s").groups:
         assert [run.summary["head_config"] for run in group.recall.runs] == [group.layout.name]
+
+
+def test_a_long_contexts_recall_is_measured_on_the_layouts_scaled_to_128(small, tmp_path):
+    layouts = "layout=mla,mqa-window64-full_every2,mqa-window16,mqa-window8,delta-key_dim32+mqa"
+    words = "model.context=512", "train.batch_size=2", "seed=0", "recall_seeds=1", "longer=1"
+    train("study=budget", *small, layouts, *words, "out=s")
+    result = compared(tmp_path / "s")
+    recalled = [run for group in result.groups for run in group.recall.runs]
+    assert {group.context for group in result.groups} == {512} and not result.left_out
+    assert {run.config["model.context"] for run in recalled} == {128}
+    names = " ".join(run.summary["head_config"] for run in recalled)
+    assert sorted(re.findall(r"window\d+|key_dim\d+", names)) == [
+        "key_dim8",
+        "window16",
+        "window8",  # the least that a window is scaled to, so these two share their run
+        "window8",
+    ]
+    assert len(recalled) == 5 and len(result.recall_runs) == 4
 
 
 def test_a_sweep_that_began_without_controls_keeps_its_layouts_and_is_warned(small, tmp_path):

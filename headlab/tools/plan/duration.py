@@ -14,7 +14,7 @@ from headlab.launch.workers import cores
 from headlab.model import GPT, Layout, ModelConfig, keep_freed_memory
 from headlab.model.matching import match_mha_parameters
 from headlab.native.training import training_kernels
-from headlab.tools.target import Size
+from headlab.tools.target import RECALL_CONTEXT, Size
 from headlab.training.optimizer import MuonAdamW
 
 MINUTES = 30  # unless another time is asked for, a longer study is cut to this
@@ -70,6 +70,7 @@ def fit_time(small: Size, layouts: list[Layout], asked: int | None) -> tuple[lis
         longer, each = study.longer * steps, fmean(seconds)
         recall_steps = min(recall.train.steps, longer)
         recall_share = recall.train.batch_size / study.train.batch_size
+        recall_share *= min(1, RECALL_CONTEXT / small.context)
         total = START_SECONDS + stage(len(layouts) * seeds(steps), steps, each)
         total += stage(len(layouts) * study.recall_seeds, recall_steps, each * recall_share)
         return math.ceil((total + stage(LONGER_RUNS, longer, max(seconds))) / 60)

@@ -9,10 +9,10 @@ from typing import Any
 
 from headlab.model import Layout, ModelError
 from headlab.run_folder import INCIDENTAL
-from headlab.tools.target import costs
+from headlab.tools.target import RECALL_CONTEXT, costs
 
 from .plan import LONGER
-from .recall import Recall
+from .recall import Recall, shortened
 from .runs import Run
 from .statistics import Difference, Estimate, estimate
 
@@ -81,7 +81,10 @@ class Group:
         """Its losses, the runs of recall that have its shape, and its own runs with more steps."""
         self.losses = self.values(metric)
         self.loss = estimate(self.losses.values())
-        recalled = {r.seed: r for r in recall_runs if r.shape == self.first.shape and not r.problem}
+        shape, contexts = self.first.shape, {run.config["model.context"] for run in recall_runs}
+        if self.layout and contexts == {RECALL_CONTEXT} and self.context > RECALL_CONTEXT:
+            shape = shortened(shape, self.layout)
+        recalled = {r.seed: r for r in recall_runs if r.shape == shape and not r.problem}
         if self.first.task:
             recalled, self.loss.half_width = self.runs, math.inf
         if recalled:

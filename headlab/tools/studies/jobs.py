@@ -15,6 +15,7 @@ from headlab.training.job import VOCAB_SIZES, Job
 from headlab.training.settings import Flat, with_layout
 
 from .plan import LONGER
+from .recall import shortened
 
 KEPT_FOR_RECALL = ("model.", "match", "trainer.", "compile", "wandb.", "study")
 
@@ -47,14 +48,15 @@ def recall_jobs(command: Command, jobs: list[Job], seeds: int, most_steps: int) 
     for job in jobs:
         if not (job.settings.init or job.settings.data.task):
             first_jobs.setdefault(job.config, job)
-    found = []
+    found: dict[object, Job] = {}  # two windows can shrink to one
     for job in first_jobs.values():
         kept = {k: v for k, v in job.settings.flat.items() if k.startswith(KEPT_FOR_RECALL)}
         del kept["model.tie_embeddings"]  # part of the recipe, and no part of a layout
-        flat = with_layout(recipe | kept, job.config.layout)
+        flat = shortened(recipe | kept, job.config.layout)
         for seed in range(job.settings.seed, job.settings.seed + seeds):
-            found.append(beside(command, job, "recall", flat | {"seed": seed}))
-    return found
+            made = beside(command, job, "recall", flat | {"seed": seed})
+            found.setdefault((made.config, seed), made)
+    return list(found.values())
 
 
 def longer_job(command: Command, job: Job, times: int) -> Job:

@@ -11,12 +11,11 @@ from typing import Any
 
 from headlab.errors import UserError
 from headlab.model import Layout
-from headlab.tools.target import Size, Target
+from headlab.tools.target import Target, size_of
 from headlab.wording import printable
 
 from .groups import LAYOUT_KEYS, Group, differing
 
-SIZE_KEYS = ("model.layers", "model.width", "heads", "head_dim", "model.context")
 ORDER = {"mha": 0, "gqa": 1, "mqa": 2, "mla": 3}  # other kinds come after these
 # A key that begins as on the left goes unsaid if one that begins as on the right differs too.
 FOLLOWS: dict[str, str | tuple[str, ...]] = {
@@ -67,10 +66,6 @@ def name_at_target(groups: list[Group], target: Target) -> None:
     if len({group.label for group in groups}) < len(groups):  # more differs than the layout
         for group in groups:
             group.label += f" ({group.name})"
-
-
-def size_of(config: dict[str, Any]) -> Size:
-    return Size(*(config[key] for key in SIZE_KEYS))
 
 
 def follows(key: str, keys: list[str]) -> bool:

@@ -4,15 +4,28 @@ A seed either learns such a task or does not, so seeds are counted, and a mean g
 """
 
 from collections.abc import Collection
+from dataclasses import replace
 from statistics import median, median_low
 
 from scipy import stats
+
+from headlab.model import Layout
+from headlab.tools.target import RECALL_CONTEXT, size_of
+from headlab.training.settings import Flat, with_layout
 
 from .runs import Run
 
 # The p-value at which a capacity is clearly lower. With five seeds each, all five of one layout
 # must be below all five of the other.
 CLEARLY = 0.005
+
+
+def shortened(settings: Flat, layout: Layout) -> Flat:
+    """The model whose recall a study measures. Its windows and state shrink with the context."""
+    here = size_of(settings | layout.settings)
+    if here.context > RECALL_CONTEXT:
+        layout = here.carry(layout, replace(here, context=RECALL_CONTEXT))
+    return with_layout(settings | {"model.context": min(here.context, RECALL_CONTEXT)}, layout)
 
 
 class Recall:

@@ -9,6 +9,7 @@ from headlab.errors import UserError
 from headlab.files import write_text
 from headlab.launch.command import Command
 from headlab.launch.sweep import Sweep
+from headlab.tools.target import size_of
 from headlab.training.job import Job
 from headlab.wording import short_path, show
 
@@ -16,7 +17,6 @@ from .comparison import Comparison
 from .decision import decide, named
 from .jobs import controlled, longer_job, recall_jobs, require_text, scale_ladder
 from .longer import SEEDS
-from .names import size_of
 from .plan import FILE, StudyPlan, read_plan
 from .progress import Paused, Progress, steps
 from .report import compare_folders

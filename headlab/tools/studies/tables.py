@@ -6,14 +6,13 @@ from textwrap import fill
 from typing import Any
 
 from headlab.tools.tables import Table, count, format_table
-from headlab.tools.target import scaling_note
+from headlab.tools.target import scaling_note, size_of
 from headlab.wording import printable, size
 
 from .comparison import Comparison
 from .decision import decide
 from .fairness import joined, matched
 from .groups import Group, differing
-from .names import size_of
 from .statistics import Estimate
 
 # Columns that are not figures
