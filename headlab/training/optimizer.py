@@ -6,6 +6,7 @@ Lightning would count two optimizers' steps twice, and switch off clipping and a
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -23,16 +24,15 @@ STACK_ELEMENTS = 1 << 24  # matrices of one shape are orthogonalised together: t
 
 def orthogonalise(x: Tensor) -> Tensor:
     """Bring the singular values of each matrix in x (N, rows, columns) near 1, by Newton-Schulz."""
-    if x.size(1) > x.size(2):
+    if x.size(1) < x.size(2):  # a tall matrix has the smaller Gram matrix, and the faster products
         return orthogonalise(x.mT.contiguous()).mT
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
     if has_bf16(x.device):
         x = x.bfloat16()  # precise enough for this
     for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(
-            x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
-        )
+        gram = torch.bmm(x.mT, x)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.baddbmm(x, x, polynomial, beta=3.4445)
     return x
 
 
@@ -93,10 +93,15 @@ class MuonAdamW(torch.optim.Optimizer):
             mean = self.state[p]["mean"].lerp_(p.grad, 1 - momentum)
             nesterov.append(full_tensor(p.grad.lerp(mean, momentum)))
         updates = torch.stack(nesterov)
-        for matrices in updates.split(group["parts"], 1):  # Q, K and V apart
+        # Q, K and V are separate matrices. Neighbours with equal rows go through in one call.
+        first, columns = 0, updates.size(2)
+        for rows, run in groupby(group["parts"]):
+            count = len(list(run))
+            part = updates.narrow(1, first, count * rows)
+            first += count * rows
+            matrices = self.orthogonalise(part.reshape(len(params) * count, rows, columns))
             # Scaled to the size of an AdamW update, so that one learning rate serves both.
-            matrices.copy_(self.orthogonalise(matrices))
-            matrices.mul_(0.2 * max(matrices.shape[1:]) ** 0.5)
+            part.copy_(matrices.reshape_as(part)).mul_(0.2 * max(rows, columns) ** 0.5)
         for p, update in zip(params, updates, strict=True):
             p.mul_(1 - group["lr"] * group["weight_decay"])
             p.add_(shard_like(p, update), alpha=-group["lr"])
