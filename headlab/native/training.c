@@ -26,6 +26,7 @@ const int tile = TILE;
 
 typedef float Tile __attribute__((vector_size(4 * TILE), may_alias));
 typedef float Wide __attribute__((vector_size(4 * WIDE), aligned(4), may_alias));
+typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
 typedef int Mask __attribute__((vector_size(4 * WIDE)));
 
 INLINE void clear(void *x, Size floats) { memset(x, 0, 4 * floats); }
@@ -110,18 +111,30 @@ INLINE void softmax(Wide *p, Size rows, Size n, float *logs) {
     FOR(j, rows) EACH(k, parts) p[j * parts + k] *= 1 / sum[k];
 }
 
-// Queries (T, H, dk), scaled keys (G, T, dk) and values (G, T, dv) to (T, H, dv). Each lane of a
-// vector holds another query, so a small head fills the vectors too.
+// Rows of m floats, scaled, as rows of n: cut short, or filled with zeros.
+INLINE void resize(float *to, Size n, float *source, Size m, Size rows, float scale) {
+    if (n > m) clear(to, rows * n);
+    FOR(i, rows) for (Size j = 0; j < MIN(n, m); j += 4)
+        *(Four *)(to + i * n + j) = *(Four *)(source + i * m + j) * scale;
+}
+
+// Queries (H, T, d), keys (G, T, d) and values (G, T, dv) to (T, H, dv). Each lane of a vector
+// holds another query, so a small head fills the vectors too.
 KERNEL(attention) {
-    Size T = size[0], H = size[1], G = size[2], dk = size[3], dv = size[4], window = size[5];
+    Size T = size[0], H = size[1], G = size[2], d = size[3], dv = size[4], window = size[5];
+    Size dk = pieces(d, 8) * 8;  // padding costs less here, where a sequence stays in the cache
+    float scale = size[6] * 0x1p-40f;
     float *p = scratch, *ds = p + T * TILE;  // the weights, and the gradient of the scores
-    if (da) clear(db, G * T * dk), clear(dc, G * T * dv);
-    FOR(h, H)
+    float *queries = ds + T * TILE, *keys = queries + T * dk, *dkeys = keys + G * T * dk;
+    resize(keys, dk, b, d, G * T, scale);
+    if (da) clear(dkeys, G * T * dk), clear(dc, G * T * dv);
+    FOR(h, H) {
+        resize(queries, dk, a + h * T * d, d, T, 1);
         for (Size t = 0; t < T; t += TILE) {
             Size first = t < window ? 0 : (t - window + 1) / 8 * 8, n = t + TILE - first;
-            Size query = t * H + h, key = h * G / H * T + first;  // it sees n keys from there on
-            Rows q = {a + query * dk, H * dk}, out = {y + query * dv, H * dv};
-            float *k = b + key * dk, *v = c + key * dv;
+            Size key = h * G / H * T + first;  // it sees n keys from there on
+            Rows q = {queries + t * dk, dk}, out = {y + (t * H + h) * dv, H * dv};
+            float *k = keys + key * dk, *v = c + key * dv;
             project(p, k, q, n, dk, TILE);
             FOR(j, n) {
                 int back = t - first - j;  // from the first query to this key
@@ -140,10 +153,13 @@ KERNEL(attention) {
             Tile *weights = (Tile *)p, *grads = (Tile *)ds, mean = {0};
             FOR(j, n) mean += weights[j] * grads[j];
             FOR(j, n) grads[j] = weights[j] * (grads[j] - mean);
-            mix((Rows){da + query * dk, H * dk}, ds, k, n, dk, TILE);
-            gather(db + key * dk, ds, q, n, dk, TILE);
+            gather(dkeys + key * dk, ds, q, n, dk, TILE);
             gather(dc + key * dv, p, out, n, dv, TILE);
+            mix(q, ds, k, n, dk, TILE);  // the queries give way to their gradient
         }
+        if (da) resize(da + h * T * d, d, queries, dk, T, 1);
+    }
+    if (da) resize(db, d, dkeys, dk, G * T, scale);
 }
 
 // Tokens (T, D) through the gate and up (2 n, D), SwiGLU, and the transpose of down (n, D). The

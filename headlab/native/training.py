@@ -84,9 +84,9 @@ def tile() -> int:
     return c_int.in_dll(library(compiler(), "training"), "tile").value  # type: ignore[arg-type]
 
 
-def padded(x: Tensor) -> Tensor:
-    """(B, heads, T, d), with zeros up to whole tiles of tokens, and features in eights."""
-    tokens, features = -x.size(2) % tile(), -x.size(3) % 8
+def padded(x: Tensor, multiple: int) -> Tensor:
+    """(B, heads, T, d), with zeros up to whole tiles of tokens and a multiple of features."""
+    tokens, features = -x.size(2) % tile(), -x.size(3) % multiple
     return F.pad(x, (0, features, 0, tokens)) if tokens or features else x
 
 
@@ -95,9 +95,10 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int 
     fits = k.shape == (B, G, T, dk) and v.shape == (B, G, T, dv) and H % G == 0
     if not fits or T * dk > MOST_KEY_FLOATS:
         return None
-    q, k, v = padded(q).transpose(1, 2), padded(k * scale), padded(v)
-    sizes = q.size(1), H, G, k.size(3), v.size(3), window or T
-    y = in_c("attention", sizes, (*q.shape[:3], v.size(3)), q, k, v, scratch=2 * tile() * sizes[0])
+    q, k, v = padded(q, 4), padded(k, 4), padded(v, 8)
+    sizes = q.size(2), H, G, k.size(3), v.size(3), window or T, round(scale * 2**40)
+    scratch = sizes[0] * (2 * tile() + (1 + 2 * G) * (dk + 8))
+    y = in_c("attention", sizes, (B, sizes[0], H, v.size(3)), q, k, v, scratch=scratch)
     return None if y is None else y[:, :T, :, :dv].transpose(1, 2)
 
 
