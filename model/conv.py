@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .fast import kernels
+
 
 class ShortConv(nn.Conv1d):
     """Causal and depthwise. With `residual`, it adds its result to the input."""
@@ -13,6 +15,7 @@ class ShortConv(nn.Conv1d):
         self.residual = residual
         self.tail_shape = taps - 1, channels  # what a cache keeps: the inputs before the newest
 
+    @kernels.replaceable
     def forward(self, x: Tensor, tail: Tensor | None = None) -> Tensor:
         """For x (B, T, channels). It updates `tail` (B, taps - 1, channels), if given one."""
         past, channels = self.tail_shape

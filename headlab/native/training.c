@@ -226,6 +226,19 @@ KERNEL(rotate) {
     }
 }
 
+// Tokens (T, C) with a filter (taps, C), whose last row is for the newest token.
+KERNEL(short_conv) {
+    Size T = size[0], C = size[1], taps = size[2];
+    if (da) clear(da, T * C), clear(db, taps * C);
+    else clear(y, T * C);
+    FOR(t, T) FOR(back, MIN(taps, t + 1)) {
+        Size x = (t - back) * C, w = (taps - 1 - back) * C;
+        float *out = y + t * C;
+        if (!da) SIMD(i, C) out[i] += b[w + i] * a[x + i];
+        else SIMD(i, C) da[x + i] += b[w + i] * out[i], db[w + i] += a[x + i] * out[i];
+    }
+}
+
 // The rule in model/kinds/delta.py for TILE heads, one to each lane. `a` (TILE, T, ·) holds each
 // token's q, k, v, β and α side by side, and y is (TILE, T, dv). A state is stored as Sᵀ.
 KERNEL(delta_rule) {

@@ -120,6 +120,14 @@ def chunked(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_alpha: Tensor, me
     return None if y is None else y.view(-1, T, dv)[: B * H].view(B, H, T, dv)
 
 
+def short_conv(module: Any, x: Tensor, tail: Tensor | None = None) -> Any:
+    taps = module.weight[:, 0].T
+    if tail is not None or x.shape[2:] != taps.shape[1:]:
+        return None
+    y = in_c("short_conv", (*x.shape[1:], len(taps)), x.shape, x, taps.expand(len(x), -1, -1))
+    return x + y if module.residual and y is not None else y
+
+
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Any:
     # Each task gets a copy of the weight, so autograd adds up the gradients, always in one order.
     B, D = len(x), x.size(-1)
@@ -190,6 +198,7 @@ KERNELS: dict[str, Any] = {
     "causal_attention": (causal_attention, "fast/kernels.py"),
     "attend_window": (attend_window, "window.py", "attention.py", "fast/kernels.py"),
     "chunked": (chunked, "kinds/delta.py"),
+    "ShortConv.forward": (short_conv, "conv.py"),
     "rms_norm": (rms_norm, "fast/kernels.py"),
     "rotate": (rotate, "rope.py"),
     "MLP.forward": (mlp, "layers.py", "fast/kernels.py"),

@@ -13,6 +13,7 @@ from hypothesis import given, settings, strategies as st
 from torch.utils.checkpoint import checkpoint
 
 from headlab.model import ModelConfig, attend, rope, window
+from headlab.model.conv import ShortConv
 from headlab.model.fast import kernels
 from headlab.model.fast.loss import linear_cross_entropy
 from headlab.model.kinds import delta
@@ -43,9 +44,15 @@ def operations(B, T, G, group, dk, dv):
         (window.attend_window, q, k, v, places, dv, softmax),
         (delta.chunked, q, unit, r(B, H, T, dv), 2 * gates[0], gates[1].log(), None),
         (kernels.rms_norm, r(B, T, H, dk), r(dk), 0.01),
+        (convolve, r(B, T, H * dk), r(H * dk, 1, dv), G == 1),
         (swiglu, 5 * r(B, T, 2 * H * dv)),
         (mlp, r(B, T, 64 * G), r(2 * H * dv, 64 * G), r(64 * G, H * dv)),
     ]
+
+
+def convolve(x, weight, residual):
+    module = ShortConv(x.size(2), weight.size(2), residual)
+    return torch.func.functional_call(module, {"weight": weight}, x)
 
 
 def mlp(x, up, down):
