@@ -70,6 +70,9 @@ INLINE Vector values(Matrix m, Size i, int k) {
     void *source = element(m, i) + k * b;
     if (m.format == FP32) return load(source);
     if (m.format == FP16) return _mm256_cvtph_ps(_mm_loadu_si128(source));
+#ifdef __AVX512VL__
+    if (m.format == BF16) return (Vector)pick(twice(source), TOP_HALVES);
+#endif
     if (m.format == BF16) {  // `pick`, with its index left in memory: a tile needs every register
         Vector v;
         __asm__("vpshufb %2, %1, %0" : "=x"(v) : "x"(twice(source)), "m"(TOP_HALVES));
