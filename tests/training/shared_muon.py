@@ -17,7 +17,7 @@ config, orthogonalise, counts = (
 
 
 def counted(x):
-    counts.append(len(x) * (x.size(1) <= x.size(2)))  # a tall one comes back transposed
+    counts.append(len(x) * (x.size(1) >= x.size(2)))  # a wide one comes back transposed
     return orthogonalise(x)
 
 
@@ -43,6 +43,7 @@ expected, work = three_steps(1, False)
 for sharded in (False, True):
     weights, share = three_steps(2, sharded)
     torch.testing.assert_close(weights, expected, atol=1e-6, rtol=0)
-    assert share == work * 2 / 3
+    # Each step, a rank takes 2 of 3 for Q, out and down, and 3 of 6 for K with V and gate with up.
+    assert (share, work) == (3 * (3 * 2 + 2 * 3), 3 * 21)
 print("equal")
 torch.distributed.destroy_process_group()
