@@ -70,14 +70,15 @@ INLINE Vector values(Matrix m, Size i, int k) {
     void *source = element(m, i) + k * b;
     if (m.format == FP32) return load(source);
     if (m.format == FP16) return _mm256_cvtph_ps(_mm_loadu_si128(source));
-#ifdef __AVX512VL__
+#ifdef __AVX512VL__  // it has 32 registers, so one can hold the index
     if (m.format == BF16) return (Vector)pick(twice(source), TOP_HALVES);
-#endif
+#else
     if (m.format == BF16) {  // `pick`, with its index left in memory: a tile needs every register
         Vector v;
         __asm__("vpshufb %2, %1, %0" : "=x"(v) : "x"(twice(source)), "m"(TOP_HALVES));
         return v;
     }
+#endif
 
     // The word that ends with the scale, unless it could begin before a row of 1-bit codes.
     Half *half = scale(m, i) + k / 4;

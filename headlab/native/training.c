@@ -123,7 +123,7 @@ INLINE void resize(float *to, Size n, float *source, Size m, Size rows, float sc
 KERNEL(attention) {
     Size T = size[0], H = size[1], G = size[2], d = size[3], dv = size[4], window = size[5];
     Size dk = pieces(d, 8) * 8;  // padding costs less here, where a sequence stays in the cache
-    float scale = size[6] * 0x1p-40f;
+    float scale = size[6] * 0x1p-40f;  // sizes are integers, so it comes in fixed point
     float *p = scratch, *ds = p + T * TILE;  // the weights, and the gradient of the scores
     float *queries = ds + T * TILE, *keys = queries + T * dk, *dkeys = keys + G * T * dk;
     resize(keys, dk, b, d, G * T, scale);
